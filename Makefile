@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+
+# A strict editable install links each file, so it is redone when the list of files changes.
+SOURCES := $(shell find app data modules optimizers runtime signatures \
+	-type f -not -path '*/__pycache__/*' | sort | cksum | cut -d ' ' -f 1)
+INSTALLED := $(VENV)/.installed-$(SOURCES)
+
+.PHONY: install demo test test-model lint pins clean
+
+install: $(INSTALLED)
+
+demo: install
+	@mkdir -p out
+	$(BIN)/stratagem compile data/sets/tickets_en.csv --signature "text -> label" \
+		--model $(DEMO_MODEL) --max-calls 200 -o out/tickets.json
+	$(BIN)/stratagem run out/tickets.json --model $(DEMO_MODEL) \
+		text="The courier says my parcel was handed over, but nobody here has seen it."
+
+test: install
+	$(BIN)/pytest -q
+
+test-model: install
+	$(BIN)/pytest -q -m real_model
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p stratagem
+	$(BIN)/lint-imports
+
+pins:
+	rm -rf build/pins
+	$(PYTHON) -m venv build/pins
+	build/pins/bin/python -m pip install --quiet ".[local,dev]"
+	build/pins/bin/python -m pip list --format=freeze \
+		--exclude stratagem --exclude pip --exclude setuptools > constraints.txt
+
+clean:
+	rm -rf $(VENV) build out *.egg-info
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Stratagem needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[local,dev]" --config-settings editable_mode=strict
+	@rm -f $(VENV)/.installed-*
+	@touch $@
