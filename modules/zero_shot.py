@@ -1,0 +1,20 @@
+"""Zero-shot prompting."""
+
+import dspy
+
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.pattern import Pattern
+from stratagem.runtime.role import Role
+from stratagem.runtime.run import Run
+from stratagem.runtime.task import SignatureLike
+
+
+class ZeroShot(Pattern, name="zero-shot"):
+    """One call that asks for the outputs directly."""
+
+    def __init__(self, signature: SignatureLike, *, budget: Budget | None = None) -> None:
+        super().__init__(signature, budget=budget)
+        self.predict = Role(self.signature, answers=True)
+
+    async def solve(self, run: Run) -> dspy.Prediction:
+        return await run.ask(self.predict)

@@ -1,0 +1,1 @@
+"""What patterns stand on: budgets, run records, models and the adapter."""

@@ -1,0 +1,1 @@
+"""The lean adapter: signatures to prompts and schemas, replies to typed values."""

@@ -1,0 +1,160 @@
+"""The adapter itself: one request under a schema, and bounded repairs."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+import dspy
+from dspy.adapters.base import Prompt
+from dspy.clients.call_result import response_text
+from dspy.clients.requests import CLIENT_KEYS, build_request
+from dspy.lm15 import Message, RefusalPart, Request, Response
+
+from stratagem.runtime.adapter.prompt import build_prompt
+from stratagem.runtime.adapter.reply import UnreadableError, form_of
+from stratagem.runtime.errors import ReplyError, check_count
+
+Fields = dict[str, Any]
+_Dialogue = Generator[tuple[Request, dict[str, Any]], Response, None]
+
+_LONGEST_ECHO = 2000
+_CUT_OFF_ECHO = 200
+CUT_OFF = "it was cut off at the token limit"
+
+
+class LeanAdapter(dspy.Adapter):
+    """Short, prefix-stable prompts, with the reply's schema in `response_format`.
+
+    Patterns use it unless an adapter is configured. It works for any DSPy program.
+
+    Args:
+        repairs: How many times the model is told what was wrong with a reply and asked again.
+    """
+
+    def __init__(self, *, repairs: int = 2) -> None:
+        check_count("repairs", repairs, least=0)
+        super().__init__()
+        self.repairs = repairs
+
+    def format(
+        self, signature: type[dspy.Signature], demos: list[Fields], inputs: Fields
+    ) -> Prompt:
+        return build_prompt(signature, demos, inputs)
+
+    def parse(self, signature: type[dspy.Signature], completion: str) -> Fields:
+        try:
+            return form_of(signature).read(completion)
+        except UnreadableError as problem:
+            raise ReplyError(str(problem), signature, completion) from None
+
+    def __call__(
+        self,
+        lm: dspy.BaseLM,
+        lm_kwargs: Fields,
+        signature: type[dspy.Signature],
+        demos: list[Fields],
+        inputs: Fields,
+    ) -> list[Fields]:
+        answers: list[Fields] = []
+        dialogue = self._dialogue(lm, lm_kwargs, signature, demos, inputs, answers)
+        response: Any = None
+        while turn := _advance(dialogue, response):
+            response = lm(turn[0], **turn[1])
+        return answers
+
+    async def acall(
+        self,
+        lm: dspy.BaseLM,
+        lm_kwargs: Fields,
+        signature: type[dspy.Signature],
+        demos: list[Fields],
+        inputs: Fields,
+    ) -> list[Fields]:
+        answers: list[Fields] = []
+        dialogue = self._dialogue(lm, lm_kwargs, signature, demos, inputs, answers)
+        response: Any = None
+        while turn := _advance(dialogue, response):
+            response = await lm.acall(turn[0], **turn[1])
+        return answers
+
+    def _dialogue(
+        self,
+        lm: dspy.BaseLM,
+        lm_kwargs: Fields,
+        signature: type[dspy.Signature],
+        demos: list[Fields],
+        inputs: Fields,
+        answers: list[Fields],
+    ) -> _Dialogue:
+        """Yield requests and receive their responses, until `answers` is filled."""
+        opening = build_request(lm, self.format(signature, demos, inputs), lm_kwargs)
+        if reply_format := _reply_format(lm, signature):
+            opening = replace(opening, config=replace(opening.config, response_format=reply_format))
+        for request, options in _candidates(lm, lm_kwargs, opening):
+            for repairs_left in range(self.repairs, -1, -1):
+                response = yield request, options
+                try:
+                    answers.append(self._accept(signature, response))
+                    break
+                except ReplyError as problem:
+                    if _refusal(response) or not repairs_left:
+                        raise unusable(signature, problem.message, problem.lm_response) from None
+                    request = _with_correction(request, problem)
+
+    def _accept(self, signature: type[dspy.Signature], response: Response) -> Fields:
+        text = response_text(response) or ""
+        if response.finish_reason == "length":
+            raise ReplyError(CUT_OFF, signature, text)
+        if refusal := _refusal(response):
+            raise ReplyError(f"it was a refusal ({refusal})", signature, text)
+        return self.parse(signature, text)
+
+
+def unusable(signature: type[dspy.Signature], problem: str, reply: str = "") -> ReplyError:
+    remedy = "Raise max_tokens." if problem == CUT_OFF else "Add demos, or use a stronger model."
+    return ReplyError(f"The model's reply can't be used: {problem}. {remedy}", signature, reply)
+
+
+def _advance(dialogue: _Dialogue, response: Response) -> tuple[Request, Fields] | None:
+    try:
+        return dialogue.send(response)
+    except StopIteration:
+        return None
+
+
+def _reply_format(lm: dspy.BaseLM, signature: type[dspy.Signature]) -> Fields | None:
+    if lm.supports_response_schema:
+        return form_of(signature).response_format
+    return {"type": "json_object"} if "response_format" in lm.supported_params else None
+
+
+def _candidates(
+    lm: dspy.BaseLM, lm_kwargs: Fields, request: Request
+) -> list[tuple[Request, Fields]]:
+    """One request for each of DSPy's `n` completions, with the options for sending it."""
+    options = {k: v for k, v in lm_kwargs.items() if k in {"cache", "rollout_id", *CLIENT_KEYS}}
+    candidates = [(request, options)]
+    merged, seed = {**lm.kwargs, **lm_kwargs}, request.config.seed
+    for index in range(1, merged.get("n") or 1):
+        config = replace(request.config, seed=None if seed is None else seed + index)
+        distinct = {**options, "rollout_id": f"{merged.get('rollout_id')}#{index}"}
+        candidates.append((replace(request, config=config), distinct))
+    return candidates
+
+
+def _refusal(response: Response) -> str | None:
+    if part := response.message.first(RefusalPart):
+        return str(part.text)[:_CUT_OFF_ECHO]
+    return "the server's content filter" if response.finish_reason == "content_filter" else None
+
+
+def _with_correction(request: Request, problem: ReplyError) -> Request:
+    """The same request, extended, so that the server's prefix cache still holds."""
+    cut_off = problem.message == CUT_OFF
+    echo = problem.lm_response[: _CUT_OFF_ECHO if cut_off else _LONGEST_ECHO].strip()
+    again = "Reply again, much more briefly." if cut_off else "Reply again, with the JSON only."
+    turns = (
+        Message.assistant(echo or "(empty)"),
+        Message.user(f"That reply can't be used: {problem.message}. {again}"),
+    )
+    return replace(request, messages=(*request.messages, *turns))

@@ -1,0 +1,96 @@
+"""What a signature's reply must look like, and reading one."""
+
+import json
+import re
+import weakref
+from typing import Any, NotRequired
+
+import dspy
+import pydantic
+from typing_extensions import TypedDict
+
+from stratagem.runtime.adapter.schema import canonical, response_format
+from stratagem.runtime.adapter.shape import describe
+from stratagem.runtime.errors import InputError, explain
+from stratagem.runtime.task import is_optional
+
+_CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+_OBJECT_START = re.compile(r'\{\s*["}]')
+_MOST_OBJECTS = 100
+_forms: weakref.WeakKeyDictionary[type, "ReplyForm"] = weakref.WeakKeyDictionary()
+
+
+class UnreadableError(Exception):
+    """Its message is written for the model, which gets to try again."""
+
+
+def form_of(signature: type[dspy.Signature]) -> "ReplyForm":
+    if (form := _forms.get(signature)) is None:
+        form = _forms[signature] = ReplyForm(signature)
+    return form
+
+
+class ReplyForm:
+    """The output fields as one JSON object: its shape in words, its schema and its reader."""
+
+    def __init__(self, signature: type[dspy.Signature]) -> None:
+        self._fields = signature.output_fields
+        types = {}
+        for name, field in self._fields.items():
+            annotation = str if field.annotation is dspy.Reasoning else field.rebuild_annotation()
+            types[name] = NotRequired[annotation] if is_optional(field) else annotation
+        try:
+            reply = pydantic.with_config(_CONFIG)(TypedDict("Reply", types))  # type: ignore[operator]
+            self._reader: pydantic.TypeAdapter[dict[str, Any]] = pydantic.TypeAdapter(reply)
+            schema = canonical(self._reader.json_schema())
+        except pydantic.PydanticUserError as error:
+            raise InputError(
+                f"The outputs of {signature.signature!r} must be types that pydantic can read "
+                f"from JSON: {error.message.splitlines()[0]}"
+            ) from None
+        self.shape = describe(schema)
+        self.response_format = response_format(schema)
+
+    def read(self, text: str) -> dict[str, Any]:
+        """The typed fields. Prose and fences around the object are ignored; nothing is mended."""
+        source = self._find_object(without_thinking(text))
+        try:
+            values = self._reader.validate_json(source)
+        except pydantic.ValidationError as error:
+            raise UnreadableError(explain(error)) from None
+        for name, field in self._fields.items():
+            if name not in values:
+                default = field.get_default(call_default_factory=True)
+                values[name] = None if field.is_required() else default
+            elif field.annotation is dspy.Reasoning:
+                values[name] = dspy.Reasoning(content=values[name])
+        return {name: values[name] for name in self._fields}
+
+    def _find_object(self, text: str) -> str:
+        """The first object with one of our keys, or else the first object."""
+        decoder = json.JSONDecoder()
+        first, problem, position = None, "it holds no JSON object", 0
+        for _ in range(_MOST_OBJECTS):
+            if (start := _OBJECT_START.search(text, position)) is None:
+                break
+            try:
+                found, position = decoder.raw_decode(text, start.start())
+            except (ValueError, RecursionError) as error:
+                # Stop here: an object further on may be a mere part of this broken one.
+                problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
+                first = None
+                break
+            if found.keys() & self._fields.keys():
+                return text[start.start() : position]
+            first = first or text[start.start() : position]
+        if first is None:
+            raise UnreadableError(problem)
+        return first
+
+
+def without_thinking(text: str) -> str:
+    """The reply less a leading `<think>` block, whose opening tag may have been in the prompt."""
+    if text.lstrip().startswith(("{", "```")):
+        return text
+    _, closed, after = text.partition("</think>")
+    return after if closed or text.lstrip().startswith("<think>") else text

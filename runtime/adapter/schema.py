@@ -1,0 +1,143 @@
+"""JSON Schemas of Python types: a canonical form, and the form that servers are sent."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+
+_ONE_CHILD = ("items", "additionalProperties", "propertyNames", "contains", "not")
+_LIST_OF_CHILDREN = ("anyOf", "oneOf", "allOf", "prefixItems")
+_NAMED_CHILDREN = ("properties", "patternProperties", "$defs")
+
+# What OpenAI's strict mode takes. Validation enforces whatever else the type demands.
+_STRICT_KEYWORDS = (
+    {"$defs", "$ref", "anyOf", "const", "enum", "type"}
+    | {"additionalProperties", "properties", "required", "items", "maxItems", "minItems"}
+    | {"exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum", "multipleOf"}
+    | {"format", "maxLength", "minLength", "pattern"}
+)
+_STRICT_FORMATS = {
+    "date",
+    "date-time",
+    "duration",
+    "time",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+}
+_MOST_LABELS = 1000
+_MOST_PROPERTIES = 5000
+_DEEPEST = 10
+
+
+def canonical(schema: Schema) -> Schema:
+    """The schema without titles, and with its keywords in a fixed order."""
+
+    def tidy(node: Schema) -> Schema:
+        if "oneOf" in node:  # A tagged union's branches exclude each other anyway.
+            node["anyOf"] = node.pop("oneOf")
+        if "$defs" in node:
+            node["$defs"] = dict(sorted(node["$defs"].items()))
+        return {key: node[key] for key in sorted(node.keys() - {"title", "discriminator"})}
+
+    return _rewrite(schema, tidy)
+
+
+def outline(schema: Schema) -> Schema:
+    """The schema without descriptions, and without the definitions that it doesn't use."""
+    root = {key: value for key, value in schema.items() if key != "$defs"}
+    used: Schema = {}
+    pending = [root]
+    while pending:
+        for node in walk(pending.pop()):
+            if "$ref" in node and definition_name(node) not in used:
+                pending.append(used.setdefault(definition_name(node), resolve(node, schema)))
+    return _rewrite(
+        {**root, "$defs": used}, lambda node: {k: v for k, v in node.items() if k != "description"}
+    )
+
+
+def response_format(schema: Schema) -> dict[str, Any]:
+    """The schema as DSPy's `Config.response_format`, strict if strict mode can express it."""
+    closed = _rewrite(schema, _close)
+    return {"type": "json_schema", "name": "reply", "schema": closed, "strict": _is_strict(closed)}
+
+
+def resolve(node: Schema, root: Schema) -> Schema:
+    """The definition that a `$ref` node points to."""
+    definition: Schema = root["$defs"][definition_name(node)]
+    return definition
+
+
+def definition_name(node: Schema) -> str:
+    return str(node["$ref"]).removeprefix("#/$defs/")
+
+
+def walk(node: Schema) -> Iterator[Schema]:
+    yield node
+    for child in _children(node):
+        yield from walk(child)
+
+
+def _close(node: Schema) -> Schema:
+    if "$ref" in node:
+        return {"$ref": node["$ref"]}
+    # Descriptions go too: they stand in the prompt, and some servers would bill them twice.
+    node = {key: value for key, value in node.items() if key in _STRICT_KEYWORDS | {"prefixItems"}}
+    if node.get("format") not in _STRICT_FORMATS:
+        node.pop("format", None)
+    if "properties" in node:
+        node["required"] = list(node["properties"])
+        node.setdefault("additionalProperties", False)
+    elif node.get("type") == "object":
+        node.setdefault("additionalProperties", True)
+    if "enum" in node and "type" not in node:
+        return {"anyOf": [{"enum": [value], "type": _type_of(value)} for value in node["enum"]]}
+    return node
+
+
+def _type_of(value: Any) -> str:
+    names = {str: "string", bool: "boolean", int: "integer", float: "number"}
+    return names.get(type(value), "null")
+
+
+def _is_strict(schema: Schema) -> bool:
+    nodes = list(walk(schema))
+    return (
+        all(node.keys() & {"type", "anyOf", "$ref"} for node in nodes)
+        and not any("prefixItems" in node for node in nodes)
+        and not any(node.get("additionalProperties", False) is not False for node in nodes)
+        and sum(len(node.get("enum", ())) for node in nodes) <= _MOST_LABELS
+        and sum(len(node.get("properties", ())) for node in nodes) <= _MOST_PROPERTIES
+        and _depth(schema) <= _DEEPEST
+    )
+
+
+def _depth(node: Schema) -> int:
+    return ("properties" in node) + max(map(_depth, _children(node)), default=0)
+
+
+def _children(node: Schema) -> Iterator[Schema]:
+    for key, value in node.items():
+        if key in _ONE_CHILD and isinstance(value, dict):
+            yield value
+        elif key in _LIST_OF_CHILDREN:
+            yield from value
+        elif key in _NAMED_CHILDREN:
+            yield from value.values()
+
+
+def _rewrite(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """A copy with `change` applied to every node, from the leaves up."""
+    copied: Schema = {}
+    for key, value in node.items():
+        if key in _ONE_CHILD and isinstance(value, dict):
+            value = _rewrite(value, change)
+        elif key in _LIST_OF_CHILDREN:
+            value = [_rewrite(child, change) for child in value]
+        elif key in _NAMED_CHILDREN:
+            value = {name: _rewrite(child, change) for name, child in value.items()}
+        copied[key] = value
+    return change(copied)

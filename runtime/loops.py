@@ -1,0 +1,94 @@
+"""Bridges between synchronous and asynchronous code. Each carries `dspy.context` across."""
+
+import asyncio
+import atexit
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_MOST_IDLE = 16
+# Event loops are lent out again, not closed, since a stock LM keeps its connections in one.
+_idle: list[asyncio.Runner] = []
+_io_loop: asyncio.AbstractEventLoop | None = None
+_io_lock = threading.Lock()
+
+
+def run_sync(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end from synchronous code, also under a running event loop."""
+    if _in_event_loop():
+        return in_thread(lambda: run_sync(work)).result()
+    try:
+        runner = _idle.pop()
+    except IndexError:
+        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    try:
+        return runner.run(work, context=contextvars.copy_context())
+    finally:
+        if len(_idle) < _MOST_IDLE and not asyncio.all_tasks(runner.get_loop()):
+            _idle.append(runner)
+        else:
+            runner.close()
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Call a function in a daemon thread, so that a hung one can't hold up the exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return future
+
+
+async def off_loop(function: Callable[[], T]) -> T:
+    """Await a blocking function without blocking the event loop."""
+    return await asyncio.wrap_future(in_thread(function))
+
+
+def on_io_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Run a coroutine on the loop that holds our connections. No user code runs there."""
+    global _io_loop
+    with _io_lock:
+        if _io_loop is None:
+            _io_loop = asyncio.new_event_loop()
+            threading.Thread(target=_io_loop.run_forever, name="stratagem-io", daemon=True).start()
+    return asyncio.run_coroutine_threadsafe(work, _io_loop)
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+@atexit.register
+def _close_idle() -> None:
+    while _idle:
+        _idle.pop().get_loop().close()
+
+
+_inherited: list[object] = []
+
+
+def _forget_parent() -> None:
+    """A forked child has none of the parent's threads, and must not close its selectors."""
+    global _io_loop, _io_lock
+    _inherited.extend([*_idle, _io_loop])
+    _idle.clear()
+    _io_loop, _io_lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,1 @@
+"""Models: any OpenAI-compatible server, and llama.cpp in this process."""

@@ -1,0 +1,68 @@
+"""llama.cpp's server as an endpoint: on loopback, on a free port, behind a random key."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+import xllamacpp
+from dspy.lm15 import Request
+
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.models.engine import Endpoint
+
+_PREFIX_CACHE_MIB = 512
+# llama.cpp reads a chat template's markers as control tokens wherever they stand.
+_MARKER = re.compile(r"<(?=[|｜][^\s<>]+[|｜]>|/?s>|(?:start|end)_of_turn>|[be]os>)|\[(?=/?INST\])")
+
+
+class Embedded(Endpoint):
+    """The server stops when the last model on it is collected."""
+
+    def __init__(self, path: Path, context: int, threads: int | None) -> None:
+        key = secrets.token_urlsafe(32)
+        params = xllamacpp.CommonParams()
+        params.model.path = str(path)
+        params.model_alias = {path.stem}
+        params.hostnames = ["127.0.0.1"]
+        params.port = 0
+        params.api_keys = [key]
+        params.ui = False
+        params.endpoint_slots = False
+        params.verbosity = -1
+        params.n_ctx = context
+        # One slot: a second would read the shared prefix again, and a CPU gains little from it.
+        params.n_parallel = 1
+        params.cache_ram_mib = _PREFIX_CACHE_MIB
+        params.default_template_kwargs = {"enable_thinking": "false"}
+        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads or _cores()
+        try:
+            self._server = xllamacpp.Server(params)
+        except RuntimeError as error:
+            raise InputError(
+                f"llama.cpp can't load {path} ({error}). Check that the file is whole and that "
+                "there is memory for it, or delete it to have it fetched again."
+            ) from None
+        super().__init__(f"{self._server.listening_address}/v1", key, timeout=None, concurrency=1)
+
+    def body(self, request: Request) -> dict[str, Any]:
+        body = super().body(request)
+        for message in body["messages"]:
+            content = message.get("content")
+            if isinstance(content, str):
+                message["content"] = _as_text(content)
+            for part in content if isinstance(content, list) else []:
+                if "text" in part:
+                    part["text"] = _as_text(part["text"])
+        return body
+
+
+def _as_text(text: str) -> str:
+    return _MARKER.sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

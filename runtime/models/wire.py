@@ -1,0 +1,67 @@
+"""Between DSPy's request and response types and the chat completions format."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from typing import Any
+
+import dspy
+from dspy import lm15
+from dspy.clients.lm15_boundary import request_kwargs
+
+from stratagem.runtime.errors import model_error
+
+
+class BadReplyError(Exception):
+    """A reply with status 200 that isn't a chat completion."""
+
+
+def request_body(request: lm15.Request) -> dict[str, Any]:
+    try:
+        body = {"model": request.model, **request_kwargs(request, "chat")}
+    except lm15.LM15Error as error:
+        message = f"Chat completions can't carry this request: {error}"
+        raise model_error(dspy.LMUnsupportedFeatureError, message) from None
+    # The older name is the one that every server knows, OpenAI's reasoning models aside.
+    if "max_completion_tokens" in body:
+        body["max_tokens"] = body.pop("max_completion_tokens")
+    if request.config.top_k is not None:
+        body["top_k"] = request.config.top_k
+    return body
+
+
+def response(body: Any, model: str) -> lm15.Response:
+    if not isinstance(body, dict):
+        raise BadReplyError("its reply is not JSON")
+    if not body.get("choices"):
+        raise BadReplyError(str(body.get("error") or "its reply has no choices"))
+    return lm15.response_from_openai_chat(body, model=model)
+
+
+async def stream_events(chunks: AsyncIterable[Any], model: str) -> AsyncIterator[Any]:
+    yield lm15.StreamStartEvent(model=model)
+    ending = usage = None
+    async for chunk in chunks:
+        usage = chunk.get("usage") or usage
+        for choice in (chunk.get("choices") or [])[:1]:
+            ending = choice.get("finish_reason") or ending
+            for delta in _deltas(choice.get("delta") or {}):
+                yield lm15.StreamDeltaEvent(delta)
+    if ending is None:
+        raise BadReplyError("its stream stopped before the reply was whole")
+    last = {"message": {"role": "assistant", "content": ""}, "finish_reason": ending}
+    summary = response({"choices": [last], "usage": usage}, model)
+    yield lm15.StreamEndEvent(finish_reason=summary.finish_reason, usage=summary.usage)
+
+
+def _deltas(delta: dict[str, Any]) -> Iterator[Any]:
+    if thinking := delta.get("reasoning_content") or delta.get("reasoning"):
+        yield lm15.ThinkingDelta(thinking, part_index=0)
+    if text := delta.get("content"):
+        yield lm15.TextDelta(text, part_index=1)
+    for call in delta.get("tool_calls") or []:
+        function = call.get("function") or {}
+        yield lm15.ToolCallDelta(
+            function.get("arguments") or "",
+            part_index=2 + call.get("index", 0),
+            id=call.get("id") or None,
+            name=function.get("name") or None,
+        )

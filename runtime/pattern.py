@@ -1,0 +1,114 @@
+"""The base of every pattern."""
+
+import inspect
+from typing import Any, ClassVar, Self
+
+import dspy
+
+from stratagem.runtime.adapter.lean import LeanAdapter
+from stratagem.runtime.budget import Budget, check_budget, spending
+from stratagem.runtime.errors import BudgetExceededError, InputError, StratagemError
+from stratagem.runtime.loops import run_sync
+from stratagem.runtime.metering import chosen_adapter, metered_adapter
+from stratagem.runtime.record import Result
+from stratagem.runtime.registry import register
+from stratagem.runtime.run import Run, opening_settings
+from stratagem.runtime.task import SignatureLike, as_signature, checked_inputs
+from stratagem.runtime.text import is_data
+
+# What `load` is given, or restores by itself.
+_NOT_SETTINGS = frozenset({"budget", "tools", "evaluator", "embedder"})
+_DEFAULT_ADAPTER = metered_adapter(LeanAdapter())
+
+
+class Pattern(dspy.Module):
+    """A module whose one loop, `solve`, runs both synchronously and asynchronously.
+
+    A subclass makes its roles in `__init__`, which takes the task's signature and then keyword
+    options. With a `name`, `load` and the CLI can find it:
+
+        class DraftAndCheck(Pattern, name="draft-and-check"): ...
+
+    Attributes:
+        signature: The user's task.
+        budget: The limits of each call.
+    """
+
+    pattern_name: ClassVar[str | None] = None
+    _options: dict[str, Any]
+
+    def __init_subclass__(cls, *, name: str | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.pattern_name = name
+        if name is not None:
+            register(name, cls)
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        pattern: Self = super().__new__(cls)
+        # Only data is held on to: `deepcopy` must not clone a model or a tool by way of this.
+        pattern._options = {k: v if is_data(v) else NotImplemented for k, v in options.items()}
+        if len(args) > 1:
+            pattern._options["positional options"] = NotImplemented
+        return pattern
+
+    def __init__(self, signature: SignatureLike, *, budget: Budget | None = None) -> None:
+        super().__init__()
+        check_budget(budget)
+        self.signature = as_signature(signature)
+        self.budget = budget
+
+    async def solve(self, run: Run) -> dspy.Prediction:
+        """The pattern's loop. Return a prediction that holds the task's outputs."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define `async def solve(self, run)`."
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """The options to save, as JSON data, with which `load` makes the pattern again.
+
+        By default these are the constructor's keyword options, so that an artifact keeps its
+        meaning when a default changes. Demos and instructions are saved with the roles.
+        """
+        defaults = {
+            name: parameter.default
+            for name, parameter in inspect.signature(type(self).__init__).parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY
+        }
+        options = defaults | self._options
+        return {k: v for k, v in options.items() if k not in _NOT_SETTINGS | {"signature"}}
+
+    def forward(self, *args: Any, **inputs: Any) -> Result:
+        return run_sync(self.aforward(*args, **inputs))
+
+    async def aforward(self, *args: Any, **inputs: Any) -> Result:
+        if args:
+            example = ", ".join(f"{name}=..." for name in self.signature.input_fields)
+            raise InputError(f"Pass the inputs by name: program({example}).")
+        inputs = checked_inputs(self.signature, inputs)
+        outer_trace, most = dspy.settings.trace, dspy.settings.max_trace_size
+        with spending(
+            self.budget,
+            adapter=chosen_adapter() or _DEFAULT_ADAPTER,
+            warn_on_type_mismatch=False,  # Checked above, and by content.
+            **opening_settings(),
+        ) as ledger:
+            run = Run(self, inputs, ledger)
+            try:
+                try:
+                    async with ledger.on_time():
+                        answer = await self.solve(run)
+                except BudgetExceededError as limit:
+                    if run.best is None:
+                        raise
+                    answer, run.stop_reason = run.best, limit.reason
+                outcome, trace = run._finish(answer)
+            except StratagemError as error:
+                run.stop_reason = (
+                    error.reason if isinstance(error, BudgetExceededError) else "error"
+                )
+                error.run = run._record()
+                raise
+        if outer_trace is not None and most > 0:
+            outer_trace.extend(trace)
+            del outer_trace[:-most]
+        return outcome

@@ -1,0 +1,103 @@
+"""What a run leaves behind: its steps, why it stopped, and what it spent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import dspy
+
+FINISHED = "finished"
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What was spent at the model. Cache hits are counted apart and add nothing else.
+
+    Attributes:
+        calls: Requests sent, with repairs and retries.
+        cached_tokens: The part of `prompt_tokens` that the server's prefix cache held.
+        cost: In dollars, or None when the price of a request is unknown.
+        estimated: Whether a server reported no token counts, so that we guessed them.
+    """
+
+    calls: int = 0
+    cache_hits: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    cost: float | None = 0.0
+    estimated: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.calls + other.calls,
+            self.cache_hits + other.cache_hits,
+            self.prompt_tokens + other.prompt_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.cached_tokens + other.cached_tokens,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+            self.estimated or other.estimated,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One thing that happened in a run. A pattern can subclass it for events of its own."""
+
+    role: str
+    usage: Usage = field(default_factory=Usage)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStep(Step):
+    """A question to a role or a nested module.
+
+    Attributes:
+        outputs: None if it failed, in which case `error` says how.
+        run: The record of a nested pattern.
+    """
+
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, Any] | None = None
+    error: str | None = None
+    run: "RunRecord | None" = None
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """A finished run. Steps stand in the order in which they ended, failed ones too."""
+
+    steps: tuple[Step, ...]
+    stop_reason: str
+    usage: Usage
+    seconds: float
+
+    @property
+    def usage_by_role(self) -> dict[str, Usage]:
+        totals: dict[str, Usage] = {}
+        for step in self.steps:
+            totals[step.role] = totals.get(step.role, Usage()) + step.usage
+        return totals
+
+
+class Result(dspy.Prediction):
+    """What a pattern returns: a prediction whose `run` is not among its fields."""
+
+    _run: RunRecord
+
+    @property
+    def run(self) -> RunRecord:
+        return self._run
+
+    def copy(self, **fields: Any) -> "Result":
+        return result({**dict(self.items()), **fields}, self._run)
+
+
+def result(fields: Mapping[str, Any], run: RunRecord) -> Result:
+    prediction = Result(dict(fields))
+    prediction._run = run
+    return prediction

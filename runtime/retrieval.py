@@ -1,0 +1,49 @@
+"""Ranking texts by their likeness to a query."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stratagem.runtime.text import words
+
+Embedder = Callable[[list[str]], Any]
+
+
+class Index:
+    """Texts under BM25, or under an embedder's cosine similarity."""
+
+    def __init__(self, texts: Sequence[str], embedder: Embedder | None = None) -> None:
+        self._embedder = embedder
+        if embedder:
+            self._vectors = _unit_vectors(embedder, list(texts))
+        else:
+            import bm25s
+
+            self._bm25 = bm25s.BM25()
+            self._bm25.index([_terms(text) for text in texts], show_progress=False)
+
+    def ranked(self, query: str) -> list[tuple[int, float]]:
+        """Each text's position and score, the best first. Ties keep the texts' order."""
+        if self._embedder:
+            scores = self._vectors @ _unit_vectors(self._embedder, [query])[0]
+        else:
+            scores = self._bm25.get_scores(_terms(query))
+        return [(int(at), float(scores[at])) for at in (-scores).argsort(kind="stable")]
+
+
+def _terms(text: str) -> list[str]:
+    """Words, and pairs of neighbouring characters, which stand in for Chinese words."""
+    found = words(text)
+    pairs = [
+        first + second
+        for first, second in itertools.pairwise(found)
+        if len(first + second) == 2 and not (first + second).isascii()
+    ]
+    return [*found, *pairs] or [" "]
+
+
+def _unit_vectors(embedder: Embedder, texts: list[str]) -> Any:
+    import numpy as np
+
+    vectors = np.asarray(embedder(texts), dtype=np.float32)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -1,0 +1,121 @@
+"""A role: one predictor of a pattern, made from the user's task and the role's own signature."""
+
+import copy
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.adapter.reply import form_of
+from stratagem.runtime.loops import off_loop
+from stratagem.runtime.retrieval import Embedder, Index
+from stratagem.runtime.task import own_instructions
+from stratagem.runtime.text import as_text, jsonable
+
+
+class Role(dspy.Predict):
+    """A predictor that sees the task's instructions and inputs, and then fields of its own.
+
+    Args:
+        task: The user's signature.
+        signature: The role's instruction and fields. Where the task has a field of the same
+            name, the role's is renamed in the prompt; `Run.ask` still knows it by its own name.
+        answers: Whether the task's outputs follow the role's.
+        **config: Generation options, as for `dspy.Predict`.
+
+    Attributes:
+        nearest: If set, each call shows only so many of `demos`: those most like its input.
+        embedder: What likeness is measured with. By default, BM25.
+        renamed: The prompt's name for each of the role's fields that had to give way.
+    """
+
+    def __init__(
+        self,
+        task: type[dspy.Signature],
+        signature: type[dspy.Signature] | None = None,
+        *,
+        answers: bool = False,
+        **config: Any,
+    ) -> None:
+        own = signature.fields if signature else {}
+        renamed: dict[str, str] = {}
+        for name in own.keys() & task.fields.keys():
+            renamed[name] = f"own_{name}"
+            while renamed[name] in own.keys() | task.fields.keys():
+                renamed[name] += "_"
+        fields = {
+            **task.input_fields,
+            **{renamed.get(name, name): field for name, field in own.items()},
+            **(task.output_fields if answers else {}),
+        }
+        instructions = [own_instructions(part) for part in (task, signature) if part]
+        merged = dspy.make_signature(
+            copy.deepcopy(fields), "\n".join(filter(None, instructions)) or None
+        )
+        form_of(merged)  # Refuse an output type now, not at the first call.
+        super().__init__(merged, **config)
+        self.renamed = renamed
+        self.nearest: int | None = None
+        self.embedder: Embedder | None = None
+        self._index = _DemoIndex()
+
+    def forward(self, **inputs: Any) -> Any:
+        if self.nearest and "demos" not in inputs:
+            inputs["demos"] = self._nearest_demos(inputs)
+        return dspy.Predict.forward(self, **inputs)
+
+    async def aforward(self, **inputs: Any) -> Any:
+        if self.nearest and "demos" not in inputs:
+            inputs["demos"] = await off_loop(lambda: self._nearest_demos(inputs))
+        return await super().aforward(**inputs)
+
+    def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
+        state = {**super().dump_state(json_mode), "nearest": self.nearest}
+        if json_mode:
+            state["demos"] = jsonable(self.demos)
+        return state
+
+    def load_state(self, state: dict[str, Any], **options: Any) -> "Role":
+        lm = self.lm
+        super().load_state(state, **options)
+        self.lm: Any = self.lm or lm  # Our models are never saved, so keep the one that is set.
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Role":
+        memo[id(self.embedder)] = self.embedder  # It is a model, which copies share.
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _nearest_demos(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The nearest stands last, next to the input."""
+        demos = list(self.demos)
+        if not demos:
+            return []
+        names = list(self.signature.input_fields)
+        ranked = self._index.of(demos, names, self.embedder).ranked(_text(inputs, names))
+        return [demos[position] for position, _ in ranked[: self.nearest]][::-1]
+
+
+class _DemoIndex:
+    """The index of a role's demos, made again when an optimizer has replaced them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._source: list[Any] = []
+
+    def of(self, demos: list[Any], names: list[str], embedder: Embedder | None) -> Index:
+        with self._lock:
+            source = [embedder, *demos]
+            if list(map(id, source)) != list(map(id, self._source)):
+                self._index = Index([_text(demo, names) for demo in demos], embedder)
+                self._source = source
+            return self._index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _DemoIndex, ()
+
+
+def _text(values: Mapping[str, Any], names: list[str]) -> str:
+    return "\n".join(as_text(values[name]) for name in names if values.get(name) is not None)

@@ -1,0 +1,289 @@
+"""A run in progress: all that a pattern's loop asks, remembers and decides goes through it."""
+
+import asyncio
+import copy
+import itertools
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import dspy
+from dspy.utils.exceptions import DSPyError
+
+from stratagem.runtime.adapter.lean import CUT_OFF, unusable
+from stratagem.runtime.budget import Budget, spending
+from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
+from stratagem.runtime.ledger import Ledger, current_ledger
+from stratagem.runtime.loops import off_loop
+from stratagem.runtime.record import FINISHED, ModelStep, Result, RunRecord, Step, result
+
+T = TypeVar("T")
+
+_TIME_KEPT_BACK = 0.25
+
+
+@dataclass(eq=False)
+class Branch:
+    """Steps that become demos only if the branch is kept."""
+
+    _trace: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class _Origin:
+    """Where a reply came from."""
+
+    reply: dspy.Prediction  # Held so that its id stays its own.
+    raw: dspy.Prediction  # The same fields under the prompt's names.
+    trace: list[Any]
+
+
+class Run:
+    """One call of a pattern.
+
+    Attributes:
+        inputs: The task's inputs.
+        stop_reason: Why the loop ended. Set it when that is anything but having finished.
+    """
+
+    def __init__(self, pattern: Any, inputs: dict[str, Any], ledger: Ledger) -> None:
+        self.inputs: Mapping[str, Any] = MappingProxyType(inputs)
+        self.stop_reason = FINISHED
+        self._pattern = pattern
+        self._ledger = ledger
+        self._started = time.monotonic()
+        self._steps: list[Step] = []
+        self._origins: dict[int, _Origin] = {}
+        self._best: tuple[float, dspy.Prediction, list[Any]] | None = None
+
+    async def ask(self, role: dspy.Module, /, **fields: Any) -> dspy.Prediction:
+        """Call a role, or any module, with the task's inputs and these further fields."""
+        renamed: dict[str, str] = getattr(role, "renamed", {})
+        inputs = _snapshot(
+            {**self._inputs_for(role), **{renamed.get(k, k): v for k, v in fields.items()}}
+        )
+        name, trace = self._name_of(role), list[Any]()
+        with spending(trace=trace) as ledger:
+            try:
+                raw = await call_module(role, inputs)
+                if ledger.cut_off and isinstance(role, dspy.Predict):
+                    raise unusable(role.signature, CUT_OFF)  # DSPy's adapters would mend it.
+            except BaseException as error:
+                if ledger.usage.calls or not isinstance(error, BudgetExceededError):
+                    said = str(error) or type(error).__name__
+                    self.record(ModelStep(role=name, usage=ledger.usage, inputs=inputs, error=said))
+                raise
+        outputs = dict(raw.items())
+        nested = raw.run if isinstance(raw, Result) else None
+        self.record(
+            ModelStep(role=name, usage=ledger.usage, inputs=inputs, outputs=outputs, run=nested)
+        )
+        own_names = {shown: own for own, shown in renamed.items() if shown in outputs}
+        seen = _snapshot({k: v for k, v in outputs.items() if k not in own_names.values()})
+        seen = {own_names.get(key, key): value for key, value in seen.items()}
+        reply = result(seen, nested) if nested else dspy.Prediction(seen)
+        self._origins[id(reply)] = _Origin(reply, raw, trace)
+        _path().extend(trace)
+        return reply
+
+    async def sample(self, role: dspy.Module, n: int, /, **fields: Any) -> list[dspy.Prediction]:
+        """Ask `n` times at once. No two samples of a run share a cache entry or a seed.
+
+        Samples that fail or that the budget refuses are left out, and if all are, the first
+        error is raised. None becomes a demo unless it is kept, offered or returned.
+        """
+        check_count("The number of samples", n)
+
+        async def one() -> dspy.Prediction | Exception:
+            try:
+                with self.branch(fresh=True):
+                    return await self.ask(role, **fields)
+            except (DSPyError, BudgetExceededError) as error:
+                return error
+
+        outcomes = await self.gather(*(one() for _ in range(n)))
+        errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        if len(errors) == n:
+            raise errors[0]
+        for error in errors:
+            if isinstance(error, BudgetExceededError):
+                self.stop_reason = error.reason
+        return [outcome for outcome in outcomes if not isinstance(outcome, Exception)]
+
+    async def gather(self, *work: Awaitable[T]) -> list[T]:
+        """Await several things at once. Results and traces keep the order of the arguments.
+
+        If one fails the rest are cancelled, unless the budget refused it: what is in flight
+        then is paid for, and is let finish.
+        """
+        branches = [Branch() for _ in work]
+
+        async def within(awaitable: Awaitable[T], branch: Branch, place: _Place) -> T:
+            with dspy.context(trace=branch._trace, stratagem_place=place):
+                return await awaitable
+
+        tasks = [
+            asyncio.create_task(within(awaitable, branch, _next_place()))
+            for awaitable, branch in zip(work, branches, strict=True)
+        ]
+        try:
+            results = await asyncio.gather(*tasks)
+        except BudgetExceededError:
+            await asyncio.gather(*tasks, return_exceptions=True)
+            raise
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        self.keep(*branches)
+        return results
+
+    @contextmanager
+    def branch(self, *, fresh: bool = False) -> Iterator[Branch]:
+        """Keep the block's steps out of the demos, unless the branch is kept afterwards.
+
+        With `fresh`, its requests are samples: a second attempt is not the first over again.
+        """
+        branch, place = Branch(), _next_place()
+        sampling = {"stratagem_sample": place.name} if fresh else {}
+        with dspy.context(trace=branch._trace, stratagem_place=place, **sampling):
+            yield branch
+
+    def keep(self, *chosen: Branch | dspy.Prediction) -> None:
+        """Count these branches or samples among the steps that lead to the answer."""
+        path = _path()
+        for item in chosen:
+            path[:] = _joined(path, self._trace_of(item))
+
+    def offer(self, answer: dspy.Prediction, score: float = 0.0) -> None:
+        """Note an answer to fall back on at a limit. Of equal scores, the later wins."""
+        if self._best is None or score >= self._best[0]:
+            self._best = score, answer, _joined(_path(), self._trace_of(answer))
+
+    @property
+    def best(self) -> dspy.Prediction | None:
+        """The best answer offered so far. If it is returned, later steps are no demos."""
+        return self._best[1] if self._best else None
+
+    @asynccontextmanager
+    async def reserve(self, calls: int = 1) -> AsyncIterator[None]:
+        """Keep back from the block what a final answer needs.
+
+        That is `calls` requests, in every budget around the run, and a quarter of the time left.
+        When the block reaches a limit it ends quietly, with `stop_reason` set.
+        """
+        ledger = current_ledger() or self._ledger
+        held, seconds = ledger.hold(calls), ledger.seconds_left
+        share = None if seconds is None else seconds * (1 - _TIME_KEPT_BACK)
+        try:
+            with spending(Budget(seconds=share)) as block:
+                async with block.on_time():
+                    yield
+        except BudgetExceededError as limit:
+            self.stop_reason = limit.reason
+        finally:
+            ledger.grant(held)
+
+    def record(self, step: Step) -> None:
+        """Add a step of the pattern's own to the run record."""
+        self._steps.append(step)
+
+    def outputs(self, reply: dspy.Prediction) -> dict[str, Any]:
+        """The task's outputs in a reply, also where the role has a field of the same name."""
+        fields = self._fields_of(reply)
+        return {name: fields[name] for name in self._pattern.signature.output_fields}
+
+    def _record(self) -> RunRecord:
+        seconds = time.monotonic() - self._started
+        return RunRecord(tuple(self._steps), self.stop_reason, self._ledger.usage, seconds)
+
+    def _finish(self, answer: dspy.Prediction) -> tuple[Result, list[Any]]:
+        """The caller's result, and the trace that led to it."""
+        is_prediction = isinstance(answer, dspy.Prediction)
+        fields = self._fields_of(answer) if is_prediction else {}
+        if missing := [
+            name for name in self._pattern.signature.output_fields if name not in fields
+        ]:
+            raise InputError(
+                f"{type(self._pattern).__name__}.solve returned no {missing[0]!r}. Return the "
+                "reply of a Role made with answers=True, or a dspy.Prediction of the outputs."
+            )
+        if self.stop_reason == FINISHED and isinstance(answer, Result):
+            self.stop_reason = answer.run.stop_reason
+        if self._best and answer is self._best[1]:
+            return result(fields, self._record()), self._best[2]
+        return result(fields, self._record()), _joined(_path(), self._trace_of(answer))
+
+    def _fields_of(self, reply: dspy.Prediction) -> dict[str, Any]:
+        origin = self._origins.get(id(reply))
+        if origin is None or origin.raw.keys() == reply.keys():
+            return dict(reply.items())
+        return dict(origin.raw.items())
+
+    def _trace_of(self, item: Branch | dspy.Prediction) -> list[Any]:
+        if isinstance(item, Branch):
+            return item._trace
+        return origin.trace if (origin := self._origins.get(id(item))) else []
+
+    def _inputs_for(self, role: dspy.Module) -> Mapping[str, Any]:
+        if (signature := getattr(role, "signature", None)) is None:
+            return self.inputs
+        return {name: self.inputs[name] for name in signature.input_fields if name in self.inputs}
+
+    def _name_of(self, role: dspy.Module) -> str:
+        for name, value in vars(self._pattern).items():
+            if value is role:
+                return str(name)
+        names = (name for name, module in self._pattern.named_sub_modules() if module is role)
+        return str(next(names, type(role).__name__)).removeprefix("self.")
+
+
+@dataclass
+class _Place:
+    """A position in the tree of branches. It doesn't depend on which task ran first."""
+
+    name: str = ""
+    children: Iterator[int] = field(default_factory=itertools.count)
+
+
+def opening_settings() -> dict[str, Any]:
+    """The DSPy settings that a run starts from: a trace of its own, and a place."""
+    nested = dspy.settings.get("stratagem_place") is not None
+    return {"trace": [], "stratagem_place": _next_place() if nested else _Place()}
+
+
+def _next_place() -> _Place:
+    place: _Place = dspy.settings.stratagem_place
+    return _Place(f"{place.name}.{next(place.children)}")
+
+
+def _path() -> list[Any]:
+    path: list[Any] = dspy.settings.trace
+    return path
+
+
+def _joined(first: list[Any], second: list[Any]) -> list[Any]:
+    return list({id(entry): entry for entry in (*first, *second)}.values())
+
+
+def _snapshot(values: dict[str, Any]) -> dict[str, Any]:
+    """Copies, so that a recorded input can't come to show what happened after it."""
+    return {name: copy.deepcopy(value) for name, value in values.items()}
+
+
+async def call_module(module: dspy.Module, inputs: dict[str, Any]) -> dspy.Prediction:
+    """Await any module. One that is only synchronous runs in a thread."""
+    if isinstance(module, dspy.Predict) and not isinstance(
+        inputs.get("lm") or module.lm or dspy.settings.lm, dspy.BaseLM
+    ):
+        raise InputError(
+            "No model is set. Call dspy.configure(lm=...) with stratagem.connect(...), "
+            "stratagem.local(...) or any dspy.LM."
+        )
+    if hasattr(module, "aforward"):
+        prediction: dspy.Prediction = await module.acall(**inputs)
+        return prediction
+    return await off_loop(lambda: module(**inputs))

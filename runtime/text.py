@@ -1,0 +1,61 @@
+"""Values as text, and text as words."""
+
+import json
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+import dspy
+import pydantic_core
+import regex
+
+from stratagem.runtime.errors import InputError
+
+# Scripts that are written without spaces count one word to a character.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
+_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+
+
+def jsonable(value: Any) -> Any:
+    """The value as plain JSON data, the same in every process."""
+    if isinstance(value, str):
+        return value if type(value) is str else pydantic_core.to_jsonable_python(value)
+    if isinstance(value, Mapping | dspy.Example):
+        data = {key: jsonable(item) for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    elif isinstance(value, set | frozenset):
+        return sorted(map(jsonable, value), key=as_text)
+    else:
+        data = value
+    try:
+        return pydantic_core.to_jsonable_python(data, inf_nan_mode="strings")
+    except (pydantic_core.PydanticSerializationError, UnicodeError, TypeError):
+        raise InputError(
+            f"A value of type {type(value).__name__} can't be written as JSON. "
+            "Pass text, numbers, lists, dicts, dataclasses or pydantic models."
+        ) from None
+
+
+def is_data(value: Any) -> bool:
+    """Whether the value is JSON data as it stands."""
+    if isinstance(value, list | tuple):
+        return all(map(is_data, value))
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and is_data(item) for key, item in value.items())
+    return value is None or isinstance(value, str | int | float)
+
+
+def as_text(value: Any) -> str:
+    data = jsonable(value)
+    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def fold(text: str) -> str:
+    """Text without differences of case, character width and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def words(text: str) -> list[str]:
+    found: list[str] = _WORD.findall(fold(text))
+    return found

@@ -1,0 +1,1 @@
+"""The types that patterns exchange with a model, and each role's own signature."""

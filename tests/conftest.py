@@ -1,0 +1,24 @@
+import dspy
+import pytest
+from hypothesis import settings
+
+from support.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    """No key, no cache on disk, no price table from the network, and no waits between retries."""
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")
+    monkeypatch.setattr("stratagem.runtime.attempts.FIRST_WAIT", 0.001)
+    dspy.configure_cache(enable_disk_cache=False)
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
