@@ -1,0 +1,5 @@
+"""Labelled examples: reading them from files, splitting them, and the bundled sets."""
+
+from stratagem.data.bundled import tickets
+
+__all__ = ["tickets"]

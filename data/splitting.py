@@ -1,0 +1,99 @@
+"""Seeded, stratified splits in which no input stands on two sides."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dspy
+
+from stratagem.data.labels import closed_set
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.text import as_text, fold
+
+FEWEST_EXAMPLES = 10
+_TEST_SHARE = 0.25
+_SELECTION_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Split:
+    """Examples to make demos of, to choose among candidates with, and to report on.
+
+    Any leading part of `selection` or `test` is stratified too.
+    """
+
+    pool: list[dspy.Example]
+    selection: list[dspy.Example]
+    test: list[dspy.Example]
+
+
+def split(
+    trainset: Sequence[dspy.Example],
+    valset: Sequence[dspy.Example] | None = None,
+    testset: Sequence[dspy.Example] | None = None,
+    *,
+    seed: int,
+    shown: Iterable[Any] = (),
+) -> Split:
+    """Take from `trainset` whichever of the other two sets is not given.
+
+    An input counts once, in the first of these that has it: the demos that a program already
+    has (`shown`), `testset`, `valset`, `trainset`.
+    """
+    names = sorted(trainset[0].inputs().keys())
+    seen = {input_key(demo, names) for demo in shown}
+    known = [example for example in trainset if input_key(example, names) in seen]
+
+    def unseen(examples: Sequence[dspy.Example] | None) -> list[dspy.Example]:
+        kept = []
+        for example in examples or ():
+            if (key := input_key(example, names)) not in seen:
+                seen.add(key)
+                kept.append(example)
+        return _stratified(kept, seed)
+
+    test, selection, pool = unseen(testset), unseen(valset), unseen(trainset)
+    if (total := len(test) + len(selection) + len(pool)) < FEWEST_EXAMPLES:
+        raise InputError(
+            f"Only {total} distinct examples are left to search with, and it takes at least "
+            f"{FEWEST_EXAMPLES}. Label some more; 50 to 200 work well."
+        )
+    size = len(pool)
+    if testset is None:
+        pool, test = _take(pool, round(size * _TEST_SHARE), seed)
+    if valset is None:
+        pool, selection = _take(pool, round(size * _SELECTION_SHARE), seed)
+    for name, part in (("demos", pool), ("selection", selection), ("the test", test)):
+        if not part:
+            raise InputError(f"No example is left for {name}. Give sets that don't overlap.")
+    return Split([*known, *pool], selection, test)
+
+
+def input_key(example: Any, names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(fold(as_text(example.get(name))) for name in names)
+
+
+def strata(examples: Sequence[dspy.Example]) -> list[str]:
+    """Each example's label, or the same for all where the answers aren't labels."""
+    labels = [as_text(example.labels()) for example in examples]
+    return labels if closed_set(labels) else [""] * len(labels)
+
+
+def _take(
+    examples: list[dspy.Example], count: int, seed: int
+) -> tuple[list[dspy.Example], list[dspy.Example]]:
+    """From the end, which leaves a rare label's first example to the demos."""
+    cut = len(examples) - count
+    return examples[:cut], _stratified(examples[cut:], seed)
+
+
+def _stratified(examples: list[dspy.Example], seed: int) -> list[dspy.Example]:
+    """Shuffled so that each label is spread evenly over the list."""
+    shuffled = random.Random(seed).sample(examples, len(examples))
+    groups = defaultdict(list)
+    for label, example in zip(strata(shuffled), shuffled, strict=True):
+        groups[label].append(example)
+    placed = [(at / len(group), item) for group in groups.values() for at, item in enumerate(group)]
+    return [example for _, example in sorted(placed, key=lambda pair: pair[0])]

@@ -1,0 +1,1 @@
+"""Metrics, evaluation, and the searches that compile a program."""

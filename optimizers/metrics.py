@@ -1,0 +1,141 @@
+"""Metrics in DSPy's convention: `metric(example, prediction, trace=None)`.
+
+Each compares the fields that the example labels and the prediction holds, and all of them must
+match. To change an option, use `functools.partial(numeric, rel_tol=0.01)`.
+"""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.text import as_text, fold, jsonable, words
+
+__all__ = ["exact_match", "multiple_choice", "numeric", "token_f1"]
+
+_ARTICLES = frozenset({"a", "an", "the"})
+_DEMO_F1 = 0.8
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![0-9a-z)])-)?[$€£¥]?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?P<exponent>e[+-]?\d+)?(?:/(?P<divisor>\d+(?:\.\d+)?))?(?P<unit> ?[万亿])?"
+)
+_UNITS = {"": 1, "万": 1e4, "亿": 1e8}
+_STATED_OPTION = re.compile(
+    r"(?:(?i:answer)|答案|选)(?:\s|[:*]|(?i:is|option)|是|为|择|项)*\(?([A-Z])(?![A-Za-z]| [a-z])"
+)
+_BARE_OPTION = re.compile(r"\W*([A-Za-z])\W*$|([A-Z])[.):、]")
+_LISTED_OPTION = re.compile(r"^\s*\(?([A-Z])[).、]\s*(.+)$", re.MULTILINE)
+
+
+def exact_match(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> bool:
+    """Equal, apart from case, character width, spacing and a closing full stop."""
+    return all(_equal(gold, given) for gold, given in _pairs(example, prediction))
+
+
+def token_f1(
+    example: dspy.Example, prediction: dspy.Prediction, trace: Any = None, *extra: Any, **named: Any
+) -> float:
+    """F1 over words, without punctuation and English articles. A Chinese character is a word.
+
+    With a trace alone, which is how DSPy asks whether a run may become a demo, F1 under 0.8 is 0.
+    """
+    pairs = _pairs(example, prediction)
+    score = sum(_f1(as_text(gold), as_text(given)) for gold, given in pairs) / len(pairs)
+    return 0.0 if trace is not None and not (extra or named) and score < _DEMO_F1 else score
+
+
+def numeric(
+    example: dspy.Example,
+    prediction: dspy.Prediction,
+    *_: Any,
+    rel_tol: float = 1e-9,
+    abs_tol: float = 1e-6,
+    **__: Any,
+) -> bool:
+    """The same number within a tolerance. Of a text, the last number counts."""
+    for gold, given in _pairs(example, prediction):
+        if (expected := _number(gold)) is None:
+            raise InputError(f"The label {gold!r} is not a number. Use another metric.")
+        found = _number(given)
+        if found is None or not math.isclose(expected, found, rel_tol=rel_tol, abs_tol=abs_tol):
+            return False
+    return True
+
+
+def multiple_choice(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> bool:
+    """The same option: `B`, `(B)`, `The answer is B`, `答案是B`, or its text in the question."""
+    question = unicodedata.normalize("NFKC", "\n".join(map(as_text, example.inputs().values())))
+    listed = {_plain(text): letter for letter, text in _LISTED_OPTION.findall(question)}
+    return all(
+        _option(gold, listed) == _option(given, listed)
+        for gold, given in _pairs(example, prediction)
+    )
+
+
+def _pairs(example: dspy.Example, prediction: dspy.Prediction) -> list[tuple[Any, Any]]:
+    labels = example.labels().keys()
+    shared = [name for name in labels if name in prediction]
+    if not shared:
+        raise InputError(
+            f"The examples label {labels}, but the program gives {prediction.keys()}. "
+            "Name the label as in the signature."
+        )
+    # A worked rationale beside the answer is material for demos, not something to match.
+    scored = [name for name in shared if name != "reasoning"] or shared
+    return [(jsonable(example[name]), jsonable(prediction[name])) for name in scored]
+
+
+def _equal(gold: Any, given: Any) -> bool:
+    if isinstance(gold, dict) and isinstance(given, dict):
+        return gold.keys() == given.keys() and all(_equal(gold[key], given[key]) for key in gold)
+    if isinstance(gold, list) and isinstance(given, list):
+        return len(gold) == len(given) and all(map(_equal, gold, given))
+    if {type(gold), type(given)} & {int, float}:
+        try:
+            return bool(
+                gold == given or (str in {type(gold), type(given)} and float(gold) == float(given))
+            )
+        except ValueError:
+            return False
+    return _plain(as_text(gold)) == _plain(as_text(given))
+
+
+def _plain(text: str) -> str:
+    return fold(text).rstrip(".。")
+
+
+def _f1(gold: str, given: str) -> float:
+    expected, found = (
+        Counter([word for word in words(text) if word not in _ARTICLES] or words(text))
+        for text in (gold, given)
+    )
+    if not expected or not found:
+        return float(_plain(gold) == _plain(given))
+    return 2 * (expected & found).total() / (expected.total() + found.total())
+
+
+def _number(value: Any) -> float | None:
+    matches = list(_NUMBER.finditer(fold(as_text(value)).replace("−", "-").replace("⁄", "/")))
+    if not matches:
+        return None
+    parts = matches[-1].groupdict("")
+    number = float(parts["minus"] + parts["digits"].replace(",", "") + parts["exponent"])
+    divisor = float(parts["divisor"] or 1)
+    return number / divisor * _UNITS[parts["unit"].strip()] if divisor else None
+
+
+def _option(value: Any, listed: dict[str, str]) -> str:
+    """The option's letter, or the plain text if it names none or several."""
+    text = unicodedata.normalize("NFKC", as_text(value)).strip()
+    if stated := _STATED_OPTION.findall(text):
+        return str(stated[-1])
+    if bare := _BARE_OPTION.match(text):
+        return (bare[1] or bare[2]).upper()
+    if len(bracketed := set(re.findall(r"\(([A-Z])\)", text))) == 1:
+        return str(bracketed.pop())
+    return listed.get(_plain(text), _plain(text))

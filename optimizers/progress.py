@@ -1,0 +1,26 @@
+"""A progress bar on stderr, for those who ask for one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[str, int], None]]:
+    """Yield a function that takes what is going on and how much is done."""
+    if not shown:
+        yield lambda doing, done: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        transient=True,
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda doing, done: bar.update(task, description=doing, completed=done)

@@ -1,0 +1,114 @@
+import zlib
+
+import dspy
+import pytest
+
+import stratagem as sg
+from stratagem.testing import ScriptedModel
+from support.tasks import LABELS, SIGNATURE, examples, learner
+
+
+def noisy(call):
+    """Right for two prompts in three, whatever their demos."""
+    right = zlib.crc32(call.text.encode()) % 3 > 0
+    return call.valid_reply(label=LABELS[(int(call.last[-1]) + (not right)) % 3])
+
+
+def search(script=learner, student=None, sets=None, **options):
+    optimizer = sg.DemoSearch(sg.metrics.exact_match, **options)
+    with dspy.context(lm=(lm := ScriptedModel(script))):
+        program = optimizer.compile(
+            student or sg.FewShot(SIGNATURE), **(sets or {"trainset": examples()})
+        )
+    return program, optimizer.report, lm
+
+
+def test_it_finds_demos_and_leaves_the_student_alone():
+    program, report, lm = search(student=(student := sg.FewShot(SIGNATURE)))
+    assert program.predict.demos
+    assert not student.predict.demos
+    assert (report.before.mean, report.after.mean) == (pytest.approx(1 / 3), 1)
+    assert not report.gain.within_noise
+    assert report.usage.calls == len(lm.calls)
+
+
+@pytest.mark.parametrize("calls", [30, 61, 150])
+def test_the_budget_covers_the_final_measurement(calls):
+    _, report, lm = search(noisy, budget=sg.Budget(calls=calls))
+    assert len(lm.calls) <= calls
+    assert report.candidates > 1
+    assert report.notes == []
+
+
+def test_a_budget_of_tokens_covers_it_too():
+    _, report, _ = search(noisy, budget=sg.Budget(tokens=12_000))
+    assert report.usage.tokens <= 12_000
+    assert report.notes == []
+
+
+def test_demos_selection_and_test_are_disjoint_and_nothing_is_paid_twice():
+    _, report, lm = search(noisy, sets={"trainset": examples() + examples(20)})
+    asked = [call.last for call in lm.calls]
+    shown = {text for call in lm.calls for role, text in call.messages[:-1] if role == "user"}
+    assert not shown & set(asked)
+    assert len(set(asked)) == report.examples["selection"] + report.examples["test"]
+    assert all(asked.count(text) == 2 for text in asked[-report.after.n :])
+
+
+def test_given_sets_keep_their_roles():
+    data = examples(70)
+    _, report, lm = search(sets={"trainset": data, "valset": data[:12], "testset": data[12:21]})
+    assert report.examples == {"demos": 49, "selection": 12, "test": 9}
+    assert {call.last for call in lm.calls} == {example.text for example in data[:21]}
+
+
+def test_the_students_own_demos_are_not_tested_on():
+    _, _, lm = search(noisy, sg.FewShot(SIGNATURE, demos=examples(20)))
+    assert not {call.last for call in lm.calls} & {example.text for example in examples(20)}
+
+
+def test_the_seed_decides_not_the_concurrency():
+    first, again, other = (
+        search(noisy, seed=seed, concurrency=concurrency)[0].predict.demos
+        for seed, concurrency in ((1, 1), (1, 8), (2, 8))
+    )
+    assert first == again != other
+
+
+def test_demos_that_harm_are_dropped_early_and_not_kept():
+    def script(call):
+        return noisy(call) if len(call.messages) == 2 else {"label": LABELS[int(call.last[-1]) - 1]}
+
+    program, report, _ = search(script)
+    assert not program.predict.demos
+    assert (report.chosen, report.gain.mean, report.gain.within_noise) == (
+        "the program as given",
+        0,
+        True,
+    )
+    assert report.usage.calls < report.candidates * report.examples["selection"] * 0.7
+
+
+def test_a_role_that_labels_cannot_fill_gets_traces_of_right_runs():
+    program, _, _ = search(noisy, sg.ChainOfThought(SIGNATURE), seed=1)
+    assert program.predict.demos
+    assert all(d.reasoning and d.label == LABELS[int(d.text[-1])] for d in program.predict.demos)
+
+
+def test_it_says_when_no_run_succeeds():
+    _, report, _ = search(None, sg.ChainOfThought("text -> label"))
+    assert "No run that passed the metric gave a demo for predict" in str(report)
+
+
+def test_it_compiles_a_plain_predictor():
+    with dspy.context(adapter=sg.LeanAdapter()):
+        program, report, _ = search(student=dspy.Predict(SIGNATURE))
+    assert program.demos
+    assert report.after.mean == 1
+
+
+def test_too_little_to_go_on_is_refused():
+    with pytest.raises(sg.InputError, match="Only 5 distinct examples"):
+        search(sets={"trainset": examples(5) * 4})
+    with pytest.raises(sg.BudgetExceededError, match="needs at least 20"):
+        search(budget=sg.Budget(calls=10))
