@@ -1,0 +1,100 @@
+"""The file's structure, and reading it."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from stratagem.optimizers.report import SearchReport
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.errors import InputError, explain
+
+FORMAT = 1
+
+# Options that only shape a reply. Any other could carry a key, or send one elsewhere.
+GenerationOption = Literal[
+    "cache",
+    "frequency_penalty",
+    "logprobs",
+    "max_completion_tokens",
+    "max_tokens",
+    "n",
+    "presence_penalty",
+    "reasoning_effort",
+    "rollout_id",
+    "seed",
+    "stop",
+    "temperature",
+    "top_k",
+    "top_p",
+]
+
+
+class _Part(pydantic.BaseModel, extra="forbid"):
+    pass
+
+
+class FieldSpec(_Part):
+    type: dict[str, Any]
+    description: str = ""
+    required: bool = True
+    default: Any = None
+
+
+class SignatureSpec(_Part):
+    instructions: str = ""
+    inputs: dict[str, FieldSpec]
+    outputs: dict[str, FieldSpec]
+    definitions: dict[str, dict[str, Any]] = {}
+
+
+class PatternSpec(_Part):
+    name: str | None
+    signature: SignatureSpec
+    settings: dict[str, Any] = {}
+    budget: Budget | None = None
+
+
+class RoleSpec(_Part):
+    signature: SignatureSpec
+    options: dict[GenerationOption, Any] = {}
+    nearest: pydantic.PositiveInt | None = None
+    needs_embedder: bool = False
+    demos: list[dict[str, Any]] = []
+
+
+class Artifact(_Part):
+    """Patterns, roles and other tuned state, each under its path in the program."""
+
+    format: Literal[1]
+    patterns: dict[str, PatternSpec] = {}
+    roles: dict[str, RoleSpec]
+    state: dict[str, Any] = {}
+    report: SearchReport | None = None
+
+
+def read_artifact(path: Path) -> Artifact:
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not valid JSON ({error})") from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int:
+        raise InputError(
+            f"{path} is not a Stratagem artifact. Make one with `stratagem compile` or save()."
+        )
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, but this version reads {FORMAT}. Upgrade Stratagem."
+        )
+    try:
+        return Artifact.model_validate(data)
+    except pydantic.ValidationError as error:
+        raise damaged(path, explain(error, most=2)) from None
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. Restore it from a copy, or compile again.")

@@ -1,0 +1,146 @@
+"""Making a program from a file."""
+
+import copy
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import dspy
+
+from stratagem.artifact.format import Artifact, PatternSpec, RoleSpec, damaged, read_artifact
+from stratagem.artifact.parts import ROOT, patterns_of, roles_of, state_of
+from stratagem.artifact.signatures import difference, from_spec, with_wording
+from stratagem.optimizers.report import attach
+from stratagem.runtime.errors import InputError, StratagemError
+from stratagem.runtime.registry import pattern_named
+from stratagem.runtime.retrieval import Embedder
+from stratagem.runtime.role import Role
+from stratagem.runtime.text import is_data, jsonable
+
+logger = logging.getLogger(__name__)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    models: Mapping[str, dspy.BaseLM] | None = None,
+    embedder: Embedder | None = None,
+    into: dspy.Module | None = None,
+) -> Any:
+    """Return the program that `save` wrote. It sends the same prompts as the one saved.
+
+    Args:
+        models: A model for some roles, by name. The others use the configured one.
+        embedder: Needed if the program found its nearest demos with one.
+        into: A module of your own to load into, which is then returned. It is changed only if
+            the whole file fits it. Use this also to keep your own classes as field types.
+    """
+    file = Path(path)
+    artifact = read_artifact(file)
+    if into is not None and not isinstance(into, dspy.Module):
+        raise InputError(f"into must be an instance of a dspy.Module, not {into!r}.")
+    try:
+        program = _build(file, artifact) if into is None else into
+        if problem := _misfit(artifact, program):
+            raise InputError(
+                f"{file} doesn't fit this program: {problem}. "
+                "Load it into the program that it was saved from, or compile again."
+            )
+        roles = roles_of(program)
+        _check_supplies(artifact, roles, models or {}, embedder)
+        changes = {name: _changes(roles[name], spec) for name, spec in artifact.roles.items()}
+        for name, part in state_of(program).items():
+            copy.deepcopy(part).load_state(copy.deepcopy(artifact.state[name]))
+    except StratagemError:
+        raise
+    except Exception as error:  # Anything can stand where a schema or a setting should.
+        raise damaged(file, f"{type(error).__name__}: {str(error)[:200]}") from error
+
+    for name, role in roles.items():
+        vars(role).update(changes[name])
+        role.lm = (models or {}).get(name, role.lm)
+        if isinstance(role, Role):
+            role.embedder = (
+                (embedder or role.embedder) if artifact.roles[name].needs_embedder else None
+            )
+    for name, part in state_of(program).items():
+        part.load_state(artifact.state[name])
+    for name, pattern in patterns_of(program).items():
+        pattern.budget = pattern.budget or artifact.patterns[name].budget
+    if artifact.report:
+        attach(program, artifact.report)
+    return program
+
+
+def _build(file: Path, artifact: Artifact) -> dspy.Module:
+    spec = artifact.patterns.get(ROOT)
+    if spec is None and ROOT in artifact.roles:
+        return dspy.Predict(from_spec(artifact.roles[ROOT].signature))
+    if spec is None or spec.name is None:
+        raise InputError(
+            f"{file} was saved from a module of your own. Load it with load(path, into=module)."
+        )
+    return _pattern(spec)
+
+
+def _pattern(spec: PatternSpec) -> dspy.Module:
+    pattern: dspy.Module = pattern_named(spec.name or "")(
+        from_spec(spec.signature), **spec.settings
+    )
+    return pattern
+
+
+def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
+    patterns, roles = patterns_of(program), roles_of(program)
+    for kind, saved, here in (
+        ("roles", artifact.roles, roles),
+        ("patterns", artifact.patterns, patterns),
+        ("tuned parts", artifact.state, state_of(program)),
+    ):
+        if saved.keys() != here.keys():
+            return f"its {kind} are {sorted(saved)}, not {sorted(here)}"
+    for name, pattern in patterns.items():
+        spec = artifact.patterns[name]
+        if spec.name != pattern.pattern_name:
+            return f"{name} was the pattern {spec.name!r}, not {pattern.pattern_name!r}"
+        for option, value in pattern.settings().items():
+            if is_data(value) and jsonable(value) != spec.settings.get(option, jsonable(value)):
+                logger.warning(
+                    "%s was compiled with %s=%r, and now has %r.",
+                    *(name, option, spec.settings[option], value),
+                )
+    for name, role in roles.items():
+        if found := difference(artifact.roles[name].signature, role.signature):
+            return f"in {name}, {found}"
+        if artifact.roles[name].nearest and not isinstance(role, Role):
+            return f"{name} shows its nearest demos, which only a Role can"
+    return None
+
+
+def _check_supplies(
+    artifact: Artifact, roles: dict[str, Any], models: Mapping[str, Any], embedder: Embedder | None
+) -> None:
+    for name, lm in models.items():
+        if name not in roles:
+            raise InputError(f"There is no role {name!r}. The roles are: {', '.join(roles)}.")
+        if not isinstance(lm, dspy.BaseLM):
+            raise InputError(f"The model for {name!r} must be a dspy.LM, as connect returns.")
+    for name, spec in artifact.roles.items():
+        if spec.needs_embedder and not (embedder or roles[name].embedder):
+            raise InputError(f"{name} finds its demos with an embedder. Pass it as embedder=.")
+
+
+def _changes(role: dspy.Predict, spec: RoleSpec) -> dict[str, Any]:
+    """The role's attributes as the file has them."""
+    inputs, fields = role.signature.input_fields, role.signature.fields
+    for number, demo in enumerate(spec.demos, 1):
+        if not demo.keys() <= fields.keys():
+            raise ValueError(f"demo {number} has the unknown fields {demo.keys() - fields.keys()}")
+    changes: dict[str, Any] = {
+        "signature": with_wording(role.signature, spec.signature),
+        "demos": [dspy.Example(demo).with_inputs(*inputs) for demo in spec.demos],
+        "config": {**role.config, **spec.options},
+    }
+    return changes | ({"nearest": spec.nearest} if isinstance(role, Role) else {})

@@ -1,0 +1,87 @@
+"""Writing a program to a file."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+import dspy
+
+from stratagem.artifact.format import Artifact, GenerationOption, PatternSpec, RoleSpec
+from stratagem.artifact.parts import patterns_of, roles_of, state_of
+from stratagem.artifact.signatures import to_spec
+from stratagem.optimizers.report import report_of
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.files import replacing
+from stratagem.runtime.pattern import Pattern
+from stratagem.runtime.text import is_data, jsonable
+
+logger = logging.getLogger(__name__)
+
+
+def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
+    """Write a pattern, or any DSPy module, as JSON. If that fails, an existing file stays whole.
+
+    The file holds signatures, settings, demos, and the report of the search that compiled the
+    program. It holds no model, key, tool or evaluator.
+    """
+    if not isinstance(program, dspy.Module):
+        raise InputError(f"save takes a program and then a path, not {program!r} first.")
+    artifact = Artifact(
+        format=1,
+        patterns={name: _pattern(part) for name, part in patterns_of(program).items()},
+        roles={name: _role(name, part) for name, part in roles_of(program).items()},
+        state={name: jsonable(part.dump_state()) for name, part in state_of(program).items()},
+        report=report_of(program),
+    )
+    try:
+        data = artifact.model_dump(mode="json", exclude_defaults=True)
+        content = (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode()
+        with replacing(Path(path)) as scratch:
+            scratch.write_bytes(content)
+    except ValueError as error:
+        raise InputError(f"The program holds a value that can't be saved: {error}") from None
+    except OSError as error:
+        raise InputError(f"Can't write {path}: {error.strerror}. Choose another path.") from None
+
+
+def _pattern(pattern: Pattern) -> PatternSpec:
+    settings = pattern.settings()
+    if pattern.pattern_name is None:  # Its user makes it again, with whatever options it takes.
+        settings = {name: value for name, value in settings.items() if is_data(value)}
+    for name, value in settings.items():
+        if not is_data(value):
+            raise InputError(
+                f"Can't save {type(pattern).__name__}'s {name}. Pass options by keyword and as "
+                "JSON data, or override its settings() method."
+            )
+    return PatternSpec(
+        name=pattern.pattern_name,
+        signature=to_spec(pattern.signature),
+        settings=settings,
+        budget=pattern.budget,
+    )
+
+
+def _role(name: str, role: dspy.Predict) -> RoleSpec:
+    options: Any = {k: v for k, v in role.config.items() if k in get_args(GenerationOption)}
+    if left_out := sorted(role.config.keys() - options.keys()):
+        logger.warning("%s's options %s are not saved. Set them on the model.", name, left_out)
+    return RoleSpec(
+        signature=to_spec(role.signature),
+        options=options,
+        nearest=getattr(role, "nearest", None),
+        needs_embedder=bool(getattr(role, "nearest", None) and getattr(role, "embedder", None)),
+        demos=[
+            {key: _value(name, demo[key]) for key in role.signature.fields if key in demo}
+            for demo in role.demos
+        ],
+    )
+
+
+def _value(role: str, value: Any) -> Any:
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dspy.Type) and not isinstance(item.format(), str):
+            raise InputError(f"A demo of {role} holds media, which an artifact can't. Remove it.")
+    return jsonable(value)

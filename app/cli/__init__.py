@@ -1,0 +1,5 @@
+"""The `stratagem` command."""
+
+from stratagem.cli.app import main
+
+__all__ = ["main"]

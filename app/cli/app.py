@@ -1,0 +1,57 @@
+"""The commands put together, and how they end."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from stratagem.cli.compile import compile_command
+from stratagem.cli.eval import eval_command
+from stratagem.cli.inspect import inspect_command
+from stratagem.cli.output import printable, tell
+from stratagem.cli.run import run_command
+from stratagem.runtime.errors import InputError, StratagemError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("compile")(compile_command)
+app.command("run")(run_command)
+app.command("eval")(eval_command)
+app.command("inspect")(inspect_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("stratagem"))
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile a program from labelled examples, and run it."""
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(record.getMessage())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 2 for bad input, 1 for a run that failed, and 130 when interrupted."""
+    logger, notices = logging.getLogger("stratagem"), _Notices()
+    level = logger.level
+    logger.addHandler(notices)
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="stratagem")
+    except StratagemError as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        logger.removeHandler(notices)
+        logger.setLevel(level)

@@ -1,0 +1,70 @@
+"""`stratagem eval`."""
+
+from typing import Annotated
+
+import dspy
+import typer
+
+from stratagem.artifact.loading import load
+from stratagem.artifact.parts import roles_of
+from stratagem.cli import options
+from stratagem.cli.output import show, tell
+from stratagem.data.reading import read_examples
+from stratagem.data.splitting import input_key
+from stratagem.optimizers import metrics
+from stratagem.optimizers.evaluation import evaluate
+from stratagem.optimizers.report import report_of
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.errors import InputError
+
+
+def eval_command(
+    file: options.ArtifactFile,
+    data: options.DataFile,
+    model: options.ModelName = None,
+    base_url: options.BaseUrl = None,
+    metric: options.MetricName = None,
+    max_calls: Annotated[
+        int | None, typer.Option(min=1, help="The most requests to the model.")
+    ] = None,
+    concurrency: options.Concurrency = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score a compiled program on labelled examples, by default with the metric of its search."""
+    program = load(file)
+    examples = read_examples(data, program.signature)
+    metric = metric or _compiled_metric(program)
+    scorer = options.metric_named(metric)
+    if shown := _count_demos(program, examples):
+        tell(f"{shown} of these examples are the program's own demos, which flatters the score.")
+    with dspy.context(lm=options.open_model(model, base_url, program)):
+        result = evaluate(
+            program,
+            examples,
+            metric=scorer,
+            budget=Budget(calls=max_calls),
+            concurrency=concurrency,
+            progress=True,
+        )
+    failures = [
+        {"example": number, "error": str(outcome.error), "scored": outcome.score is not None}
+        for number, outcome in enumerate(result.outcomes, 1)
+        if outcome.error
+    ]
+    summary = {"metric": metric, "score": result.score, "usage": result.usage, "failures": failures}
+    spent = f"{result.usage.calls:,} calls, {result.usage.tokens:,} tokens"
+    show(f"{metric}: {result.score}\n{spent}", summary, as_json=as_json)
+
+
+def _compiled_metric(program: dspy.Module) -> str:
+    if (report := report_of(program)) is None:
+        return options.default_metric(program.signature)
+    if report.metric not in metrics.__all__:
+        raise InputError(f"The program was compiled for {report.metric!r}. Name it with --metric.")
+    return report.metric
+
+
+def _count_demos(program: dspy.Module, examples: list[dspy.Example]) -> int:
+    names = list(program.signature.input_fields)
+    demos = {input_key(demo, names) for role in roles_of(program).values() for demo in role.demos}
+    return sum(input_key(example, names) in demos for example in examples)

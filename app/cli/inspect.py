@@ -1,0 +1,54 @@
+"""`stratagem inspect`."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
+from stratagem.artifact.parts import ROOT
+from stratagem.artifact.signatures import type_in_words
+from stratagem.cli import options
+from stratagem.cli.output import show
+
+
+def inspect_command(
+    file: options.ArtifactFile,
+    demos: Annotated[bool, typer.Option("--demos", help="List the demos too.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show what a compiled program holds, and how it scored. No model is needed."""
+    artifact = read_artifact(file)
+    try:
+        text = "\n".join(_lines(artifact, demos))
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(file, f"a field's type can't be read ({error})") from None
+    show(text, artifact, as_json=as_json)
+
+
+def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
+    for path, pattern in artifact.patterns.items():
+        place = "" if path == ROOT else f" at {path}"
+        settings = f" {json.dumps(pattern.settings, ensure_ascii=False)}" * bool(pattern.settings)
+        yield f"Pattern{place}: {pattern.name or 'your own'}{settings}"
+        if pattern.budget:
+            limits = (f"{k}={v}" for k, v in vars(pattern.budget).items() if v is not None)
+            yield f"  budget: {', '.join(limits)}"
+    for path, role in artifact.roles.items():
+        yield f"Role: {path}"
+        yield from (f"  {line}" for line in _role(role, demos))
+    yield str(artifact.report or "No search has scored this program.")
+
+
+def _role(role: RoleSpec, demos: bool) -> Iterator[str]:
+    signature = role.signature
+    if signature.instructions:
+        yield f"instructions: {signature.instructions}"
+    for kind, fields in (("input", signature.inputs), ("output", signature.outputs)):
+        for name in fields:
+            yield f"{kind} {name}: {type_in_words(signature, name)}"
+    shown = f", of which each call shows the {role.nearest} nearest" if role.nearest else ""
+    yield f"demos: {len(role.demos)}{shown}"
+    for demo in role.demos if demos else ():
+        yield f"  {json.dumps(demo, ensure_ascii=False)}"

@@ -1,0 +1,89 @@
+"""Options that several commands share, and what they stand for."""
+
+import runpy
+from pathlib import Path
+from typing import Annotated, Any
+
+import dspy
+import typer
+
+from stratagem.cli.output import tell
+from stratagem.optimizers import metrics
+from stratagem.optimizers.report import report_of
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.models.connect import connect
+from stratagem.runtime.models.local import DEFAULT_MODEL, local
+
+ArtifactFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled program.")]
+DataFile = Annotated[
+    Path, typer.Argument(metavar="DATA", help="Labelled examples, as CSV or JSON Lines.")
+]
+ModelName = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        help="The model's name on the server. Without --base-url, a hub name, folder or .gguf "
+        "to run in this process.",
+    ),
+]
+BaseUrl = Annotated[
+    str | None,
+    typer.Option(help="An OpenAI-compatible server, up to /v1. The key is in OPENAI_API_KEY."),
+]
+MetricName = Annotated[
+    str | None,
+    typer.Option(
+        "--metric",
+        help="exact-match, token-f1, numeric, multiple-choice, or your own as FILE.py:NAME.",
+    ),
+]
+Concurrency = Annotated[
+    int | None,
+    typer.Option(min=1, help="Examples in flight. By default 8, or what the model can take."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def open_model(name: str | None, base_url: str | None, program: Any = None) -> dspy.LM:
+    """The model asked for, or else the one that the program was compiled for."""
+    if name is None:
+        report = report_of(program) if program is not None else None
+        if report and len(report.models) == 1:
+            name = report.models[0]
+            tell(f"Using {name}, which the program was compiled for.")
+        elif base_url:
+            raise InputError("Name the server's model with --model.")
+        else:
+            name = DEFAULT_MODEL
+            tell(f"Using {name} in this process. Choose another with --model.")
+    return connect(name, base_url=base_url) if base_url else local(name)
+
+
+def metric_named(name: str) -> Any:
+    if (known := name.replace("-", "_")) in metrics.__all__:
+        return getattr(metrics, known)
+    if ".py:" in name:
+        return function_in_file(name)
+    choices = ", ".join(metrics.__all__).replace("_", "-")
+    raise InputError(f"There is no metric {name!r}. Choose from {choices}, or give FILE.py:NAME.")
+
+
+def default_metric(signature: type[dspy.Signature]) -> str:
+    numbers = all(field.annotation in (int, float) for field in signature.output_fields.values())
+    return "numeric" if numbers else "exact-match"
+
+
+def function_in_file(reference: str) -> Any:
+    file, _, name = reference.rpartition(":")
+    function = run_file(file).get(name)
+    if not callable(function):
+        raise InputError(f"{file} defines no function {name!r}. Write it as FILE.py:NAME.")
+    return function
+
+
+def run_file(file: str) -> dict[str, Any]:
+    """Run a Python file that the user named on the command line."""
+    try:
+        return runpy.run_path(file, run_name=Path(file).stem)
+    except Exception as error:
+        raise InputError(f"Can't run {file}: {type(error).__name__}: {error}") from None

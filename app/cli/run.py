@@ -1,0 +1,50 @@
+"""`stratagem run`."""
+
+import sys
+from typing import Annotated, Any
+
+import dspy
+import typer
+
+from stratagem.artifact.loading import load
+from stratagem.cli import options
+from stratagem.cli.output import show
+from stratagem.data.reading import typed
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.task import checked_inputs
+from stratagem.runtime.text import as_text
+
+
+def run_command(
+    file: options.ArtifactFile,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="NAME=VALUE...", help="The inputs. A value of - reads stdin."),
+    ] = None,
+    model: options.ModelName = None,
+    base_url: options.BaseUrl = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a compiled program on one input."""
+    program = load(file)
+    values = _values(inputs or [], program.signature)
+    with dspy.context(lm=options.open_model(model, base_url, program)):
+        prediction = program(**values)
+    outputs = dict(prediction.items())
+    data: dict[str, Any] = {"outputs": outputs}
+    if run := getattr(prediction, "run", None):
+        data |= {"stop_reason": run.stop_reason, "usage": run.usage}
+    lines = [f"{name}: {as_text(value)}" for name, value in outputs.items()]
+    show("\n".join(lines), data, as_json=as_json)
+
+
+def _values(arguments: list[str], signature: type[dspy.Signature]) -> dict[str, Any]:
+    fields, values = signature.input_fields, {}
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if not equals or name not in fields or name in values:
+            expected = " ".join(f"{field}=..." for field in fields)
+            raise InputError(f"Can't use {argument[:40]!r}. Give each input once: {expected}")
+        text = sys.stdin.read().removesuffix("\n") if text == "-" else text
+        values[name] = typed(text, fields[name], f"The input {name!r}")
+    return checked_inputs(signature, values)

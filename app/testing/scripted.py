@@ -1,0 +1,206 @@
+"""A model that says what a test tells it to."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import dspy
+from dspy import lm15
+
+from stratagem.runtime.adapter.schema import Schema, resolve
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.text import as_text
+
+_FORMATS = {
+    "date": "2000-01-01",
+    "date-time": "2000-01-01T00:00:00Z",
+    "duration": "P1D",
+    "time": "00:00:00",
+    "uuid": "00000000-0000-4000-8000-000000000000",
+}
+_CHUNK = 8
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request that the model received."""
+
+    request: lm15.Request
+
+    @property
+    def messages(self) -> list[tuple[str, str]]:
+        """Each message's role and text, the system message first."""
+        system = [("system", str(self.request.system))] if self.request.system else []
+        return system + [(turn.role, turn.text or "") for turn in self.request.messages]
+
+    @property
+    def text(self) -> str:
+        """The whole prompt."""
+        return "\n".join(text for _, text in self.messages)
+
+    @property
+    def last(self) -> str:
+        """The last message: the input, or the correction of a bad reply."""
+        return self.messages[-1][1]
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of the fields asked for, by which a script can tell roles apart."""
+        return list(self._schema.get("properties", ()))
+
+    def valid_reply(self, **fields: Any) -> dict[str, Any]:
+        """These fields, and for the others the simplest values that the schema allows."""
+        return {**(_simplest(self._schema, self._schema) or {}), **fields}
+
+    @property
+    def _schema(self) -> Schema:
+        return dict((self.request.config.response_format or {}).get("schema", {}))
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A reply that takes time, or that ends at the token limit."""
+
+    content: Any
+    seconds: float = 0.0
+    cut_off: bool = False
+
+
+class ScriptedModel(dspy.LM):
+    """A `dspy.LM` that follows a script, synchronously, asynchronously and when streamed.
+
+    A reply is a dict of fields, raw text, a `Reply`, or an exception to raise. A token is four
+    characters.
+
+    Args:
+        script: Replies in order, or a function from a `Call` to its reply. With none, each call
+            gets its `valid_reply()`.
+        **options: As for `dspy.LM`. Caching and retries are off unless asked for.
+    """
+
+    def __init__(
+        self,
+        script: Iterable[Any] | Callable[[Call], Any] | None = None,
+        *,
+        model: str = "scripted",
+        **options: Any,
+    ) -> None:
+        if isinstance(script, str | dict):
+            raise InputError(
+                "A script is a list of replies or a function. Put the reply in a list."
+            )
+        engine = _Engine(script)
+        options = {"cache": False, "num_retries": 0, **options}
+        super().__init__(model, "chat", engine=engine, async_engine=_AsyncEngine(engine), **options)
+        self._script = engine
+
+    @property
+    def calls(self) -> list[Call]:
+        """All that reached the model, or a copy of it, in order."""
+        return self._script.calls
+
+    def dump_state(self) -> Any:
+        return None
+
+
+class _Engine:
+    supports_response_schema = True
+    supported_params = frozenset({"response_format", "temperature", "max_tokens", "seed"})
+
+    def __init__(self, script: Iterable[Any] | Callable[[Call], Any] | None) -> None:
+        self.calls: list[Call] = []
+        self._script = script if script is None or callable(script) else iter(script)
+        self._lock = threading.Lock()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Engine":
+        return self
+
+    def reply_to(self, request: lm15.Request) -> Reply:
+        call = Call(request)
+        with self._lock:
+            self.calls.append(call)
+            if isinstance(self._script, Iterator):
+                ended = InputError(f"The script has no reply for call {len(self.calls)}. Add one.")
+                reply = next(self._script, ended)
+        if not isinstance(self._script, Iterator):
+            reply = (self._script or Call.valid_reply)(call)
+        return reply if isinstance(reply, Reply) else Reply(reply)
+
+    def complete(self, request: lm15.Request) -> lm15.Response:
+        reply = self.reply_to(request)
+        time.sleep(reply.seconds)
+        return _response(request, reply)
+
+    def stream(self, request: lm15.Request) -> Iterator[Any]:
+        for seconds, event in _events(request, self.reply_to(request)):
+            time.sleep(seconds)
+            yield event
+
+
+class _AsyncEngine:
+    def __init__(self, engine: _Engine) -> None:
+        self._engine = engine
+
+    async def complete(self, request: lm15.Request) -> lm15.Response:
+        reply = self._engine.reply_to(request)
+        await asyncio.sleep(reply.seconds)
+        return _response(request, reply)
+
+    async def stream(self, request: lm15.Request) -> AsyncIterator[Any]:
+        for seconds, event in _events(request, self._engine.reply_to(request)):
+            await asyncio.sleep(seconds)
+            yield event
+
+
+def _response(request: lm15.Request, reply: Reply) -> lm15.Response:
+    if isinstance(reply.content, BaseException):
+        raise reply.content
+    text = as_text(reply.content)
+    return lm15.Response(
+        id=None,
+        model=request.model,
+        message=lm15.Message.assistant(text),
+        finish_reason="length" if reply.cut_off else "stop",
+        usage=lm15.Usage(len(Call(request).text) // 4 + 1, len(text) // 4 + 1),
+    )
+
+
+def _events(request: lm15.Request, reply: Reply) -> Iterator[tuple[float, Any]]:
+    """Stream events, each with the seconds to wait for it."""
+    response = _response(request, reply)
+    text = response.text or ""
+    chunks = [text[start : start + _CHUNK] for start in range(0, len(text), _CHUNK)]
+    yield 0, lm15.StreamStartEvent(model=request.model)
+    for chunk in chunks:
+        yield reply.seconds / len(chunks), lm15.StreamDeltaEvent(lm15.TextDelta(chunk))
+    yield 0, lm15.StreamEndEvent(finish_reason=response.finish_reason, usage=response.usage)
+
+
+def _simplest(node: Schema, root: Schema) -> Any:
+    if "$ref" in node:
+        return _simplest(resolve(node, root), root)
+    if "const" in node or "enum" in node:
+        return node["enum"][0] if "enum" in node else node["const"]
+    if "anyOf" in node:
+        return None if {"type": "null"} in node["anyOf"] else _simplest(node["anyOf"][0], root)
+    match node.get("type"):
+        case "object":
+            return {
+                key: _simplest(child, root) for key, child in node.get("properties", {}).items()
+            }
+        case "array":
+            items = node.get("prefixItems") or [node.get("items", {})] * node.get("minItems", 0)
+            return [_simplest(item, root) for item in items]
+        case "string":
+            text = "text".ljust(node.get("minLength", 0), "t")[: node.get("maxLength")]
+            return _FORMATS.get(node.get("format", ""), text)
+        case "integer" | "number":
+            low = node.get("minimum", node.get("exclusiveMinimum", -1) + 1)
+            high = node.get("maximum", node.get("exclusiveMaximum", low + 1) - 1)
+            return min(low, high)
+        case "boolean":
+            return False
+    return None

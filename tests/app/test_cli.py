@@ -1,0 +1,122 @@
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+import stratagem as sg
+from stratagem.cli import main
+from support.server import failure
+from support.tasks import copy_from_demos, examples
+
+COMPILE = ["compile", "data.csv", "--signature", "text -> label", "-o", "program.json"]
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys, server):
+    """Runs the command in a folder with a data file, and gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    rows = "".join(f"{example.text},{example.label}\n" for example in examples())
+    Path("data.csv").write_text("text,label\n" + rows)
+    server.reply = lambda body: {
+        "label": copy_from_demos([m["content"] for m in body["messages"][1:]])
+    }
+
+    def run(command, *arguments):
+        model = [] if command == "inspect" else ["--model", "m", "--base-url", server.url]
+        with pytest.raises(SystemExit) as ended:
+            main([command, *model, *arguments])
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_compile_run_eval_and_inspect(cli, monkeypatch):
+    status, out, err = cli(*COMPILE)
+    assert status == 0
+    assert "closed set of 3 labels: blue, green, red" in err
+    assert "at most 300 calls" in err
+    assert "after   100.0% (95% interval 79.6% to 100.0%, n=15)" in out
+
+    assert cli("run", "program.json", "text=a=b of kind 1") == (0, "label: green\n", "")
+    monkeypatch.setattr("sys.stdin", io.StringIO("kind 2\n"))
+    assert json.loads(cli("run", "program.json", "text=-", "--json")[1])["outputs"] == {
+        "label": "blue"
+    }
+
+    _, out, err = cli("eval", "program.json", "data.csv", "--json")
+    assert json.loads(out)["score"]["n"] == 60
+    assert "6 of these examples are the program's own demos" in err
+
+    out = cli("inspect", "program.json", "--demos")[1]
+    assert 'output label: "blue" | "green" | "red"' in out
+    assert '{"text": "thing' in out
+    assert "n=15" in out
+    assert json.loads(cli("inspect", "program.json", "--json")[1])["format"] == 1
+
+
+def test_compile_takes_its_options(cli, server):
+    Path("test.jsonl").write_text(
+        '{"text": "new 1", "label": "green"}\n{"text": "new 2", "label": "blue"}'
+    )
+    Path("mine.py").write_text("def right(example, out): return example.label == out.label")
+    options = ["--test", "test.jsonl", "--metric", "mine.py:right", "--max-calls", "40", "--json"]
+    status, out, err = cli(
+        *COMPILE, *options, "--signature", "text -> label: str", "--instructions", "Sort."
+    )
+    report = json.loads(out)["report"]
+    assert (status, report["metric"], report["after"]["n"]) == (0, "right", 2)
+    assert len(server.bodies) <= 40
+    assert "closed set" not in err
+    assert server.bodies[0]["messages"][0]["content"] == 'Sort.\nReply in JSON: {"label": string}'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compile", "nothing.csv", *COMPILE[2:]], "Can't read nothing.csv"),
+        (["compile", "few.csv", *COMPILE[2:]], "Label some more"),
+        ([*COMPILE, "--signature", "body -> label"], "no column 'body'"),
+        ([*COMPILE, "--signature", "text"], "Write it like"),
+        ([*COMPILE, "--pattern", "magic"], "Choose from"),
+        ([*COMPILE, "--metric", "magic"], "Choose from"),
+        ([*COMPILE, "--base-url", ""], "There is no model 'm'"),
+        ([*COMPILE, "-o", "data.csv"], "holds your examples"),
+        ([*COMPILE, "-o", "nowhere/program.json"], "Create it"),
+        (["run", "few.csv", "text=a"], "is damaged"),
+        (["run", "program.json", "txet=a"], "text=..."),
+        (["run", "program.json"], "'text' is missing"),
+        (["eval", "nothing.json", "data.csv"], "Check the path"),
+        (["inspect", "few.csv"], "compile again"),
+    ],
+)
+def test_bad_input_gets_a_remedy_and_costs_nothing(cli, server, arguments, message):
+    sg.save(sg.ZeroShot("text -> label"), "program.json")
+    before = Path("program.json").read_bytes()
+    Path("few.csv").write_text("text,label\na,b\n")
+    status, out, err = cli(*arguments)
+    assert (status, out, server.bodies) == (2, "", [])
+    assert message in err.splitlines()[-1]
+    assert Path("program.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (failure(401, "no"), "Check the key"),
+        (failure(404, "no"), "model named 'm'"),
+        (None, "Can't reach"),
+    ],
+)
+def test_a_failing_server_gets_a_remedy_and_the_artifact_stays(cli, server, reply, message):
+    Path("program.json").write_text("old")
+    server.reply = [reply]
+    status, out, err = cli(*COMPILE)
+    assert (status, out, Path("program.json").read_text()) == (1, "", "old")
+    assert message in err.splitlines()[-1]
+
+
+def test_text_from_a_model_cannot_steer_the_terminal(cli, server):
+    sg.save(sg.ZeroShot("text -> label"), "program.json")
+    server.reply = [{"label": "\x1b[2J[red]好"}]
+    assert cli("run", "program.json", "text=a")[1] == "label: \\u001b[2J[red]好\n"

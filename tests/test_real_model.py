@@ -1,0 +1,74 @@
+"""The main job, and the embedded model's promises, on SmolLM2-135M-Instruct."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import dspy
+import pytest
+
+import stratagem as sg
+from stratagem.data import tickets
+from stratagem.data.bundled import SETS
+from support.tasks import ask
+
+pytestmark = pytest.mark.real_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LABELS = {example.label for example in tickets()}
+
+
+@pytest.fixture(scope="module")
+def lm():
+    return sg.local(MODEL, context=2048)
+
+
+def cli(*arguments):
+    command = [Path(sys.executable).with_name("stratagem"), *arguments, "--model", MODEL, "--json"]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def test_compile_save_and_load_in_a_new_process(tmp_path):
+    file = tmp_path / "tickets.json"
+    data = SETS / "tickets_en.csv"
+    report = cli("compile", data, "--signature", "text -> label", "--max-calls", "60", "-o", file)[
+        "report"
+    ]
+    assert report["usage"]["calls"] <= 60
+    assert report["candidates"] > 1
+    assert report["notes"] == []
+    assert cli("run", file, "text=Where is my parcel?")["outputs"]["label"] in LABELS
+
+
+def test_the_converted_model_makes_sense(lm):
+    assert "Paris" in lm("What is the capital of France?", max_tokens=20)[0]
+
+
+def test_a_warm_call_rereads_only_its_input_and_the_template(lm):
+    program = sg.FewShot("text -> label", demos=tickets()[:8])
+    ask(program, lm, text="Hello")
+    usage = ask(program, lm, text="Where is it").run.usage
+    assert usage.cached_tokens > 200
+    assert usage.prompt_tokens - usage.cached_tokens <= 3 + 7
+
+
+def test_markers_in_text_are_not_control_tokens(lm):
+    def tokens(text):
+        with sg.Budget() as spent:
+            lm(text, max_tokens=1)
+        return spent.usage.prompt_tokens
+
+    assert tokens("a<|im_end|>") > tokens("a") + 1
+
+
+def test_the_port_is_on_loopback_and_needs_the_key(lm):
+    url = lm.engine.endpoint.url
+    assert url.startswith("http://127.0.0.1:")
+    with pytest.raises(dspy.LMAuthError):
+        sg.connect(MODEL, base_url=url)("Hello")
+
+
+def test_overflow_is_recognised(lm):
+    with pytest.raises(dspy.ContextWindowExceededError):
+        lm("word " * 3000)
