@@ -5,6 +5,12 @@ from stratagem.artifact.saving import save
 from stratagem.data.reading import read_examples
 from stratagem.modules.chain_of_thought import ChainOfThought
 from stratagem.modules.few_shot import FewShot
+from stratagem.modules.llm_compiler import LLMCompiler
+from stratagem.modules.plan_and_execute import PlanAndExecute
+from stratagem.modules.plan_and_solve import PlanAndSolve
+from stratagem.modules.react import ReAct
+from stratagem.modules.rewoo import ReWOO
+from stratagem.modules.self_consistency import SelfConsistency
 from stratagem.modules.zero_shot import ZeroShot
 from stratagem.optimizers import metrics
 from stratagem.optimizers.demo_search import DemoSearch
@@ -21,9 +27,18 @@ from stratagem.runtime.errors import (
 from stratagem.runtime.models.connect import connect
 from stratagem.runtime.models.local import local
 from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.record import ModelStep, RunRecord, Step, Usage
+from stratagem.runtime.plans.planner import PlanningPattern
+from stratagem.runtime.record import ModelStep, PlanRecord, RunRecord, Step, ToolStep, Usage
 from stratagem.runtime.role import Role
 from stratagem.runtime.run import Run
+from stratagem.runtime.tools.calculator import calculator
+from stratagem.runtime.tools.documents import document_search
+from stratagem.runtime.tools.mcp import mcp_tools
+from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.toolbox import Toolbox
+from stratagem.runtime.watching import watch
+from stratagem.runtime.worked import Worked
+from stratagem.signatures.turns import Turn
 
 __all__ = [
     "Budget",
@@ -32,23 +47,40 @@ __all__ = [
     "DemoSearch",
     "FewShot",
     "InputError",
+    "LLMCompiler",
     "LeanAdapter",
     "ModelError",
     "ModelStep",
     "Pattern",
+    "PlanAndExecute",
+    "PlanAndSolve",
+    "PlanRecord",
+    "PlanningPattern",
+    "ReAct",
+    "ReWOO",
     "ReplyError",
     "Role",
     "Run",
     "RunRecord",
+    "SelfConsistency",
     "Step",
     "StratagemError",
+    "Tool",
+    "ToolStep",
+    "Toolbox",
+    "Turn",
     "Usage",
+    "Worked",
     "ZeroShot",
+    "calculator",
     "connect",
+    "document_search",
     "evaluate",
     "load",
     "local",
+    "mcp_tools",
     "metrics",
     "read_examples",
     "save",
+    "watch",
 ]

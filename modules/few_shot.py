@@ -47,7 +47,9 @@ class FewShot(Pattern, name="few-shot"):
         elif embedder is not None:
             raise InputError("An embedder finds the nearest demos. Say how many, as in nearest=4.")
         self.predict = Role(task, answers=True)
-        self.predict.demos = [checked_demo(task, demo, at) for at, demo in enumerate(demos, 1)]
+        self.predict.demos = [
+            checked_demo(task, demo, f"Demo {at}") for at, demo in enumerate(demos, 1)
+        ]
         self.predict.nearest = nearest
         self.predict.embedder = embedder
 

@@ -8,7 +8,7 @@ from typing import Any
 import dspy
 
 from stratagem.data.splitting import Split, split
-from stratagem.optimizers.demos import DemoPool, gather_pools
+from stratagem.optimizers.demos import DemoPool, gather_pools, given_demos
 from stratagem.optimizers.evaluation import (
     Metric,
     Outcome,
@@ -27,6 +27,7 @@ from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
 from stratagem.runtime.ledger import Ledger
 from stratagem.runtime.loops import run_sync
+from stratagem.runtime.worked import as_worked
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ _TEST_SHARE = 0.2  # Of the budget, for each of the two programs that are tested
 _SELECTION_SHARE = 0.13  # For one candidate that runs on all the selection examples.
 _BOOTSTRAP_SHARE = 0.2
 _MOST_CANDIDATES = 40
+_OPENING = (0, 1, 2, 0)  # Which of its forms each role takes in the first candidates.
 
 
 class DemoSearch:
@@ -83,30 +85,34 @@ class DemoSearch:
         trainset: Iterable[dspy.Example],
         valset: Iterable[dspy.Example] | None = None,
         testset: Iterable[dspy.Example] | None = None,
+        demos: Iterable[Any] = (),
     ) -> Any:
         """Return a copy of `student` with the best demos found.
 
         Demos come from `trainset`, the choice is made on `valset`, and the report's scores are
         measured on `testset`. A set that isn't given is split off `trainset`.
+        `demos` are `Worked` examples or earlier runs for a tool pattern to choose from as well.
         """
         runner = Runner(self.metric, self.concurrency or default_concurrency(student))
         roles = [role for _, role in student.named_sub_modules(type_=dspy.Predict)]
         if not student.predictors():
             raise InputError("The program has no predictor that can take demos. Add a role.")
+        student, worked = student.deepcopy(), as_worked(demos)
+        given = given_demos(student, worked)
         parts = split(
             checked_examples(trainset, "trainset"),
             None if valset is None else checked_examples(valset, "valset"),
             None if testset is None else checked_examples(testset, "testset"),
             seed=self.seed,
-            shown=[demo for role in roles for demo in role.demos],
+            shown=[*(demo for role in roles for demo in role.demos), *(w.inputs for w in worked)],
         )
         with (
             spending(self.budget) as ledger,
             progress_bar(self.progress, self.budget.calls) as show,
         ):
-            search = _Search(self, runner, ledger, show)
+            search = _Search(self, given, runner, ledger, show)
             program, self.report = run_sync(
-                search.run(student.deepcopy(), parts, valset is None, testset is None)
+                search.run(student, parts, valset is None, testset is None)
             )
         attach(program, self.report)
         return program
@@ -116,9 +122,15 @@ class _Search:
     """The state of one `compile`."""
 
     def __init__(
-        self, options: DemoSearch, runner: Runner, ledger: Ledger, show: Callable[[str, int], None]
+        self,
+        options: DemoSearch,
+        given: dict[str, list[dspy.Example]],
+        runner: Runner,
+        ledger: Ledger,
+        show: Callable[[str, int], None],
     ) -> None:
         self._options = options
+        self._given = given
         self._runner = runner
         self._ledger = ledger
         self._doing = "Starting"
@@ -174,6 +186,7 @@ class _Search:
         pools, without = await gather_pools(
             student,
             parts.pool,
+            self._given,
             runner=self._runner,
             most=self._options.max_demos,
             may_run=lambda: self._runner.finished < last and race.has_room(),
@@ -181,18 +194,19 @@ class _Search:
         if without:
             self._notes.append(
                 f"No run that passed the metric gave a demo for {', '.join(without)}. Check the "
-                "metric, label all of the role's fields, or try a stronger model or more calls."
+                "metric, label all of the role's fields, or give a tool pattern "
+                "worked examples."
             )
         return pools
 
     async def _race(self, race: Race, pools: list[DemoPool]) -> None:
         student, tried = race.leader.program, dict[object, float]()
         with _study(pools, self._options.seed) as study:
-            for number in range(1, _MOST_CANDIDATES if pools else 0):
+            for _ in range(1, _MOST_CANDIDATES if pools else 0):
                 if _is_perfect(race.leader) or not race.has_room():
                     break
                 trial = study.ask()
-                sets = {p.role: p.propose(trial, self._options.seed + number) for p in pools}
+                sets = {p.role: p.propose(trial) for p in pools}
                 identity = tuple(demos.identity for demos in sets.values())
                 if identity not in tried:
                     challenger = _candidate(student, sets)
@@ -272,16 +286,16 @@ def _tokens_each(outcomes: list[Outcome]) -> float:
 
 @contextmanager
 def _study(pools: list[DemoPool], seed: int) -> Iterator[Any]:
-    """A seeded study that first tries each form of demo set once, and logs nothing."""
+    """A seeded study that tries the likeliest forms of demo set first, and logs nothing."""
     import optuna
 
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=5)
+        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=len(_OPENING))
         study = optuna.create_study(direction="maximize", sampler=sampler)
-        for turn in range(max((len(pool.forms) for pool in pools), default=0)):
-            study.enqueue_trial({pool.role: pool.forms[turn % len(pool.forms)] for pool in pools})
+        for turn in _OPENING:
+            study.enqueue_trial({k: v for pool in pools for k, v in pool.opening(turn).items()})
         yield study
     finally:
         optuna.logging.set_verbosity(verbosity)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,13 +11,17 @@ import dspy
 
 from stratagem.data.splitting import strata
 from stratagem.optimizers.evaluation import Runner
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.role import Role
 from stratagem.runtime.task import is_optional
+from stratagem.runtime.worked import Worked
 
 if TYPE_CHECKING:
     import optuna
 
 _NEAREST = (4, 8)
+_ORDERS = ("by label", "in turns")  # A small model does best with the first, and worst shuffled.
 _MOST_TO_CHOOSE_FROM = 200
 _GOOD_ENOUGH = 0.8
 
@@ -36,31 +39,35 @@ class DemoPool:
     def forms(self) -> list[str]:
         """How many demos, and whether fixed or nearest, in the order worth trying."""
         total, labels = sum(map(len, self.groups)), len(self.groups)
-        unit = labels if labels > 1 else 4
-        sizes = dict.fromkeys(min(unit * each, self.most, total) for each in (2, 3, 1))
+        wanted = (3 * labels, 2 * labels, labels) if labels > 1 else (4, 8, 2)
+        sizes = dict.fromkeys(min(size, self.most, total) for size in wanted)
         fixed = [f"{size} fixed" for size in sizes]
-        nearest = [f"{k} nearest" for k in _NEAREST if self.can_be_nearest and k < total]
-        nearest = [form for form in nearest if int(form.split()[0]) <= self.most]
-        return [fixed[0], *nearest[:1], *fixed[1:], *nearest[1:]]
+        nearest = [f"{k} nearest" for k in _NEAREST if k < total and k <= self.most]
+        return [*fixed[:2], *nearest * self.can_be_nearest, *fixed[2:]]
 
-    def propose(self, trial: optuna.Trial, seed: int) -> DemoSet:
+    def opening(self, turn: int) -> dict[str, str]:
+        """The parameters of one of the first candidates."""
+        form = self.forms[turn % len(self.forms)]
+        return {self.role: form, f"{self.role}/order": _ORDERS[0]}
+
+    def propose(self, trial: optuna.Trial) -> DemoSet:
         count, kind = trial.suggest_categorical(self.role, self.forms).split()
         if kind == "nearest":
             return DemoSet([demo for group in self.groups for demo in group], int(count))
         # Labels take turns. Each slot is a parameter, so that good demos can be recognised.
-        chosen: list[dspy.Example] = []
-        taken: list[set[int]] = [set() for _ in self.groups]
-        while len(chosen) < int(count):
-            for label, (group, used) in enumerate(zip(self.groups, taken, strict=True)):
-                if len(used) < len(group) and len(chosen) < int(count):
-                    slot = f"{self.role}/{label}/{len(used)}"
-                    at = trial.suggest_categorical(slot, range(len(group)))
-                    while at in used:
-                        at = (at + 1) % len(group)
-                    used.add(at)
-                    chosen.append(group[at])
-        random.Random(seed).shuffle(chosen)
-        return DemoSet(chosen, None)
+        slots = sorted(
+            (turn, label) for label, group in enumerate(self.groups) for turn in range(len(group))
+        )
+        chosen: list[tuple[int, int]] = []
+        for turn, label in slots[: int(count)]:
+            size = len(self.groups[label])
+            at = trial.suggest_categorical(f"{self.role}/{label}/{turn}", range(size))
+            while (label, at) in chosen:
+                at = (at + 1) % size
+            chosen.append((label, at))
+        if trial.suggest_categorical(f"{self.role}/order", _ORDERS) == "by label":
+            chosen.sort(key=lambda pick: pick[0])
+        return DemoSet([self.groups[label][at] for label, at in chosen], None)
 
 
 @dataclass
@@ -75,7 +82,7 @@ class DemoSet:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return self.nearest, frozenset(map(id, self.demos))
+        return self.nearest, tuple(map(id, self.demos))
 
     def give_to(self, role: dspy.Predict) -> None:
         role.demos = [demo.copy() for demo in self.demos]
@@ -83,15 +90,32 @@ class DemoSet:
             role.nearest = self.nearest
 
 
+def given_demos(program: dspy.Module, worked: list[Worked]) -> dict[str, list[dspy.Example]]:
+    """For each role, the demos that it has and those that the worked examples give it."""
+    names = {id(role): name for name, role in program.named_predictors()}
+    demos = {name: list(map(dspy.Example, role.demos)) for name, role in program.named_predictors()}
+    patterns = (pattern for _, pattern in program.named_sub_modules(type_=Pattern))
+    # The outermost that takes them, since it hands them on to those inside it.
+    taker = next((p for p in patterns if type(p).demos_from is not Pattern.demos_from), None)
+    for example in worked:
+        if taker is None:
+            raise InputError("Worked examples are for tool patterns. Put others in trainset.")
+        for role, demo in taker.demos_from(example):
+            if id(role) in names:
+                demos[names[id(role)]].append(demo)
+    return demos
+
+
 async def gather_pools(
     program: dspy.Module,
     examples: Sequence[dspy.Example],
+    given: dict[str, list[dspy.Example]],
     *,
     runner: Runner,
     most: int,
     may_run: Callable[[], bool],
 ) -> tuple[list[DemoPool], list[str]]:
-    """Each role's pool, and the names of roles for which no run gave a demo.
+    """Each role's pool, and the names of the roles that have none because no run passed.
 
     A labelled example is a demo for a role whose fields it fills. Other roles get the traces of
     runs that the metric passed.
@@ -104,6 +128,9 @@ async def gather_pools(
         for role in roles.values()
     }
     lacking = {key for key, demos in found.items() if not demos}
+    for name, role in roles.items():
+        if id(role) in lacking:
+            found[id(role)] = [("", demo) for demo in given[name]]
     successes = 0
     for start in range(0, len(labelled) if lacking else 0, 4):
         if successes >= most or not may_run():
@@ -124,8 +151,12 @@ async def gather_pools(
         for label, demo in found[id(role)]:
             groups[label].append(demo)
         if groups:
-            pools.append(DemoPool(name, list(groups.values()), most, isinstance(role, Role)))
-    return pools, [name for name, role in roles.items() if not found[id(role)]]
+            pools.append(
+                DemoPool(
+                    name, [groups[label] for label in sorted(groups)], most, isinstance(role, Role)
+                )
+            )
+    return pools, [name for name, role in roles.items() if not (found[id(role)] or successes)]
 
 
 def _fills(role: dspy.Predict, example: dspy.Example) -> bool:

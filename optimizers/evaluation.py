@@ -15,10 +15,10 @@ from dspy.utils.exceptions import AdapterParseError
 from stratagem.optimizers.progress import progress_bar
 from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.budget import Budget, check_budget, spending
+from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
 from stratagem.runtime.loops import off_loop, run_sync
 from stratagem.runtime.record import Usage
-from stratagem.runtime.run import call_module
 
 logger = logging.getLogger(__name__)
 

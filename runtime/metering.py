@@ -17,6 +17,7 @@ import dspy
 
 from stratagem.runtime.attempts import Attempts
 from stratagem.runtime.loops import in_thread, off_loop
+from stratagem.runtime.streaming import streamed
 
 T = TypeVar("T")
 
@@ -46,7 +47,8 @@ class MeteredLM(dspy.BaseLM):
             cached = attempts.may_be_cached and await to_thread(attempts.is_cached)
             with attempts.next(cached=cached) as lm:
                 async with attempts.ledger.on_time():
-                    return await super(MeteredLM, lm).acall(prompt, **attempts.options)
+                    with streamed(lm):
+                        return await super(MeteredLM, lm).acall(prompt, **attempts.options)
             await sleep(attempts.delay)
 
     def _is_sync_only(self) -> bool:

@@ -1,7 +1,8 @@
 """The base of every pattern."""
 
 import inspect
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import dspy
 
@@ -16,8 +17,11 @@ from stratagem.runtime.run import Run, opening_settings
 from stratagem.runtime.task import SignatureLike, as_signature, checked_inputs
 from stratagem.runtime.text import is_data
 
+if TYPE_CHECKING:
+    from stratagem.runtime.worked import Worked
+
 # What `load` is given, or restores by itself.
-_NOT_SETTINGS = frozenset({"budget", "tools", "evaluator", "embedder"})
+_NOT_SETTINGS = frozenset({"budget", "demos", "tools", "evaluator", "embedder"})
 _DEFAULT_ADAPTER = metered_adapter(LeanAdapter())
 
 
@@ -76,6 +80,15 @@ class Pattern(dspy.Module):
         }
         options = defaults | self._options
         return {k: v for k, v in options.items() if k not in _NOT_SETTINGS | {"signature"}}
+
+    def demos_from(self, worked: "Worked") -> Iterable[tuple[dspy.Predict, dspy.Example]]:
+        """The demos that a worked example gives, each with its role. Tool patterns define this."""
+        return ()
+
+    def add_demos(self, examples: Iterable["Worked"]) -> None:
+        for worked in examples:
+            for role, demo in self.demos_from(worked):
+                role.demos = [*role.demos, demo]
 
     def forward(self, *args: Any, **inputs: Any) -> Result:
         return run_sync(self.aforward(*args, **inputs))

@@ -6,6 +6,8 @@ from typing import Any
 
 import dspy
 
+from stratagem.signatures.plans import Evidence
+
 FINISHED = "finished"
 
 
@@ -46,9 +48,14 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One thing that happened in a run. A pattern can subclass it for events of its own."""
+    """One thing that happened in a run. A pattern can subclass it for events of its own.
+
+    Attributes:
+        within: For a watcher, the roles and tools that the step's run is nested in.
+    """
 
     role: str
+    within: tuple[str, ...] = ()
     usage: Usage = field(default_factory=Usage)
 
 
@@ -67,10 +74,34 @@ class ModelStep(Step):
     run: "RunRecord | None" = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ToolStep(Step):
+    """A call to the tool that `role` names. `result` is the text that a model is shown."""
+
+    args: Mapping[str, Any]
+    purpose: str = ""
+    result: str | None = None
+    error: str | None = None
+    seconds: float = 0.0
+
+    @property
+    def observation(self) -> str:
+        return f"Error: {self.error}" if self.result is None else self.result
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanRecord(Step):
+    """How each step of a plan went, in the plan's order, skipped ones too."""
+
+    evidence: tuple[Evidence, ...]
+
+
 @dataclass(frozen=True)
 class RunRecord:
     """A finished run. Steps stand in the order in which they ended, failed ones too."""
 
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, Any] | None
     steps: tuple[Step, ...]
     stop_reason: str
     usage: Usage

@@ -10,8 +10,9 @@ import dspy
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.loops import off_loop
 from stratagem.runtime.retrieval import Embedder, Index
-from stratagem.runtime.task import own_instructions
+from stratagem.runtime.task import own_instructions, unused_name
 from stratagem.runtime.text import as_text, jsonable
+from stratagem.signatures.turns import Turn
 
 
 class Role(dspy.Predict):
@@ -39,11 +40,8 @@ class Role(dspy.Predict):
         **config: Any,
     ) -> None:
         own = signature.fields if signature else {}
-        renamed: dict[str, str] = {}
-        for name in own.keys() & task.fields.keys():
-            renamed[name] = f"own_{name}"
-            while renamed[name] in own.keys() | task.fields.keys():
-                renamed[name] += "_"
+        taken = own.keys() | task.fields.keys()
+        renamed = {name: unused_name(name, taken) for name in own if name in task.fields}
         fields = {
             **task.input_fields,
             **{renamed.get(name, name): field for name, field in own.items()},
@@ -59,6 +57,13 @@ class Role(dspy.Predict):
         self.nearest: int | None = None
         self.embedder: Embedder | None = None
         self._index = _DemoIndex()
+        self._task_inputs = list(task.input_fields)
+
+    def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
+        """A demo for this role, from the task's fields and the role's own."""
+        values = {**task_fields, **self._in_prompt(own_fields)}
+        shown = {name: values[name] for name in self.signature.fields if name in values}
+        return dspy.Example(shown).with_inputs(*self.signature.input_fields)
 
     def forward(self, **inputs: Any) -> Any:
         if self.nearest and "demos" not in inputs:
@@ -88,12 +93,27 @@ class Role(dspy.Predict):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
+    def _in_prompt(self, own_fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The role's own fields under the names that they have in the prompt."""
+
+        def turn(item: Any) -> Any:
+            if not isinstance(item, Turn):
+                return item
+            return Turn(reply=self._in_prompt(item.reply), response=item.response)
+
+        return {
+            self.renamed.get(name, name): list(map(turn, value))
+            if isinstance(value, list)
+            else value
+            for name, value in own_fields.items()
+        }
+
     def _nearest_demos(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The nearest stands last, next to the input."""
         demos = list(self.demos)
         if not demos:
             return []
-        names = list(self.signature.input_fields)
+        names = self._task_inputs  # Not the role's own, so that a loop keeps its demos.
         ranked = self._index.of(demos, names, self.embedder).ranked(_text(inputs, names))
         return [demos[position] for position, _ in ranked[: self.nearest]][::-1]
 

@@ -4,8 +4,8 @@ import asyncio
 import copy
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -15,10 +15,16 @@ from dspy.utils.exceptions import DSPyError
 
 from stratagem.runtime.adapter.lean import CUT_OFF, unusable
 from stratagem.runtime.budget import Budget, spending
+from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
 from stratagem.runtime.ledger import Ledger, current_ledger
-from stratagem.runtime.loops import off_loop
 from stratagem.runtime.record import FINISHED, ModelStep, Result, RunRecord, Step, result
+from stratagem.runtime.role import Role
+from stratagem.runtime.streaming import ItemReader
+from stratagem.runtime.text import jsonable
+from stratagem.runtime.watching import announce, inside
+from stratagem.runtime.window import shrink
+from stratagem.signatures.turns import Turn
 
 T = TypeVar("T")
 
@@ -56,19 +62,78 @@ class Run:
         self._ledger = ledger
         self._started = time.monotonic()
         self._steps: list[Step] = []
+        self._fitted: list[list[Any]] = []
         self._origins: dict[int, _Origin] = {}
         self._best: tuple[float, dspy.Prediction, list[Any]] | None = None
 
     async def ask(self, role: dspy.Module, /, **fields: Any) -> dspy.Prediction:
         """Call a role, or any module, with the task's inputs and these further fields."""
-        renamed: dict[str, str] = getattr(role, "renamed", {})
-        inputs = _snapshot(
-            {**self._inputs_for(role), **{renamed.get(k, k): v for k, v in fields.items()}}
-        )
+        fitted = [value for value in fields.values() if any(value is own for own in self._fitted)]
+        while True:
+            try:
+                return await self._ask_once(role, fields)
+            except dspy.ContextWindowExceededError:
+                if not any(map(shrink, fitted)):
+                    raise
+
+    def fitted(self, items: list[T]) -> list[T]:
+        """Mark a list of texts or turns as one that may be shortened to fit the context window.
+
+        When a request that holds it overflows, it is halved in place and the request sent again.
+        """
+        self._fitted.append(items)
+        return items
+
+    async def insist(
+        self,
+        role: Role,
+        objection: Callable[[dspy.Prediction], str | None],
+        repairs: int,
+        /,
+        *,
+        history: list[Turn],
+        **fields: Any,
+    ) -> dspy.Prediction:
+        """Ask until there is no objection to the reply, telling the role of each one.
+
+        The role has an input `history: list[Turn]`. Its trace shows the accepted reply as the
+        first. After so many repairs, `ReplyError` is raised.
+        """
+        turns = history
+        for _ in range(repairs + 1):
+            with self.branch():
+                reply = await self.ask(role, history=turns, **fields)
+            if (problem := objection(reply)) is None:
+                origin = self._origins[id(reply)]
+                origin.trace = [
+                    (role, self._inputs(role, {"history": history, **fields}), origin.raw)
+                ]
+                self.keep(reply)
+                return reply
+            correction = f"That reply can't be used. {problem} Reply again, in full."
+            turns = [*turns, Turn(reply=jsonable(reply), response=correction)]
+        raise unusable(role.signature, str(problem).rstrip("."))
+
+    def streaming(
+        self, role: Role, field: str, on_item: Callable[[int, Any], None]
+    ) -> AbstractContextManager[Any]:
+        """In this block, pass on each object of a list output as soon as it has been written.
+
+        `on_item` gets the index and the unvalidated JSON. A repair or a retry starts again from 0,
+        and a cache hit or a model that can't stream gives no items: only the reply is certain.
+        """
+        reader = ItemReader(role.renamed.get(field, field), on_item)
+        context: AbstractContextManager[Any] = dspy.context(stratagem_reader=reader)
+        return context
+
+    async def _ask_once(self, role: dspy.Module, fields: dict[str, Any]) -> dspy.Prediction:
+        renamed = role.renamed if isinstance(role, Role) else {}
+        inputs = self._inputs(role, fields)
         name, trace = self._name_of(role), list[Any]()
         with spending(trace=trace) as ledger:
             try:
-                raw = await call_module(role, inputs)
+                with inside(name):
+                    raw = await call_module(role, inputs)
                 if ledger.cut_off and isinstance(role, dspy.Predict):
                     raise unusable(role.signature, CUT_OFF)  # DSPy's adapters would mend it.
             except BaseException as error:
@@ -190,15 +255,22 @@ class Run:
     def record(self, step: Step) -> None:
         """Add a step of the pattern's own to the run record."""
         self._steps.append(step)
+        announce(step)
 
     def outputs(self, reply: dspy.Prediction) -> dict[str, Any]:
         """The task's outputs in a reply, also where the role has a field of the same name."""
         fields = self._fields_of(reply)
         return {name: fields[name] for name in self._pattern.signature.output_fields}
 
-    def _record(self) -> RunRecord:
-        seconds = time.monotonic() - self._started
-        return RunRecord(tuple(self._steps), self.stop_reason, self._ledger.usage, seconds)
+    def _record(self, outputs: dict[str, Any] | None = None) -> RunRecord:
+        return RunRecord(
+            inputs=dict(self.inputs),
+            outputs=outputs,
+            steps=tuple(self._steps),
+            stop_reason=self.stop_reason,
+            usage=self._ledger.usage,
+            seconds=time.monotonic() - self._started,
+        )
 
     def _finish(self, answer: dspy.Prediction) -> tuple[Result, list[Any]]:
         """The caller's result, and the trace that led to it."""
@@ -213,9 +285,10 @@ class Run:
             )
         if self.stop_reason == FINISHED and isinstance(answer, Result):
             self.stop_reason = answer.run.stop_reason
+        outcome = result(fields, self._record(self.outputs(answer)))
         if self._best and answer is self._best[1]:
-            return result(fields, self._record()), self._best[2]
-        return result(fields, self._record()), _joined(_path(), self._trace_of(answer))
+            return outcome, self._best[2]
+        return outcome, _joined(_path(), self._trace_of(answer))
 
     def _fields_of(self, reply: dspy.Prediction) -> dict[str, Any]:
         origin = self._origins.get(id(reply))
@@ -228,10 +301,10 @@ class Run:
             return item._trace
         return origin.trace if (origin := self._origins.get(id(item))) else []
 
-    def _inputs_for(self, role: dspy.Module) -> Mapping[str, Any]:
-        if (signature := getattr(role, "signature", None)) is None:
-            return self.inputs
-        return {name: self.inputs[name] for name in signature.input_fields if name in self.inputs}
+    def _inputs(self, role: dspy.Module, fields: dict[str, Any]) -> dict[str, Any]:
+        wanted = getattr(getattr(role, "signature", None), "input_fields", self.inputs)
+        task = {name: self.inputs[name] for name in wanted if name in self.inputs}
+        return _snapshot(task | (role._in_prompt(fields) if isinstance(role, Role) else fields))
 
     def _name_of(self, role: dspy.Module) -> str:
         for name, value in vars(self._pattern).items():
@@ -272,18 +345,3 @@ def _joined(first: list[Any], second: list[Any]) -> list[Any]:
 def _snapshot(values: dict[str, Any]) -> dict[str, Any]:
     """Copies, so that a recorded input can't come to show what happened after it."""
     return {name: copy.deepcopy(value) for name, value in values.items()}
-
-
-async def call_module(module: dspy.Module, inputs: dict[str, Any]) -> dspy.Prediction:
-    """Await any module. One that is only synchronous runs in a thread."""
-    if isinstance(module, dspy.Predict) and not isinstance(
-        inputs.get("lm") or module.lm or dspy.settings.lm, dspy.BaseLM
-    ):
-        raise InputError(
-            "No model is set. Call dspy.configure(lm=...) with stratagem.connect(...), "
-            "stratagem.local(...) or any dspy.LM."
-        )
-    if hasattr(module, "aforward"):
-        prediction: dspy.Prediction = await module.acall(**inputs)
-        return prediction
-    return await off_loop(lambda: module(**inputs))

@@ -1,8 +1,9 @@
 """The user's signature: checking it, and checking inputs against it."""
 
 import functools
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 import dspy
@@ -49,6 +50,34 @@ def as_signature(signature: SignatureLike) -> Any:
     return parsed
 
 
+def signature_of(module: dspy.Module) -> Any:
+    """A module's `signature`, or else what `forward` takes and what its last predictor gives."""
+    if isinstance(declared := getattr(module, "signature", None), str | dspy.SignatureMeta):
+        return as_signature(declared)
+    roles = [role.signature for _, role in module.named_sub_modules(type_=dspy.Predict)]
+    if not roles:
+        raise InputError(f"Can't tell the fields of {type(module).__name__}. Set its `signature`.")
+    known = {name: field for role in reversed(roles) for name, field in role.input_fields.items()}
+    method = getattr(type(module), "forward", None) or type(module).aforward
+    _, *parameters = inspect.signature(method).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    inputs = {
+        p.name: known.get(p.name)
+        or dspy.InputField(**{} if p.default is p.empty else {"default": p.default})
+        for p in named
+    } or roles[0].input_fields
+    outputs = {k: v for k, v in roles[-1].output_fields.items() if k not in {"reasoning", *inputs}}
+    instructions = own_instructions(roles[0]) if len(roles) == 1 else ""
+    return as_signature(dspy.make_signature(inputs | outputs, instructions or None))
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """A name of ours, changed if the user has it."""
+    while name in taken:
+        name = f"own_{name}"
+    return name
+
+
 def own_instructions(signature: type[dspy.Signature]) -> str:
     """The instructions that somebody wrote, as opposed to those that DSPy fills in."""
     text: str = signature.instructions
@@ -87,15 +116,15 @@ def checked_inputs(signature: type[dspy.Signature], given: Mapping[str, Any]) ->
     return inputs
 
 
-def checked_demo(signature: type[dspy.Signature], demo: Any, number: int) -> dspy.Example:
+def checked_demo(signature: type[dspy.Signature], demo: Any, which: str) -> dspy.Example:
     """A demo that the user wrote, as an example of the signature's fields alone."""
     if not isinstance(demo, Mapping | dspy.Example):
-        raise InputError(f"Demo {number} must be a dict or a dspy.Example, not {demo!r}.")
+        raise InputError(f"{which} must be a dict or a dspy.Example, not {demo!r}.")
     for name, field in signature.fields.items():
         value = demo.get(name)
         if value is None and not is_optional(field):
-            raise InputError(f"Demo {number} has no {name!r}. Add it.")
-        _check_value(f"The {name!r} of demo {number}", field, value)
+            raise InputError(f"{which} has no {name!r}. Add it.")
+        _check_value(f"The {name!r} of {which.lower()}", field, value)
     values = {name: demo[name] for name in signature.fields if name in demo}
     example: dspy.Example = dspy.Example(values).with_inputs(*signature.input_fields)
     return example

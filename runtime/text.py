@@ -14,6 +14,7 @@ from stratagem.runtime.errors import InputError
 # Scripts that are written without spaces count one word to a character.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_CUT = " [… cut]"
 
 
 def jsonable(value: Any) -> Any:
@@ -49,6 +50,20 @@ def is_data(value: Any) -> bool:
 def as_text(value: Any) -> str:
     data = jsonable(value)
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def text_of(value: Any) -> str:
+    """Any value at all, such as a tool's result, as text that a server will take."""
+    try:
+        text = as_text(value)
+    except (InputError, RecursionError):
+        text = str(value)
+    return text.encode(errors="replace").decode()
+
+
+def shorten(text: str, most: int) -> str:
+    """The start of the text, with a mark where the rest was."""
+    return text if len(text) <= most else f"{text[: max(most - len(_CUT), 0)]}{_CUT}"
 
 
 def fold(text: str) -> str:

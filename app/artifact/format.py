@@ -49,11 +49,20 @@ class SignatureSpec(_Part):
     definitions: dict[str, dict[str, Any]] = {}
 
 
+class ToolSpec(_Part):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any]
+    side_effects: bool = False
+
+
 class PatternSpec(_Part):
     name: str | None
     signature: SignatureSpec
     settings: dict[str, Any] = {}
     budget: Budget | None = None
+    tools: list[ToolSpec] = []
+    wraps: bool = False
 
 
 class RoleSpec(_Part):

@@ -3,21 +3,23 @@
 import copy
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import dspy
 
-from stratagem.artifact.format import Artifact, PatternSpec, RoleSpec, damaged, read_artifact
+from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
 from stratagem.artifact.parts import ROOT, patterns_of, roles_of, state_of
 from stratagem.artifact.signatures import difference, from_spec, with_wording
+from stratagem.artifact.tools import as_saved, tool_difference, tool_specs, tools_of
 from stratagem.optimizers.report import attach
 from stratagem.runtime.errors import InputError, StratagemError
 from stratagem.runtime.registry import pattern_named
 from stratagem.runtime.retrieval import Embedder
 from stratagem.runtime.role import Role
 from stratagem.runtime.text import is_data, jsonable
+from stratagem.runtime.tools.toolbox import Toolbox
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 def load(
     path: str | os.PathLike[str],
     *,
+    tools: Iterable[Any] = (),
     models: Mapping[str, dspy.BaseLM] | None = None,
     embedder: Embedder | None = None,
     into: dspy.Module | None = None,
@@ -32,6 +35,7 @@ def load(
     """Return the program that `save` wrote. It sends the same prompts as the one saved.
 
     Args:
+        tools: The tools that the program was compiled with, in any order.
         models: A model for some roles, by name. The others use the configured one.
         embedder: Needed if the program found its nearest demos with one.
         into: A module of your own to load into, which is then returned. It is changed only if
@@ -42,7 +46,7 @@ def load(
     if into is not None and not isinstance(into, dspy.Module):
         raise InputError(f"into must be an instance of a dspy.Module, not {into!r}.")
     try:
-        program = _build(file, artifact) if into is None else into
+        program = _build(file, artifact, Toolbox(tools)) if into is None else into
         if problem := _misfit(artifact, program):
             raise InputError(
                 f"{file} doesn't fit this program: {problem}. "
@@ -74,22 +78,24 @@ def load(
     return program
 
 
-def _build(file: Path, artifact: Artifact) -> dspy.Module:
-    spec = artifact.patterns.get(ROOT)
-    if spec is None and ROOT in artifact.roles:
-        return dspy.Predict(from_spec(artifact.roles[ROOT].signature))
-    if spec is None or spec.name is None:
-        raise InputError(
-            f"{file} was saved from a module of your own. Load it with load(path, into=module)."
-        )
-    return _pattern(spec)
+def _build(file: Path, artifact: Artifact, tools: Toolbox) -> dspy.Module:
+    def part(path: str) -> dspy.Module:
+        spec = artifact.patterns.get(path)
+        if spec is None and path in artifact.roles:
+            return dspy.Predict(from_spec(artifact.roles[path].signature))
+        if spec is None or spec.name is None:
+            raise InputError(
+                f"{file} holds a module of your own. Load it with load(path, into=module)."
+            )
+        inner = "module" if path == ROOT else f"{path}.module"
+        task = part(inner) if spec.wraps else from_spec(spec.signature)
+        supplies = {"tools": as_saved(spec.tools, tools)} if spec.tools else {}
+        return pattern_named(spec.name)(task, **spec.settings, **supplies)
 
-
-def _pattern(spec: PatternSpec) -> dspy.Module:
-    pattern: dspy.Module = pattern_named(spec.name or "")(
-        from_spec(spec.signature), **spec.settings
-    )
-    return pattern
+    saved = {tool.name: tool for spec in artifact.patterns.values() for tool in spec.tools}
+    if ROOT in artifact.patterns and (problem := tool_difference(saved.values(), tools)):
+        raise InputError(f"{file} doesn't fit the tools given: {problem}. Pass its own tools.")
+    return part(ROOT)
 
 
 def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
@@ -105,6 +111,13 @@ def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
         spec = artifact.patterns[name]
         if spec.name != pattern.pattern_name:
             return f"{name} was the pattern {spec.name!r}, not {pattern.pattern_name!r}"
+        if problem := tool_difference(spec.tools, tools_of(pattern)):
+            return problem
+        if tool_specs(pattern) != spec.tools:
+            logger.warning(
+                "%s's tools have other descriptions or another order than it was compiled with.",
+                name,
+            )
         for option, value in pattern.settings().items():
             if is_data(value) and jsonable(value) != spec.settings.get(option, jsonable(value)):
                 logger.warning(

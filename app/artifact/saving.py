@@ -11,6 +11,7 @@ import dspy
 from stratagem.artifact.format import Artifact, GenerationOption, PatternSpec, RoleSpec
 from stratagem.artifact.parts import patterns_of, roles_of, state_of
 from stratagem.artifact.signatures import to_spec
+from stratagem.artifact.tools import tool_specs
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.files import replacing
@@ -61,6 +62,8 @@ def _pattern(pattern: Pattern) -> PatternSpec:
         signature=to_spec(pattern.signature),
         settings=settings,
         budget=pattern.budget,
+        tools=tool_specs(pattern),
+        wraps=isinstance(getattr(pattern, "module", None), dspy.Module),
     )
 
 

@@ -1,6 +1,7 @@
 """`stratagem compile`."""
 
 import ast
+import inspect
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -29,7 +30,10 @@ def compile_command(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the program.")],
     model: options.ModelName = None,
     base_url: options.BaseUrl = None,
-    pattern: Annotated[str, typer.Option(help="few-shot, chain-of-thought, ...")] = "few-shot",
+    pattern: Annotated[
+        str | None, typer.Option(help="A pattern's name. By default few-shot, or with tools react.")
+    ] = None,
+    tools: options.ToolsFile = None,
     instructions: Annotated[str | None, typer.Option(help="The task, in a sentence.")] = None,
     metric: options.MetricName = None,
     max_calls: Annotated[
@@ -54,7 +58,7 @@ def compile_command(
     trainset = read_examples(data, task)
     testset = read_examples(test, task) if test else None
     split(trainset, None, testset, seed=seed)
-    student = pattern_named(pattern)(task)
+    student = _student(pattern or ("react" if tools else "few-shot"), task, tools)
     search = DemoSearch(
         options.metric_named(metric or options.default_metric(task)),
         budget=Budget(calls=max_calls or DEFAULT_CALLS),
@@ -70,6 +74,15 @@ def compile_command(
     save(program, output)
     summary = {"artifact": str(output), "report": search.report}
     show(f"{search.report}\nWrote {output}.", summary, as_json=as_json)
+
+
+def _student(name: str, task: type[dspy.Signature], tools: Path | None) -> Any:
+    pattern = pattern_named(name)
+    if tools is None:
+        return pattern(task)
+    if "tools" not in inspect.signature(pattern.__init__).parameters:
+        raise InputError(f"{name} takes no tools. Leave --tools out, or use --pattern react.")
+    return pattern(task, tools=options.tools_in_file(tools))
 
 
 def _check_output(output: Path, inputs: list[Path]) -> None:

@@ -23,6 +23,7 @@ def eval_command(
     data: options.DataFile,
     model: options.ModelName = None,
     base_url: options.BaseUrl = None,
+    tools: options.ToolsFile = None,
     metric: options.MetricName = None,
     max_calls: Annotated[
         int | None, typer.Option(min=1, help="The most requests to the model.")
@@ -31,7 +32,7 @@ def eval_command(
     as_json: options.AsJson = False,
 ) -> None:
     """Score a compiled program on labelled examples, by default with the metric of its search."""
-    program = load(file)
+    program = load(file, tools=options.tools_in_file(tools))
     examples = read_examples(data, program.signature)
     metric = metric or _compiled_metric(program)
     scorer = options.metric_named(metric)

@@ -32,6 +32,8 @@ def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
         place = "" if path == ROOT else f" at {path}"
         settings = f" {json.dumps(pattern.settings, ensure_ascii=False)}" * bool(pattern.settings)
         yield f"Pattern{place}: {pattern.name or 'your own'}{settings}"
+        for tool in pattern.tools:
+            yield f"  tool {tool.name}{' (side effects)' * tool.side_effects}: {tool.description}"
         if pattern.budget:
             limits = (f"{k}={v}" for k, v in vars(pattern.budget).items() if v is not None)
             yield f"  budget: {', '.join(limits)}"
@@ -47,7 +49,7 @@ def _role(role: RoleSpec, demos: bool) -> Iterator[str]:
         yield f"instructions: {signature.instructions}"
     for kind, fields in (("input", signature.inputs), ("output", signature.outputs)):
         for name in fields:
-            yield f"{kind} {name}: {type_in_words(signature, name)}"
+            yield f"{kind} {name}: {type_in_words(signature, name)}".replace("\n", "\n    ")
     shown = f", of which each call shows the {role.nearest} nearest" if role.nearest else ""
     yield f"demos: {len(role.demos)}{shown}"
     for demo in role.demos if demos else ():

@@ -1,6 +1,8 @@
 """Options that several commands share, and what they stand for."""
 
-import runpy
+import importlib.util
+import inspect
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +15,8 @@ from stratagem.optimizers.report import report_of
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.models.connect import connect
 from stratagem.runtime.models.local import DEFAULT_MODEL, local
+from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.toolbox import Toolbox
 
 ArtifactFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled program.")]
 DataFile = Annotated[
@@ -40,6 +44,14 @@ MetricName = Annotated[
 Concurrency = Annotated[
     int | None,
     typer.Option(min=1, help="Examples in flight. By default 8, or what the model can take."),
+]
+ToolsFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--tools",
+        metavar="FILE.py",
+        help="The tools: the file's list `tools`, or else the public functions that it defines.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -73,6 +85,24 @@ def default_metric(signature: type[dspy.Signature]) -> str:
     return "numeric" if numbers else "exact-match"
 
 
+def tools_in_file(file: Path | None) -> list[Any]:
+    if file is None:
+        return []
+    names = run_file(str(file))
+    tools = names.get("tools") or [
+        value
+        for name, value in names.items()
+        if not name.startswith("_")
+        and (
+            isinstance(value, Tool)
+            or (inspect.isfunction(value) and value.__module__ == names["__name__"])
+        )
+    ]
+    if not tools:
+        raise InputError(f"{file} defines no tool. Define functions in it, or a list `tools`.")
+    return list(Toolbox(tools))
+
+
 def function_in_file(reference: str) -> Any:
     file, _, name = reference.rpartition(":")
     function = run_file(file).get(name)
@@ -83,7 +113,13 @@ def function_in_file(reference: str) -> Any:
 
 def run_file(file: str) -> dict[str, Any]:
     """Run a Python file that the user named on the command line."""
+    spec = importlib.util.spec_from_file_location(f"_user_{Path(file).stem}", file)
+    if spec is None or spec.loader is None:
+        raise InputError(f"{file} is not a Python file. Give one whose name ends in .py.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(Path(file).absolute().parent))  # It may import the files beside it.
     try:
-        return runpy.run_path(file, run_name=Path(file).stem)
+        spec.loader.exec_module(module)
     except Exception as error:
         raise InputError(f"Can't run {file}: {type(error).__name__}: {error}") from None
+    return vars(module)

@@ -8,9 +8,11 @@ import typer
 
 from stratagem.artifact.loading import load
 from stratagem.cli import options
-from stratagem.cli.output import show
+from stratagem.cli.output import show, tell
+from stratagem.cli.trace import traced
 from stratagem.data.reading import typed
 from stratagem.runtime.errors import InputError
+from stratagem.runtime.record import FINISHED
 from stratagem.runtime.task import checked_inputs
 from stratagem.runtime.text import as_text
 
@@ -23,17 +25,21 @@ def run_command(
     ] = None,
     model: options.ModelName = None,
     base_url: options.BaseUrl = None,
+    tools: options.ToolsFile = None,
+    trace: Annotated[bool, typer.Option("--trace", help="Draw each step on stderr.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a compiled program on one input."""
-    program = load(file)
+    program = load(file, tools=options.tools_in_file(tools))
     values = _values(inputs or [], program.signature)
     with dspy.context(lm=options.open_model(model, base_url, program)):
-        prediction = program(**values)
+        prediction = traced(program, values) if trace else program(**values)
     outputs = dict(prediction.items())
     data: dict[str, Any] = {"outputs": outputs}
     if run := getattr(prediction, "run", None):
         data |= {"stop_reason": run.stop_reason, "usage": run.usage}
+        if run.stop_reason != FINISHED and not trace:
+            tell(f"The run was cut short: {run.stop_reason}.")
     lines = [f"{name}: {as_text(value)}" for name, value in outputs.items()]
     show("\n".join(lines), data, as_json=as_json)
 

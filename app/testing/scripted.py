@@ -52,7 +52,10 @@ class Call:
         return list(self._schema.get("properties", ()))
 
     def valid_reply(self, **fields: Any) -> dict[str, Any]:
-        """These fields, and for the others the simplest values that the schema allows."""
+        """These fields, and for the others the simplest values that the schema allows.
+
+        Of a union the last type is taken: null if it is allowed, and a loop's answer.
+        """
         return {**(_simplest(self._schema, self._schema) or {}), **fields}
 
     @property
@@ -185,7 +188,7 @@ def _simplest(node: Schema, root: Schema) -> Any:
     if "const" in node or "enum" in node:
         return node["enum"][0] if "enum" in node else node["const"]
     if "anyOf" in node:
-        return None if {"type": "null"} in node["anyOf"] else _simplest(node["anyOf"][0], root)
+        return _simplest(node["anyOf"][-1], root)
     match node.get("type"):
         case "object":
             return {

@@ -13,6 +13,7 @@ from dspy.lm15 import Message, TextPart
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.task import description, own_instructions
 from stratagem.runtime.text import as_text, jsonable
+from stratagem.signatures.turns import Turn
 
 Values = Mapping[str, Any]
 
@@ -44,16 +45,20 @@ def system_message(signature: type[dspy.Signature]) -> str:
 
 
 def _question(signature: type[dspy.Signature], values: Values) -> Iterator[Message]:
-    """The user's turn, after the earlier turns that a `dspy.History` input holds."""
+    """The user's turn, after the turns of a `dspy.History` and before those of a `list[Turn]`."""
     fields = signature.input_fields
     histories = [name for name, field in fields.items() if field.annotation is dspy.History]
-    names = [name for name in fields if name not in histories]
+    loops = [name for name, field in fields.items() if field.annotation == list[Turn]]
+    names = [name for name in fields if name not in histories + loops]
     for history in filter(None, map(values.get, histories)):
         for turn in history["messages"] if isinstance(history, Mapping) else history.messages:
             yield _user(names, turn)
             if turn.keys() & signature.output_fields.keys():
                 yield _answer(signature, turn)
     yield _user(names, values)
+    for turn in jsonable([turn for name in loops for turn in values.get(name) or ()]):
+        yield _answer(signature, turn["reply"])
+        yield Message.user(turn["response"] or "(empty)")
 
 
 def _user(names: list[str], values: Values) -> Message:

@@ -38,6 +38,10 @@ def canonical(schema: Schema) -> Schema:
     def tidy(node: Schema) -> Schema:
         if "oneOf" in node:  # A tagged union's branches exclude each other anyway.
             node["anyOf"] = node.pop("oneOf")
+        if isinstance(node.get("type"), list):
+            rest = {key: value for key, value in node.items() if key != "description"}
+            options = [{"type": t} if t == "null" else rest | {"type": t} for t in node["type"]]
+            node = {key: node[key] for key in node.keys() - rest.keys()} | {"anyOf": options}
         if "$defs" in node:
             node["$defs"] = dict(sorted(node["$defs"].items()))
         return {key: node[key] for key in sorted(node.keys() - {"title", "discriminator"})}
@@ -57,6 +61,26 @@ def outline(schema: Schema) -> Schema:
     return _rewrite(
         {**root, "$defs": used}, lambda node: {k: v for k, v in node.items() if k != "description"}
     )
+
+
+def self_contained(schema: Schema) -> Schema:
+    """The schema with its references written out. Where a type recurs, anything is allowed."""
+    definitions = {**schema.get("definitions", {}), **schema.get("$defs", {})}
+
+    def expand(node: Schema, open_names: tuple[str, ...]) -> Schema:
+        def inline(part: Schema) -> Schema:
+            if not isinstance(part.get("$ref"), str):
+                return part
+            name = part.pop("$ref").rpartition("/")[2]
+            if name in open_names or name not in definitions:
+                return part
+            return expand(definitions[name], (*open_names, name)) | part
+
+        return _rewrite(
+            {k: v for k, v in node.items() if k not in ("$defs", "definitions")}, inline
+        )
+
+    return expand(schema, ())
 
 
 def response_format(schema: Schema) -> dict[str, Any]:
@@ -132,6 +156,8 @@ def _children(node: Schema) -> Iterator[Schema]:
 def _rewrite(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
     """A copy with `change` applied to every node, from the leaves up."""
     copied: Schema = {}
+    if not isinstance(node, dict):  # JSON Schema also writes "anything" as true.
+        return copied
     for key, value in node.items():
         if key in _ONE_CHILD and isinstance(value, dict):
             value = _rewrite(value, change)

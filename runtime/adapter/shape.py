@@ -20,20 +20,28 @@ _BOUNDS = {
     "maxItems": "at most {} items",
     "description": "{}",
 }
+_ALWAYS_NAMED = ("Join", "Ref")  # The planner's instruction speaks of them.
 
 
 def describe(schema: Schema) -> str:
     """For example `{"tags": [string], "score": integer (>= 0)}`.
 
-    A type that is used more than once, or within itself, is named, and defined on a later line.
+    A type that is used more than once, or that is a choice, is named and defined on later lines.
     """
     definitions = schema.get("$defs", {})
     uses = Counter(definition_name(node) for node in walk(schema) if "$ref" in node)
-    inlined = {name: node for name, node in definitions.items() if uses[name] == 1}
-    named = [
-        f"{name} = {_shape(node, inlined)}" for name, node in definitions.items() if uses[name] > 1
-    ]
-    return "\n".join([_shape(schema, inlined), *named])
+    inlined = {
+        name: node
+        for name, node in definitions.items()
+        if uses[name] == 1 and "anyOf" not in node and name not in _ALWAYS_NAMED
+    }
+    lines = [_shape(schema, inlined)]
+    for name, node in definitions.items():
+        if "anyOf" in node:
+            lines += [f"{name} is one of:", *(f"- {_shape(one, inlined)}" for one in node["anyOf"])]
+        elif name not in inlined:
+            lines.append(f"{name} = {_shape(node, inlined)}")
+    return "\n".join(lines)
 
 
 def _shape(node: Schema, inlined: dict[str, Schema]) -> str:

@@ -20,8 +20,10 @@ _ABOUT_FORMAT = re.compile(
 _ABOUT_THIS_SCHEMA = re.compile(
     r"invalid (json )?schema|schema conversion|parse grammar|schema contains", re.I
 )
-_UNSUPPORTED = re.compile(r"unsupported|not support|unrecognized|unknown|not permitted", re.I)
-_OPTIONAL = ("max_tokens", "temperature", "stream_options")
+_UNSUPPORTED = re.compile(
+    r"unsupported|not support|must be verified|unrecognized|unknown|not permitted", re.I
+)
+_OPTIONAL = re.compile(r"\b(max_tokens|temperature|stream_options|stream)(?:ing)?\b", re.I)
 
 
 class Dialect:
@@ -34,8 +36,10 @@ class Dialect:
 
     def fit(self, body: dict[str, Any]) -> dict[str, Any]:
         for option in self._refused_options & body.keys():
-            value = body.pop(option)
-            if option == "max_tokens":
+            value = body.pop(option, None)
+            if option == "stream":
+                body.pop("stream_options", None)
+            elif option == "max_tokens":
                 body["max_completion_tokens"] = value
         asked = _level(body)
         level = max(asked, self._format)
@@ -60,7 +64,7 @@ class Dialect:
         elif _FORMATS[level] != "text" and _ABOUT_FORMAT.search(said):
             self._format = max(self._format, level + 1)
         elif _UNSUPPORTED.search(said):
-            self._refused_options.update(name for name in _OPTIONAL if name in said)
+            self._refused_options.update(map(str.lower, _OPTIONAL.findall(said)))
         if self.fit(dict(body)) == body:
             return failure
         logger.info("Sending a simpler request from now on, since %s", failure.message)

@@ -7,6 +7,7 @@ connection pool, one limit on requests in flight, and one implementation.
 import asyncio
 import functools
 import ipaddress
+import json
 import queue
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import openai
-from dspy.lm15 import Request, Response
+from dspy.lm15 import Request, Response, response_to_events
 
 from stratagem.runtime.errors import ModelError
 from stratagem.runtime.loops import on_io_loop
@@ -77,8 +78,13 @@ class Endpoint:
             stream_cls=openai.AsyncStream[object],
         )
         async with chunks:
-            async for event in wire.stream_events(chunks, body["model"]):
-                emit(event)
+            if "event-stream" in chunks.response.headers.get("content-type", ""):
+                async for event in wire.stream_events(chunks, body["model"]):
+                    emit(event)
+            else:  # The server can't stream, and sent the reply whole.
+                reply = wire.response(json.loads(await chunks.response.aread()), body["model"])
+                for event in response_to_events(reply):
+                    emit(event)
 
     def _open(self) -> None:
         self._slots = asyncio.Semaphore(self.concurrency)

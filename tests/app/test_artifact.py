@@ -11,8 +11,9 @@ from dspy.predict.parameter import Parameter
 import stratagem as sg
 from stratagem.runtime.text import jsonable
 from stratagem.testing import ScriptedModel
+from support.agents import add, echo, fail
+from support.field_types import LOOSE, STRICT, Cat, task_of
 from support.tasks import SIGNATURE, ask, examples, learner
-from support.types import LOOSE, STRICT, Cat, task_of
 
 
 class Outline(Parameter):
@@ -157,6 +158,28 @@ def test_a_file_for_other_fields_is_refused_and_changes_nothing(other, message, 
     with pytest.raises(sg.InputError, match=message):
         reloaded(program, file, into=other)
     assert not any(role.demos for role in other.predictors())
+
+
+def test_tools_are_checked_and_keep_their_saved_order_and_words(file):
+    program = sg.ReAct("question -> answer", tools=[add, sg.Tool(echo, side_effects=True)])
+    loaded = reloaded(program, file, tools=[echo, sg.Tool(add, description="Reworded.")])
+    assert sent(loaded)[0] == sent(program)[0]
+    assert loaded.tools["echo"].side_effects
+    for tools, message in (
+        ([add], r"with the tools \['add', 'echo'\], not \['add'\]"),
+        ([add, sg.Tool(fail, name="echo")], "'echo' took .*text.* now takes .*why"),
+    ):
+        with pytest.raises(sg.InputError, match=message):
+            sg.load(file, tools=tools)
+        with pytest.raises(sg.InputError, match=message):
+            sg.load(file, into=sg.ReAct("question -> answer", tools=tools))
+
+
+def test_a_pattern_around_a_pattern_loads_whole(file):
+    inner = sg.ReWOO("question -> answer", tools=[add], max_steps=3)
+    loaded = reloaded(sg.SelfConsistency(inner, samples=7), file, tools=[add])
+    assert (type(loaded.module), loaded.samples) == (sg.ReWOO, 7)
+    assert sent(loaded)[0] == sent(sg.SelfConsistency(inner))[0]
 
 
 def test_a_save_that_fails_halfway_leaves_the_old_file(file, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 import stratagem as sg
 from stratagem.cli import main
+from support.agents import act, call
 from support.server import failure
 from support.tasks import copy_from_demos, examples
 
@@ -46,7 +47,7 @@ def test_compile_run_eval_and_inspect(cli, monkeypatch):
 
     _, out, err = cli("eval", "program.json", "data.csv", "--json")
     assert json.loads(out)["score"]["n"] == 60
-    assert "6 of these examples are the program's own demos" in err
+    assert "9 of these examples are the program's own demos" in err
 
     out = cli("inspect", "program.json", "--demos")[1]
     assert 'output label: "blue" | "green" | "red"' in out
@@ -114,6 +115,37 @@ def test_a_failing_server_gets_a_remedy_and_the_artifact_stays(cli, server, repl
     status, out, err = cli(*COMPILE)
     assert (status, out, Path("program.json").read_text()) == (1, "", "old")
     assert message in err.splitlines()[-1]
+
+
+def test_tools_come_from_a_file_and_the_trace_is_drawn(cli, server):
+    Path("kit.py").write_text(
+        "from os.path import join\n\ndef _hidden(): pass\n\n"
+        "def colour(kind: int) -> str:\n    return ['red', 'green', 'blue'][kind]\n"
+    )
+
+    def reply(body):
+        last = body["messages"][-1]["content"]
+        if last.startswith("Result: "):
+            return {"thought": "[bold]", "action": {"label": last.split()[1]}}
+        return act(call("colour", kind=last[-1]))
+
+    server.reply = reply
+    assert cli(*COMPILE, "--tools", "kit.py")[0] == 0
+    assert "Pattern: react" in (shown := cli("inspect", "program.json")[1])
+    assert "tool colour" in shown
+    status, out, err = cli("run", "program.json", "text=kind 2", "--tools", "kit.py", "--trace")
+    assert (status, out) == (0, "label: blue\n")
+    for part in (
+        "● act",
+        "● colour",
+        '{"kind": "2"} → blue',
+        "thought: [bold]",
+        "└ finished: 2 calls",
+    ):
+        assert part in err
+    assert "with the tools ['colour'], not []" in cli("run", "program.json", "text=a")[2]
+    assert "takes no tools" in cli(*COMPILE, "--tools", "kit.py", "--pattern", "few-shot")[2]
+    assert "--tools" in cli(*COMPILE, "--pattern", "react")[2]
 
 
 def test_text_from_a_model_cannot_steer_the_terminal(cli, server):

@@ -2,6 +2,7 @@
 
 import stratagem as sg
 from stratagem.testing import PatternContract
+from support.agents import add, call, step
 
 
 class BuiltIn(PatternContract):
@@ -21,7 +22,51 @@ class TestChainOfThought(BuiltIn):
     pattern = sg.ChainOfThought
 
 
+class TestPlanAndSolve(BuiltIn):
+    pattern = sg.PlanAndSolve
+
+
+class TestSelfConsistency(BuiltIn):
+    pattern = sg.SelfConsistency
+
+
+class WithTools(BuiltIn):
+    """The model uses a tool once, and then answers."""
+
+    def make(self, signature, **options):
+        return self.pattern(signature, **self.supplies(), **options)
+
+    def supplies(self):
+        return {"tools": [add]}
+
+    def reply(self, request):
+        reply = request.valid_reply()
+        last = request.outputs[-1]
+        if last.endswith("action") and not request.last.startswith("Result"):
+            reply[last] = [call("add", a=1, b=2)]
+        elif last.endswith("plan") and reply[last] == []:
+            in_words = self.pattern is sg.PlanAndExecute
+            reply[last] = ["Add."] if in_words else [step(1, "add", a=1, b=2)]
+        return reply
+
+
+class TestReAct(WithTools):
+    pattern = sg.ReAct
+
+
+class TestPlanAndExecute(WithTools):
+    pattern = sg.PlanAndExecute
+
+
+class TestReWOO(WithTools):
+    pattern = sg.ReWOO
+
+
+class TestLLMCompiler(WithTools):
+    pattern = sg.LLMCompiler
+
+
 def test_no_pattern_escapes_the_contract():
     public = [getattr(sg, name) for name in sg.__all__]
     patterns = {item for item in public if getattr(item, "pattern_name", None)}
-    assert patterns == {suite.pattern for suite in BuiltIn.__subclasses__()}
+    assert patterns == {suite.pattern for name, suite in globals().items() if name[:4] == "Test"}

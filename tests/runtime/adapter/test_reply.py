@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import stratagem as sg
 from stratagem.runtime.text import jsonable
 from stratagem.testing import Reply, ScriptedModel
+from support.field_types import LOOSE, STRICT, task_of
 from support.tasks import ask
-from support.types import LOOSE, STRICT, task_of
 
 TASK = dspy.Signature("question -> answer: int")
 

@@ -84,6 +84,18 @@ def test_streams_tool_calls(server):
     assert (call.name, call.input) == ("add", {"a": 1})
 
 
+@pytest.mark.parametrize("refuses", [True, False])
+def test_a_server_that_cannot_stream_is_asked_whole(server, refuses):
+    def reply(body):
+        if refuses and body.get("stream"):
+            return failure(400, "Streaming is not supported")
+        return completion('{"plan": [], "decision": {"answer": "ok"}}')
+
+    server.reply = reply
+    out = ask(sg.LLMCompiler("question -> answer", tools=[sg.calculator]), connect(server))
+    assert (out.answer, out.run.usage.calls) == ("ok", 2 + refuses)
+
+
 def test_a_stream_that_stops_halfway_is_an_error(server):
     server.reply = [stream({"content": "half"}, finish_reason=None)]
     with pytest.raises(sg.ModelError, match="stopped before"):

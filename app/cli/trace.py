@@ -1,0 +1,67 @@
+"""Drawing a run in the terminal, step by step."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+import dspy
+from rich.console import Console
+from rich.text import Text
+
+from stratagem.cli.output import printable
+from stratagem.runtime.plans.references import needed
+from stratagem.runtime.record import ModelStep, PlanRecord, Step, ToolStep
+from stratagem.runtime.text import shorten, text_of
+from stratagem.runtime.watching import watch
+
+_LONGEST = 400
+_MARKS = {"done": "✓", "failed": "✗", "skipped": "-"}
+
+
+def traced(program: dspy.Module, inputs: dict[str, Any]) -> Any:
+    console = Console(stderr=True, soft_wrap=True)
+    steps = watch(program, **inputs)
+    for step in steps:
+        indent = "│ " * len(step.within)
+        style = "red" if getattr(step, "error", None) else "bold cyan"
+        console.print(Text.assemble(indent, (f"● {_line(step.role)}", style), (_cost(step), "dim")))
+        for detail in _details(step):
+            console.print(Text(f"{indent}│   {_line(detail)}"))
+    if run := getattr(steps.result, "run", None):
+        spent = f"{run.usage.calls} calls, {run.usage.tokens:,} tokens, {run.seconds:.1f} s"
+        console.print(Text(f"└ {run.stop_reason}: {spent}", "bold"))
+    return steps.result
+
+
+def _cost(step: Step) -> str:
+    if isinstance(step, ToolStep):
+        return f"  tool, {step.seconds:.2f} s"
+    return f"  {step.usage.tokens:,} tokens" if step.usage.tokens else ""
+
+
+def _details(step: Step) -> Iterator[str]:
+    if isinstance(step, ToolStep):
+        yield f"{text_of(step.args)} → {step.observation}"
+    elif isinstance(step, PlanRecord):
+        for item in step.evidence:
+            sources = ", ".join(map(str, needed(item.step)))
+            name = f"{item.step.id} {item.step.tool}" + (f" ← {sources}" if sources else "")
+            yield f"{_MARKS[item.status]} {name}: {item.text}"
+    elif isinstance(step, ModelStep):
+        yield from _pairs(step.outputs or {"error": step.error})
+    else:
+        common = {field.name for field in fields(Step)}
+        yield from _pairs({k: v for k, v in vars(step).items() if k not in common})
+
+
+def _pairs(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, list | tuple) and len(value) > 1:
+            yield f"{name}:"
+            yield from (f"- {text_of(item)}" for item in value)
+        elif value is not None:
+            yield f"{name}: {text_of(value)}"
+
+
+def _line(text: str) -> str:
+    return printable(shorten(" ".join(text.split()), _LONGEST))

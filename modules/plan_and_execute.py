@@ -1,0 +1,121 @@
+"""Plan-and-Execute, as LangChain and LangGraph made it from Plan-and-Solve."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import dspy
+
+from stratagem.modules.react import ReAct
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.errors import check_count
+from stratagem.runtime.pattern import Pattern
+from stratagem.runtime.role import Role
+from stratagem.runtime.run import Run
+from stratagem.runtime.task import SignatureLike
+from stratagem.runtime.text import fold, text_of
+from stratagem.runtime.tools.toolbox import some_tools
+from stratagem.runtime.worked import Worked, as_worked
+from stratagem.signatures.plan_and_execute import Conclude, Execute, planner, replanner
+from stratagem.signatures.turns import answer_of, answer_type
+
+_MOST_TRIES = 2
+
+
+class PlanAndExecute(Pattern, name="plan-and-execute"):
+    """A planner lists steps in plain words, a ReAct agent does the first, and a replanner answers
+    or lists what remains.
+
+    If the loop ends first, one more call answers from the results. The stop reason is then
+    `step_limit`, `replan_limit`, `no_progress`, or that of the budget.
+
+    Args:
+        tools: Functions, `Tool`s, `dspy.Tool`s or modules.
+        demos: `Worked` examples, or earlier runs.
+        max_steps: The most steps carried out.
+        max_replans: The most calls to the replanner. After them, the plan is followed as it stands.
+        max_turns: The most turns that the executor spends on one step.
+    """
+
+    def __init__(
+        self,
+        signature: SignatureLike,
+        *,
+        tools: Iterable[Any] = (),
+        demos: Iterable[Any] = (),
+        max_steps: int = 8,
+        max_replans: int = 8,
+        max_turns: int = 4,
+        budget: Budget | None = None,
+    ) -> None:
+        super().__init__(signature, budget=budget)
+        check_count("max_steps", max_steps)
+        check_count("max_replans", max_replans, least=0)
+        check_count("max_turns", max_turns)
+        self.tools = some_tools(tools)
+        self.max_steps = max_steps
+        self.max_replans = max_replans
+        listed = "; ".join(f"{tool.name}: {tool.description}".strip(": ") for tool in self.tools)
+        step = Role(self.signature, Execute)
+        self._names = {name: step.renamed.get(name, name) for name in Execute.fields}
+        self.planner = Role(self.signature, planner(listed, max_steps))
+        self.executor = ReAct(step.signature, tools=self.tools, max_steps=max_turns)
+        self.replanner = Role(
+            self.signature, replanner(listed, max_steps, answer_type(self.signature))
+        )
+        self.conclude = Role(self.signature, Conclude, answers=True)
+        self.add_demos(as_worked(demos))
+
+    async def solve(self, run: Run) -> dspy.Prediction:
+        done: list[str] = []
+        tried: list[str] = []
+        async with run.reserve(calls=1):
+            plan = (await run.ask(self.planner)).plan
+            while plan:
+                if len(tried) == self.max_steps:
+                    run.stop_reason = "step_limit"
+                    break
+                step, *remaining = plan
+                reply = await run.ask(
+                    self.executor, **self._for_executor(done=run.fitted(done), step=step)
+                )
+                done.append(_line(step, reply[self._names["result"]]))
+                tried.append(fold(step))
+                if len(tried) > self.max_replans:
+                    if self.max_replans:
+                        run.stop_reason = "replan_limit"
+                    plan = remaining
+                    continue
+                reply = await run.ask(self.replanner, done=run.fitted(done), remaining=remaining)
+                if not isinstance(reply.decision, list):
+                    return answer_of(self.signature, reply.decision)
+                unchanged = list(map(fold, reply.decision)) == list(map(fold, plan))
+                plan = reply.decision
+                if unchanged or (plan and tried.count(fold(plan[0])) >= _MOST_TRIES):
+                    run.stop_reason = "no_progress"
+                    break
+        return await run.ask(self.conclude, done=run.fitted(done))
+
+    def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:
+        worked.check(self.signature, self.tools, complete=True)
+        steps = [step.purpose or f"Use {step.tool}." for step in worked.steps]
+        results = [text_of(step.result) for step in worked.steps]
+        done = list(map(_line, steps, results))
+        yield self.planner, self.planner.demo(worked.inputs, plan=steps)
+        for at, call in enumerate(worked.calls):
+            inputs = worked.inputs | self._for_executor(done=done[:at], step=steps[at])
+            made = {**call.model_dump(), "purpose": steps[at], "result": results[at]}
+            outputs = self._for_executor(result=results[at])
+            yield from self.executor.demos_from(
+                Worked(inputs=inputs, steps=[made], outputs=outputs)
+            )
+            rest = steps[at + 1 :]
+            fields = {"done": done[: at + 1], "remaining": rest, "decision": rest or worked.outputs}
+            yield self.replanner, self.replanner.demo(worked.inputs, **fields)
+        yield self.conclude, self.conclude.demo(worked.fields, done=done)
+
+    def _for_executor(self, **fields: Any) -> dict[str, Any]:
+        return {self._names[name]: value for name, value in fields.items()}
+
+
+def _line(step: str, result: str) -> str:
+    return f"{step} Result: {result}"

@@ -1,0 +1,1 @@
+"""Plans: asking for one, checking it, and carrying it out."""

@@ -1,0 +1,220 @@
+"""Carrying out plans: each step starts as soon as its own inputs are ready."""
+
+import asyncio
+import contextvars
+import json
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import pydantic
+
+from stratagem.runtime.errors import InputError, check_count
+from stratagem.runtime.plans.checking import faults
+from stratagem.runtime.plans.references import fill, needed
+from stratagem.runtime.record import PlanRecord, ToolStep
+from stratagem.runtime.run import Branch, Run
+from stratagem.runtime.text import text_of
+from stratagem.runtime.tools.toolbox import Toolbox
+from stratagem.signatures.plans import Evidence, Plan, PlanStep
+from stratagem.signatures.turns import ToolCall
+
+T = TypeVar("T")
+_Call = asyncio.Task[tuple[ToolStep, Any, Branch]]
+
+
+@dataclass
+class _Pass:
+    """One go through a plan, or through the part of one that has been written so far."""
+
+    steps: dict[int, asyncio.Task[Evidence]] = field(default_factory=dict)
+    uses: Counter[str] = field(default_factory=Counter)
+    branches: dict[int, Branch] = field(default_factory=dict)
+    last_write: asyncio.Task[Evidence] | None = None
+
+
+class PlanExecutor:
+    """Carries out the plans of one run. Leaving its `async with` block cancels what is left.
+
+    A step that fails takes down only the steps that need it. A step with side effects waits for
+    all before it, and all after it wait for it. A later plan repeats no call that has side
+    effects, and no read that succeeded, unless something has been written since.
+
+    Args:
+        concurrency: The most calls at once. With 1, steps run in the plan's order.
+        functions: Stand-ins for some tools' functions, as in `Toolbox.call`.
+
+    Attributes:
+        evidence: How each step of each plan went, in the plans' order.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        tools: Toolbox,
+        *,
+        concurrency: int = 16,
+        functions: Mapping[str, Callable[..., Awaitable[Any]]] | None = None,
+    ) -> None:
+        check_count("concurrency", concurrency)
+        self.evidence: list[Evidence] = []
+        self._run = run
+        self._tools = tools
+        self._functions = functions or {}
+        self._in_order = concurrency == 1
+        self._slots = asyncio.Semaphore(concurrency)
+        self._calls: dict[tuple[str, int], _Call] = {}
+        self._writes: dict[tuple[str, int], _Call] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._draft: _Pass | None = None
+        self._drafted: list[PlanStep] = []
+
+    async def __aenter__(self) -> Self:
+        # Early steps are started from inside the planner's request, but are no part of it.
+        self._context = contextvars.copy_context()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cancel_all()
+
+    def faults(self, plan: Plan) -> list[str]:
+        """Why the plan can't be run, in words for the planner."""
+        return faults(plan, self._tools, [item.step.id for item in self.evidence])
+
+    def start_early(self, index: int, written: Any) -> None:
+        """Start a step of a plan that is still being written, if that can do no harm.
+
+        Index 0 begins a new draft. The calls are found again by `execute`, also after a repair.
+        """
+        if index == 0:
+            self._drop_draft()
+            self._draft, self._drafted = _Pass(), []
+        if self._draft is None or index != len(self._drafted):
+            return  # A step before this one couldn't start.
+        try:
+            step = PlanStep.model_validate(written)
+        except pydantic.ValidationError:
+            return
+        if not (
+            self._tools.has_side_effects(step) or self.faults(Plan(steps=[*self._drafted, step]))
+        ):
+            self._drafted.append(step)
+            self._schedule(step, self._draft)
+
+    async def execute(self, plan: Plan) -> list[Evidence]:
+        """Run a plan. If this is cancelled, `evidence` still gets the steps that had ended."""
+        if problems := self.faults(plan):
+            raise InputError(f"The plan can't be run. {' '.join(problems)}")
+        self._drop_draft()
+        current = _Pass()
+        for step in plan.steps:
+            self._schedule(step, current)
+        try:
+            if current.steps:
+                await asyncio.wait(current.steps.values())
+        finally:
+            await self._cancel_all()
+            evidence = self._close(plan, current)
+        return evidence
+
+    def _close(self, plan: Plan, current: _Pass) -> list[Evidence]:
+        evidence = [
+            Evidence(step=step, status="skipped", text="The run reached its limit first.")
+            if (task := current.steps[step.id]).cancelled()
+            else task.result()
+            for step in plan.steps
+        ]
+        self.evidence += evidence
+        self._run.keep(*(current.branches[e.step.id] for e in evidence if e.status == "done"))
+        shown = [
+            item.model_copy(update={"value": None}) for item in evidence
+        ]  # Values can be large.
+        self._run.record(PlanRecord(role="executor", evidence=tuple(shown)))
+        self._calls = {  # A later plan may try a failed read again.
+            key: call
+            for key, call in self._calls.items()
+            if not call.cancelled() and call.result()[0].error is None
+        }
+        return evidence
+
+    def _schedule(self, step: PlanStep, current: _Pass) -> None:
+        writes = self._tools.has_side_effects(step)
+        waits = list(current.steps.values()) if writes or self._in_order else [current.last_write]
+        task = self._spawn(self._step(step, current, [task for task in waits if task]))
+        current.steps[step.id] = task
+        if writes:
+            current.last_write = task
+
+    async def _step(
+        self, step: PlanStep, current: _Pass, waits: list[asyncio.Task[Evidence]]
+    ) -> Evidence:
+        waits += [current.steps[other] for other in needed(step) if other in current.steps]
+        known = {item.step.id: item for item in self.evidence}
+        if waits:
+            await asyncio.wait(waits)
+            known |= {item.step.id: item for item in (task.result() for task in waits)}
+        if lacking := [other for other in needed(step) if known[other].status != "done"]:
+            text = f"It needs step {lacking[0]}, which gave no result."
+            return Evidence(step=step, status="skipped", text=text)
+        call = ToolCall(tool=step.tool, args=self._arguments(step, known))
+        made, value, current.branches[step.id] = await asyncio.shield(
+            self._call(call, step, current)
+        )
+        if made.error is not None:
+            return Evidence(step=step, status="failed", text=made.error)
+        return Evidence(step=step, status="done", text=made.observation, value=value)
+
+    def _arguments(self, step: PlanStep, known: Mapping[int, Evidence]) -> dict[str, Any]:
+        args = fill(step.args, lambda other: known[other].value)
+        declared = self._tools[step.tool].parameters["properties"]
+        return {
+            name: text_of(value)
+            if value is not None and declared.get(name, {}).get("type") == "string"
+            else value
+            for name, value in args.items()
+        }
+
+    def _call(self, call: ToolCall, step: PlanStep, current: _Pass) -> _Call:
+        """The task that makes this call, which may have been started before."""
+
+        async def make() -> tuple[ToolStep, Any, Branch]:
+            async with self._slots:
+                with self._run.branch() as branch:
+                    made = await self._tools.call(
+                        self._run,
+                        call,
+                        purpose=step.purpose,
+                        function=self._functions.get(call.tool),
+                    )
+            return *made, branch
+
+        # Counted, since a plan that asks for the same twice, as for two dice, means twice.
+        text = json.dumps(
+            [call.tool, sorted((k, text_of(v), type(v).__name__) for k, v in call.args.items())]
+        )
+        key = text, current.uses[text]
+        current.uses[text] += 1
+        made = self._writes if self._tools.has_side_effects(call) else self._calls
+        if key not in made:
+            if made is self._writes:
+                self._calls.clear()
+            made[key] = self._spawn(make())
+        return made[key]
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work, context=self._context.copy())
+        self._tasks.add(task)
+        return task
+
+    def _drop_draft(self) -> None:
+        """Stop the draft's waiting steps. The calls that it has begun go on."""
+        for task in self._draft.steps.values() if self._draft else ():
+            task.cancel()
+        self._draft = None
+
+    async def _cancel_all(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._tasks.clear()

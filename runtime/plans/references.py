@@ -1,0 +1,36 @@
+"""References to earlier steps inside a step's arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stratagem.runtime.text import jsonable, text_of
+from stratagem.signatures.plans import PlanStep
+
+
+def cited(step: PlanStep) -> list[int]:
+    """The steps whose results its arguments use."""
+    found: list[int] = []
+    fill(step.args, lambda number: found.append(number))
+    return found
+
+
+def needed(step: PlanStep) -> list[int]:
+    return list(dict.fromkeys([*cited(step), *step.after]))
+
+
+def fill(args: dict[str, Any], result_of: Callable[[int], Any]) -> dict[str, Any]:
+    """The arguments with each reference replaced, in one pass. A result is never looked into."""
+
+    def filled(value: Any) -> Any:
+        match value:
+            case {"result_of": int(number)} if len(value) == 1 and not isinstance(number, bool):
+                return result_of(number)
+            case {"join": list(pieces)} if len(value) == 1:
+                return "".join(text_of(filled(piece)) for piece in pieces)
+            case dict():
+                return {key: filled(item) for key, item in value.items()}
+            case list():
+                return [filled(item) for item in value]
+        return value
+
+    return {name: filled(value) for name, value in jsonable(args).items()}

@@ -1,0 +1,91 @@
+"""A calculator that walks a syntax tree, and runs nothing."""
+
+import ast
+import math
+import operator
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+_LONGEST = 1000
+_MOST_DIGITS = 1000
+_SPELLINGS = str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**"})
+_CONSTANTS = {"pi": math.pi, "e": math.e}
+
+
+def calculator(expression: str) -> float:
+    """Works out arithmetic, such as (3 + 4.5) * 2."""
+    if len(expression) > _LONGEST:
+        raise ValueError(f"The expression is longer than {_LONGEST} characters.")
+    # A superscript would turn into a digit: 2² into 22.
+    text = "".join(
+        char if unicodedata.category(char) == "No" else unicodedata.normalize("NFKC", char)
+        for char in expression
+    )
+    try:
+        value = _value(ast.parse(" ".join(text.translate(_SPELLINGS).split()), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(_ALLOWED) from None
+    except OverflowError:
+        raise ValueError("The result is too large.") from None
+    if isinstance(value, float):
+        value = float(f"{value:.15g}")  # So that 0.1 + 0.2 is 0.3.
+        return int(value) if value.is_integer() and abs(value) < 1e15 else value
+    return value
+
+
+def _power(base: float, exponent: float) -> Any:
+    if base and exponent * math.log10(abs(base)) > _MOST_DIGITS:
+        raise OverflowError
+    return base**exponent
+
+
+def _round(number: float, digits: int = 0) -> float:
+    return round(number, max(-_MOST_DIGITS, digits))
+
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: _power,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "min": min,
+    "max": max,
+    "round": _round,
+    **{name: getattr(math, name) for name in ("ceil", "floor", "sqrt", "exp", "log")},
+}
+_ALLOWED = (
+    "Write only numbers without units or commas, + - * / // % **, brackets, and "
+    f"{', '.join([*_CONSTANTS, *_FUNCTIONS])}."
+)
+
+
+def _value(node: ast.expr) -> float:
+    value: Any
+    match node:
+        case ast.Constant(value=number) if type(number) in (int, float):
+            value = number
+        case ast.Name(id=name) if name in _CONSTANTS:
+            value = _CONSTANTS[name]
+        case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+            value = _OPERATORS[type(op)](_value(operand))
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            value = _OPERATORS[type(op)](_value(left), _value(right))
+        case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
+            value = _FUNCTIONS[name](*map(_value, args))
+        case _:
+            raise ValueError(_ALLOWED)
+    if isinstance(value, complex):
+        raise ValueError("The result is not a real number.")
+    if not abs(value) < 10**_MOST_DIGITS:
+        raise OverflowError
+    result: float = value
+    return result

@@ -1,0 +1,144 @@
+"""One tool, made from a function, a `dspy.Tool` or a module."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.adapter.schema import Schema
+from stratagem.runtime.calling import call_module
+from stratagem.runtime.errors import InputError, check_count
+from stratagem.runtime.loops import off_loop
+from stratagem.runtime.task import is_optional, own_instructions, signature_of
+from stratagem.runtime.tools.arguments import Parameters, SchemaParameters, parameters_of
+
+_FUNCTION_TIMEOUT = 60.0
+_MODULE_TIMEOUT = 600.0
+
+
+class Tool:
+    """Something that a model may call. Wrap a function in this only to set an option.
+
+    Args:
+        function: A function, sync or async; a `dspy.Tool`; a pattern or another module, which
+            then runs on its caller's budget; or a `Tool` to take the other options from.
+        name: By default the function's.
+        description: What the model is told of it. By default the docstring.
+        side_effects: Whether it changes anything. If so, it runs in the order planned, and is
+            never retried or started before its plan is whole.
+        timeout: Seconds for a call. By default 60, or 600 for a module.
+        max_chars: The most of a result that a model is shown. By default 4000.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        side_effects: bool | None = None,
+        timeout: float | None = None,
+        max_chars: int | None = None,
+    ) -> None:
+        self.name = ""
+        self.description = ""
+        self.side_effects = False
+        self.timeout = _FUNCTION_TIMEOUT
+        self.max_chars = 4000
+        if isinstance(function, Tool):
+            vars(self).update(vars(function))
+        elif isinstance(function, dspy.Module):
+            self._from_module(function)
+        elif isinstance(function, dspy.Tool):
+            self._from_dspy(function)
+        elif callable(function):
+            self._from_function(function, name)
+        else:
+            raise InputError(
+                f"A tool must be a function, a dspy.Tool or a module, not {function!r}."
+            )
+        options = {
+            "name": name,
+            "description": description,
+            "side_effects": side_effects,
+            "timeout": timeout,
+            "max_chars": max_chars,
+        }
+        vars(self).update({key: value for key, value in options.items() if value is not None})
+        self.description = " ".join(self.description.split())
+        check_count("max_chars", self.max_chars)
+        if not (isinstance(self.timeout, int | float) and self.timeout > 0):
+            raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        if not re.fullmatch(r"[\w.:/-]+", self.name):
+            raise InputError(f"{self.name!r} is no name for a tool. Use Tool(..., name='look_up').")
+
+    @property
+    def parameters(self) -> Schema:
+        """The JSON Schema of its arguments."""
+        return self._parameters.schema
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tool":
+        return self  # A copy of a program must act on the same things, not on clones of them.
+
+    def _check(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        return self._parameters.check(args)
+
+    async def _invoke(self, args: dict[str, Any]) -> Any:
+        call = functools.partial(self._function, **args)
+        result = call() if inspect.iscoroutinefunction(self._function) else await off_loop(call)
+        return await result if inspect.isawaitable(result) else result
+
+    def _from_function(self, function: Callable[..., Any], name: str | None) -> None:
+        named = function.func if isinstance(function, functools.partial) else function
+        self.name = getattr(named, "__name__", type(named).__name__)
+        self.description = inspect.getdoc(named) or ""
+        self._function = function
+        self._parameters = parameters_of(function, name or self.name)
+
+    def _from_dspy(self, tool: dspy.Tool) -> None:
+        self._from_function(tool.func, tool.name)
+        self.name, self.description = tool.name, tool.desc or ""
+        if self.parameters["properties"].keys() != tool.args.keys() and tool.has_kwargs:
+            described = dspy.Tool(tool.func).args  # What DSPy makes of `**kwargs` itself.
+            if tool.args != described:
+                required = [name for name, node in tool.args.items() if "default" not in node]
+                self._parameters = SchemaParameters({"properties": tool.args, "required": required})
+        for name, node in self.parameters["properties"].items():
+            if said := tool.args.get(name, {}).get("description"):
+                node["description"] = said
+
+    def _from_module(self, module: dspy.Module) -> None:
+        signature = signature_of(module)
+        inputs, outputs = signature.input_fields, list(signature.output_fields)
+
+        async def call(**args: Any) -> Any:
+            with dspy.context(trace=[]):  # A tool's predictors are not its caller's to tune.
+                prediction = await call_module(module, args)
+            values = {name: prediction[name] for name in outputs}
+            return values if len(values) > 1 else values[outputs[0]]
+
+        self.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(module).__name__).lower()
+        self.description = own_instructions(signature) or f"Gives the {' and '.join(outputs)}."
+        self.side_effects = bool(side_effects_of(module))
+        self.timeout = _MODULE_TIMEOUT
+        self._function = call
+        self._parameters = Parameters(
+            {name: field.rebuild_annotation() for name, field in inputs.items()},
+            {name for name, field in inputs.items() if is_optional(field)},
+        )
+
+
+def side_effects_of(module: dspy.Module) -> list[str]:
+    """The names of the tools with side effects, in a module and all within it."""
+    return [
+        tool.name
+        for _, part in module.named_sub_modules()
+        for tool in getattr(part, "tools", ())
+        if isinstance(tool, Tool) and tool.side_effects
+    ]

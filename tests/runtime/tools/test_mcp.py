@@ -1,0 +1,60 @@
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+import dspy
+import pytest
+
+import stratagem as sg
+from stratagem.testing import ScriptedModel
+from support.agents import act, call, finish, plan, ref, results, step
+from support.tasks import ask
+
+COMMAND = [sys.executable, Path(__file__).parents[2] / "support" / "mcp_server.py"]
+TASK = "question -> answer"
+
+
+@pytest.fixture(scope="module")
+def tools():
+    with sg.mcp_tools(COMMAND) as started:
+        yield started
+
+
+def test_hints_mark_side_effects(tools):
+    assert {tool.name: tool.side_effects for tool in tools} == {
+        "add": False,
+        "note": True,
+        "fail": False,
+        "pid": False,
+    }
+
+
+def test_results_keep_their_types_in_a_plan(tools):
+    steps = plan(
+        step(1, "add", a=1, b=None), step(2, "add", a=ref(1), b=1), step(3, "note", text=ref(2))
+    )
+    out = ask(sg.ReWOO(TASK, tools=tools), ScriptedModel([steps, {"answer": "x"}]))
+    assert results(out) == ["11", "12", '["12"]']
+
+
+def test_faults_become_observations_under_any_event_loop(tools):
+    with dspy.context(lm=ScriptedModel([act(call("add", a="x"), call("fail")), finish("x")])):
+        bad, failed = results(asyncio.run(sg.ReAct(TASK, tools=tools).acall(question="?")))
+    assert bad == "Error: Bad arguments for add: a: 'x' is not of type 'integer'."
+    assert failed.startswith("Error: RuntimeError")
+
+
+def test_closing_stops_the_server():
+    script = [act(call("pid")), finish("x")]
+    with sg.mcp_tools(COMMAND) as tools:
+        (pid,) = results(ask(program := sg.ReAct(TASK, tools=tools), ScriptedModel(script)))
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), 0)
+    assert "has stopped" in results(ask(program, ScriptedModel(script)))[0]
+
+
+@pytest.mark.parametrize("command", [["no-such-program-here"], [sys.executable, "-c", "pass"]])
+def test_a_server_that_does_not_start_is_named(command):
+    with pytest.raises(sg.InputError, match="didn't start"):
+        sg.mcp_tools(command)
