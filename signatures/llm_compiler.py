@@ -12,7 +12,7 @@ def joiner(answer: Any, key: str) -> Any:
     fields = {key: Annotated[str, pydantic.Field(description="what is missing")]}
     replan = TypedDict("Replan", fields)  # type: ignore[misc]
     # Left to right: a reply that holds both is a request, which must never pass for the answer.
-    decision: Any = Annotated[replan | answer, pydantic.Field(union_mode="left_to_right")]  # type: ignore[valid-type]
+    decision: Any = Annotated[replan | answer, pydantic.Field(union_mode="left_to_right")]
     return dspy.make_signature(
         {"evidence": (list[str], dspy.InputField()), "decision": (decision, dspy.OutputField())},
         "Answer from the evidence that the plan's steps gave. "

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Any
 
+import pydantic
 from typing_extensions import TypeAliasType
 
 from stratagem.runtime.adapter.schema import Schema
