@@ -38,7 +38,6 @@ from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.runtime.watching import watch
 from stratagem.runtime.worked import Worked
-from stratagem.signatures.turns import Turn
 
 __all__ = [
     "Budget",
@@ -68,7 +67,6 @@ __all__ = [
     "Tool",
     "ToolStep",
     "Toolbox",
-    "Turn",
     "Usage",
     "Worked",
     "ZeroShot",

@@ -84,16 +84,19 @@ def strata(examples: Sequence[dspy.Example]) -> list[str]:
 def _take(
     examples: list[dspy.Example], count: int, seed: int
 ) -> tuple[list[dspy.Example], list[dspy.Example]]:
-    """From the end, which leaves a rare label's first example to the demos."""
     cut = len(examples) - count
     return examples[:cut], _stratified(examples[cut:], seed)
 
 
 def _stratified(examples: list[dspy.Example], seed: int) -> list[dspy.Example]:
-    """Shuffled so that each label is spread evenly over the list."""
-    shuffled = random.Random(seed).sample(examples, len(examples))
+    """Shuffled so that any stretch of the list holds each label in about its true share."""
+    rng = random.Random(seed)
+    shuffled = rng.sample(examples, len(examples))
     groups = defaultdict(list)
     for label, example in zip(strata(shuffled), shuffled, strict=True):
         groups[label].append(example)
-    placed = [(at / len(group), item) for group in groups.values() for at, item in enumerate(group)]
+    placed = []
+    for group in groups.values():
+        offset = rng.random()  # Without it, every rare label would stand at the front.
+        placed += [((at + offset) / len(group), example) for at, example in enumerate(group)]
     return [example for _, example in sorted(placed, key=lambda pair: pair[0])]

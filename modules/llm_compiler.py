@@ -7,12 +7,12 @@ from typing import Any
 import dspy
 
 from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import ReplyError, check_count
+from stratagem.runtime.errors import check_count
 from stratagem.runtime.plans.planner import PlanningPattern
 from stratagem.runtime.role import Role
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike, unused_name
-from stratagem.runtime.text import as_text
+from stratagem.runtime.text import as_text, bulleted
 from stratagem.runtime.worked import Worked, as_worked
 from stratagem.signatures.llm_compiler import joiner
 from stratagem.signatures.plans import Evidence
@@ -24,8 +24,8 @@ class LLMCompiler(PlanningPattern, name="llm-compiler"):
     answers or asks for a new plan.
 
     In the last round the solver takes the joiner's place, and can only answer. If the joiner had
-    asked for every replan, the stop reason is `replan_limit`; if a new plan couldn't be repaired,
-    `invalid_plan`.
+    asked for every replan, the stop reason is `replan_limit`; if a later reply was beyond repair,
+    `bad_reply`.
 
     Args:
         tools: Functions, `Tool`s, `dspy.Tool`s or modules.
@@ -71,18 +71,14 @@ class LLMCompiler(PlanningPattern, name="llm-compiler"):
 
     async def solve(self, run: Run) -> dspy.Prediction:
         executor, history = self.executor(run, self.concurrency), list[Turn]()
-        async with run.reserve(calls=1), executor:
+        async with run.reserve(calls=1, findings=executor.evidence), executor:
             for replans_left in range(self.max_replans, -1, -1):
                 early = run.streaming(self.planner, "plan", executor.start_early)
-                try:
-                    with early if self.stream else nullcontext():
-                        plan = await self.make_plan(run, executor, run.fitted(history))
-                except ReplyError:
-                    if not history:
-                        raise
-                    run.stop_reason = "invalid_plan"
-                    break
-                results = self.evidence_text(await executor.execute(plan))
+                with run.branch() as planning, early if self.stream else nullcontext():
+                    plan = await self.make_plan(run, executor, run.fitted(history))
+                results = await executor.execute(plan)
+                if not results or any(item.status == "done" for item in results):
+                    run.keep(planning)
                 if not replans_left:
                     if history:
                         run.stop_reason = "replan_limit"
@@ -93,9 +89,10 @@ class LLMCompiler(PlanningPattern, name="llm-compiler"):
                     return answer_of(self.signature, decision)
                 first = max((item.step.id for item in executor.evidence), default=0) + 1
                 response = (
+                    f"Results:\n{bulleted(self.evidence_text(results))}\n"
+                    f"Missing:\n{bulleted([decision[self._replan]])}\n"
                     f"Plan further steps, numbered from {first}. They may cite these results, and "
-                    f"must repeat no call.\nMissing: {as_text([decision[self._replan]])[1:-1]}\n"
-                    f"Results: {as_text(results)}"
+                    "must repeat no call."
                 )
                 history.append(Turn(reply=self.plan_reply(plan), response=response))
         evidence = run.fitted(self.evidence_text(executor.evidence))

@@ -26,7 +26,7 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
     or lists what remains.
 
     If the loop ends first, one more call answers from the results. The stop reason is then
-    `step_limit`, `replan_limit`, `no_progress`, or that of the budget.
+    `step_limit`, `replan_limit`, `no_progress`, `bad_reply`, or that of the budget.
 
     Args:
         tools: Functions, `Tool`s, `dspy.Tool`s or modules.
@@ -68,7 +68,7 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
     async def solve(self, run: Run) -> dspy.Prediction:
         done: list[str] = []
         tried: list[str] = []
-        async with run.reserve(calls=1):
+        async with run.reserve(calls=1, findings=done):
             plan = (await run.ask(self.planner)).plan
             while plan:
                 if len(tried) == self.max_steps:

@@ -13,7 +13,7 @@ from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.role import Role
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike
-from stratagem.runtime.text import as_text, text_of
+from stratagem.runtime.text import bulleted, text_of
 from stratagem.runtime.tools.toolbox import some_tools
 from stratagem.runtime.worked import Worked, as_worked
 from stratagem.signatures.react import AnswerFromFindings, Thought, act
@@ -27,7 +27,7 @@ class ReAct(Pattern, name="react"):
     """Thought, action and real observation in turns, until the action is the answer.
 
     If the loop ends first, one more call answers from what was found. The stop reason is then
-    `step_limit`, `repeating`, or that of the budget.
+    `step_limit`, `repeating`, `bad_reply`, or that of the budget.
 
     Args:
         tools: Functions, `Tool`s, `dspy.Tool`s or modules. The calls of one turn run at once.
@@ -62,8 +62,9 @@ class ReAct(Pattern, name="react"):
 
     async def solve(self, run: Run) -> dspy.Prediction:
         history: list[Turn] = []
-        seen, repeats = _Seen(), 0
-        async with run.reserve(calls=1):
+        findings: dict[str, None] = {}  # Each distinct call with its result, in order.
+        repeats = 0
+        async with run.reserve(calls=1, findings=findings):
             for _ in range(self.max_steps):
                 # The last request holds the whole trajectory, so it alone becomes a demo.
                 with run.branch() as turn:
@@ -71,9 +72,9 @@ class ReAct(Pattern, name="react"):
                 if not isinstance(reply.action, list):
                     run.keep(turn)
                     return answer_of(self.signature, reply.action)
-                thought, known = Thought(text=reply.thought, calls=reply.action), len(seen.findings)
-                results = await self._observe(run, thought, seen)
-                repeats = 0 if len(seen.findings) > known else repeats + 1
+                thought, known = Thought(text=reply.thought, calls=reply.action), len(findings)
+                results = await self._observe(run, thought, findings)
+                repeats = 0 if len(findings) > known else repeats + 1
                 response = "\n".join([_observation(results), *[_REPEATED] * bool(repeats)])
                 history.append(Turn(reply=thought.as_reply(), response=response))
                 if repeats == _MOST_REPEATS:
@@ -81,29 +82,28 @@ class ReAct(Pattern, name="react"):
                     break
             else:
                 run.stop_reason = "step_limit"
-        return await run.ask(self.conclude, findings=run.fitted(list(seen.findings)))
+        return await run.ask(self.conclude, findings=run.fitted(list(findings)))
 
-    async def _observe(self, run: Run, thought: Thought, seen: "_Seen") -> list[str]:
+    async def _observe(self, run: Run, thought: Thought, findings: dict[str, None]) -> list[str]:
         """Reads run together; a call with side effects runs alone, in its place in the order."""
-        earlier_writes = dict(seen.writes)
 
         async def observe(call: ToolCall) -> str:
-            if (result := earlier_writes.get(_written(call))) is None:
-                purpose = (thought.text or "") if call is thought.calls[0] else ""
-                step, _ = await self.tools.call(run, call, purpose=purpose)
-                result = step.observation
-                seen.findings[_finding(call, result)] = None
-                return result
-            return f"Not run again. It gave: {result}"
+            purpose = (thought.text or "") if call is thought.calls[0] else ""
+            result = self.tools.cut_short(call)
+            try:
+                result = (await self.tools.call(run, call, purpose=purpose))[0].observation
+            finally:
+                findings[_finding(call, result)] = None
+            return result
 
         results: list[str] = []
-        for writes, calls in itertools.groupby(thought.calls, self.tools.has_side_effects):
-            if not writes:
-                results += await run.gather(*map(observe, calls))
-                continue
-            for call in list(calls):
-                results.append(await observe(call))
-                seen.writes.setdefault(_written(call), results[-1])
+        for writes, group in itertools.groupby(thought.calls, self.tools.has_side_effects):
+            calls = list(group)
+            results += (
+                [await observe(c) for c in calls]
+                if writes
+                else await run.gather(*map(observe, calls))
+            )
         return results
 
     def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:
@@ -126,21 +126,11 @@ class ReAct(Pattern, name="react"):
         yield self.conclude, self.conclude.demo(worked.fields, findings=findings)
 
 
-class _Seen:
-    """Each distinct call with its result, and the results of the calls with side effects."""
-
-    def __init__(self) -> None:
-        self.findings: dict[str, None] = {}
-        self.writes: dict[str, str] = {}
-
-
-def _written(call: ToolCall) -> str:
-    return f"{call.tool}({json.dumps(call.args, ensure_ascii=False, sort_keys=True)})"
-
-
 def _finding(call: ToolCall, result: str) -> str:
-    return f"{_written(call)} gave: {result}"
+    return (
+        f"{call.tool}({json.dumps(call.args, ensure_ascii=False, sort_keys=True)}) gave: {result}"
+    )
 
 
 def _observation(results: list[str]) -> str:
-    return f"Result: {results[0]}" if len(results) == 1 else f"Results: {as_text(results)}"
+    return f"Result: {results[0]}" if len(results) == 1 else f"Results:\n{bulleted(results)}"

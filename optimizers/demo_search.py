@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import dspy
@@ -15,13 +16,13 @@ from stratagem.optimizers.evaluation import (
     Runner,
     check_metric,
     checked_examples,
-    default_concurrency,
+    concurrency_for,
     describe_failures,
     models_of,
 )
 from stratagem.optimizers.progress import progress_bar
 from stratagem.optimizers.racing import Candidate, Race
-from stratagem.optimizers.report import SearchReport, attach
+from stratagem.optimizers.report import SearchReport, attach, metric_name
 from stratagem.optimizers.statistics import compare, summarize
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
@@ -32,7 +33,9 @@ from stratagem.runtime.worked import as_worked
 logger = logging.getLogger(__name__)
 
 DEFAULT_CALLS = 300
+_FEWEST_CALLS = 25
 _FEWEST_RUNS = 20
+_GROWTH = 5  # How many times the tokens a prompt is expected to take once it has demos.
 _TEST_SHARE = 0.2  # Of the budget, for each of the two programs that are tested.
 _SELECTION_SHARE = 0.13  # For one candidate that runs on all the selection examples.
 _BOOTSTRAP_SHARE = 0.2
@@ -49,7 +52,7 @@ class DemoSearch:
         metric: `metric(example, prediction)`, as in DSPy. Higher is better.
         budget: For everything, the final measurement included. By default, 300 calls.
         max_demos: The most that one prompt shows.
-        concurrency: Examples in flight. By default 8, or fewer if the model takes fewer.
+        concurrency: Examples in flight. By default 8, and never more than the model takes.
         progress: Whether to draw a bar on stderr.
 
     Attributes:
@@ -70,6 +73,11 @@ class DemoSearch:
         check_budget(budget)
         check_count("seed", seed, least=0)
         check_count("max_demos", max_demos)
+        if budget and budget.calls is not None and budget.calls < _FEWEST_CALLS:
+            raise InputError(
+                f"A search needs at least {_FEWEST_CALLS} calls, not {budget.calls}. "
+                "A few hundred work well."
+            )
         self.metric = metric
         self.budget = budget or Budget(calls=DEFAULT_CALLS)
         self.seed = seed
@@ -93,7 +101,7 @@ class DemoSearch:
         measured on `testset`. A set that isn't given is split off `trainset`.
         `demos` are `Worked` examples or earlier runs for a tool pattern to choose from as well.
         """
-        runner = Runner(self.metric, self.concurrency or default_concurrency(student))
+        runner = Runner(self.metric, concurrency_for(student, self.concurrency))
         roles = [role for _, role in student.named_sub_modules(type_=dspy.Predict)]
         if not student.predictors():
             raise InputError("The program has no predictor that can take demos. Add a role.")
@@ -159,6 +167,7 @@ class _Search:
         if not _is_perfect(start):
             await self._race(race, await self._pools(student, parts, race, runs))
 
+        self._explain_the_end(race, start)
         winner, after = race.leader, before
         if winner is not start:
             after = await self._measure(winner.program, test, "Testing the winner")
@@ -169,6 +178,8 @@ class _Search:
         runs, step = 0, 1 << 20
         while step:
             usage, seconds = start.forecast(runs + step, self._runner.concurrency)
+            cost = (usage.cost or 0) * _GROWTH
+            usage = replace(usage, prompt_tokens=usage.tokens * _GROWTH, cost=cost)
             runs += step * self._ledger.affords(usage, seconds)
             step //= 2
         if runs < _FEWEST_RUNS:
@@ -222,6 +233,19 @@ class _Search:
                     )
                 study.tell(trial, tried[identity])
 
+    def _explain_the_end(self, race: Race, start: Candidate) -> None:
+        if _is_perfect(start):
+            self._notes.append(
+                f"The program as given got all {len(race.examples)} selection examples right, so "
+                "no demos could do better there. Add more or harder examples."
+            )
+        elif race.leader is start and (
+            race.too_dear or not (self._candidates > 1 or race.has_room())
+        ):
+            self._notes.append(
+                "The budget ran out before a set of demos was seen through. Raise it."
+            )
+
     async def _measure(
         self, program: dspy.Module, examples: Sequence[dspy.Example], doing: str
     ) -> list[Outcome]:
@@ -243,10 +267,11 @@ class _Search:
             ],
             strict=True,
         )
-        metric = getattr(self._options.metric, "func", self._options.metric)
+        models = models_of(winner.program)
         return SearchReport(
-            metric=getattr(metric, "__name__", type(metric).__name__),
-            models=sorted({lm.model for lm in models_of(winner.program)}),
+            metric=metric_name(self._options.metric),
+            models=sorted({lm.model for lm in models}),
+            embedded=all(getattr(lm, "embedded", False) for lm in models),
             seed=self._options.seed,
             before=summarize(old),
             after=summarize(new),
@@ -280,7 +305,7 @@ def _is_perfect(candidate: Candidate) -> bool:
 
 
 def _tokens_each(outcomes: list[Outcome]) -> float:
-    measured = [outcome.usage.tokens for outcome in outcomes if outcome.score is not None]
+    measured = [outcome.uncached.tokens for outcome in outcomes if outcome.score is not None]
     return round(sum(measured) / len(measured), 1)
 
 

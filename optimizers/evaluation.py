@@ -42,6 +42,7 @@ class Outcome:
     Attributes:
         score: 0 if the program itself failed, as on an unreadable reply. None if the example
             wasn't measured, because a request failed or the evaluation's budget ran out.
+        uncached: What the usage would have been without cache hits.
     """
 
     example: dspy.Example
@@ -49,6 +50,7 @@ class Outcome:
     score: float | None
     error: Exception | None
     usage: Usage
+    uncached: Usage
     seconds: float
     trace: list[Any] = field(default_factory=list, repr=False)
 
@@ -85,12 +87,12 @@ def evaluate(
 
     Args:
         budget: For the whole evaluation, the metric's own calls included.
-        concurrency: Examples in flight. By default 8, or fewer if the model takes fewer.
+        concurrency: Examples in flight. By default 8, and never more than the model takes.
         progress: Whether to draw a bar on stderr.
     """
     check_budget(budget)
     checked = checked_examples(examples, "examples")
-    runner = Runner(metric, concurrency or default_concurrency(program))
+    runner = Runner(metric, concurrency_for(program, concurrency))
     with spending(budget) as ledger, progress_bar(progress, len(checked)) as show:
         runner.on_outcome = lambda: show("Examples", runner.finished)
         outcomes = run_sync(runner.run(program, checked))
@@ -107,7 +109,6 @@ class Runner:
 
     def __init__(self, metric: Metric, concurrency: int) -> None:
         check_metric(metric)
-        check_count("concurrency", concurrency)
         self.on_outcome: Callable[[], None] = lambda: None
         self.finished = 0
         self.concurrency = concurrency
@@ -145,7 +146,7 @@ class Runner:
             except Exception as failure:
                 error = failure
         seconds = time.monotonic() - started
-        outcome = Outcome(example, prediction, None, error, ledger.usage, seconds)
+        outcome = Outcome(example, prediction, None, error, ledger.usage, ledger.uncached, seconds)
         if ledger.starved:  # Even an answer would be less than the program can do.
             return replace(outcome, error=error or BudgetExceededError("The budget is spent."))
         if self._request_failed(error):
@@ -160,6 +161,10 @@ class Runner:
             raise
         except (dspy.LMError, BudgetExceededError) as failure:  # The metric asks a model.
             return replace(outcome, error=failure)
+        except Exception as failure:
+            raise InputError(
+                f"The metric failed on {str(dict(example))[:200]} with {failure!r}. Mend it."
+            ) from failure
         return replace(outcome, score=score, trace=trace if traced else [])
 
     def _request_failed(self, error: Exception | None) -> bool:
@@ -223,9 +228,12 @@ def models_of(program: dspy.Module) -> list[dspy.BaseLM]:
     return [lm for _, role in roles if isinstance(lm := role.lm or dspy.settings.lm, dspy.BaseLM)]
 
 
-def default_concurrency(program: dspy.Module) -> int:
+def concurrency_for(program: dspy.Module, asked: int | None) -> int:
+    """No more than the models take, or a run would spend its deadline waiting for its turn."""
+    if asked is not None:
+        check_count("concurrency", asked)
     limits = [getattr(lm, "concurrency", None) for lm in models_of(program)]
-    return min([DEFAULT_CONCURRENCY, *filter(None, limits)])
+    return min([asked or DEFAULT_CONCURRENCY, *filter(None, limits)])
 
 
 def describe_failures(outcomes: Sequence[Outcome]) -> list[str]:

@@ -26,7 +26,8 @@ _NUMBER = re.compile(
 )
 _UNITS = {"": 1, "万": 1e4, "亿": 1e8}
 _STATED_OPTION = re.compile(
-    r"(?:(?i:answer)|答案|选)(?:\s|[:*]|(?i:is|option)|是|为|择|项)*\(?([A-Z])(?![A-Za-z]| [a-z])"
+    r"(?:(?i:answer)|答案|选)(?:\s|[:*]|(?i:is|option)|是|为|择|项)*"
+    r"\(?(?![AI] [a-z])([A-Z])(?![A-Za-z])"
 )
 _BARE_OPTION = re.compile(r"\W*([A-Za-z])\W*$|([A-Z])[.):、]")
 _LISTED_OPTION = re.compile(r"^\s*\(?([A-Z])[).、]\s*(.+)$", re.MULTILINE)
@@ -53,7 +54,7 @@ def numeric(
     example: dspy.Example,
     prediction: dspy.Prediction,
     *_: Any,
-    rel_tol: float = 1e-9,
+    rel_tol: float = 1e-14,
     abs_tol: float = 1e-6,
     **__: Any,
 ) -> bool:

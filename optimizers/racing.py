@@ -29,7 +29,7 @@ class Candidate:
 
     def forecast(self, examples: int, concurrency: int) -> tuple[Usage, float]:
         """The usage and the seconds that so many more examples will take."""
-        spent = sum((outcome.usage for outcome in self.outcomes), Usage())
+        spent = sum((outcome.uncached for outcome in self.outcomes), Usage())
         scale = examples / len(self.outcomes) * _HEADROOM
         usage = Usage(
             calls=math.ceil(spent.calls * scale),
@@ -45,6 +45,7 @@ class Race:
 
     Attributes:
         kept_back: How many examples the winner must still be run on afterwards.
+        too_dear: How many challengers were dropped only for want of budget.
     """
 
     runner: Runner
@@ -52,6 +53,7 @@ class Race:
     examples: Sequence[dspy.Example]
     leader: Candidate
     kept_back: int
+    too_dear: int = 0
 
     def has_room(self) -> bool:
         return self._affords(self.leader, len(self.examples))
@@ -64,7 +66,10 @@ class Race:
             challenger.outcomes += await self.runner.run(challenger.program, lap)
             changes = self._changes(challenger)
             left = len(self.examples) - len(challenger.outcomes)
-            if self._is_behind(changes, left) or not self._affords(challenger, left):
+            if self._is_behind(changes, left):
+                break
+            if not self._affords(challenger, left):
+                self.too_dear += 1
                 break
         else:
             if self._has_won(challenger, changes):
@@ -94,6 +99,5 @@ class Race:
             return False
         if not math.isclose(sum(changes), 0, abs_tol=1e-9):
             return sum(changes) > 0
-        tokens = [sum(o.usage.tokens for o in c.outcomes) for c in (challenger, self.leader)]
-        from_cache = any(o.usage.cache_hits for o in challenger.outcomes)
-        return tokens[0] < tokens[1] and not from_cache
+        tokens = [sum(o.uncached.tokens for o in c.outcomes) for c in (challenger, self.leader)]
+        return tokens[0] < tokens[1]

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pydantic
 
@@ -15,10 +15,17 @@ class Score(pydantic.BaseModel, frozen=True):
     interval: tuple[float, float] | None
 
     def __str__(self) -> str:
+        return self._in_words("{:.1%}".format if self._is_share else "{:.3g}".format)
+
+    @property
+    def _is_share(self) -> bool:
+        return all(abs(value) <= 1 for value in (self.mean, *(self.interval or ())))
+
+    def _in_words(self, write: Callable[[float], str], unit: str = "") -> str:
         spread = "interval unknown"
         if self.interval:
-            spread = "95% interval {:.1%} to {:.1%}".format(*self.interval)
-        return f"{self.mean:.1%} ({spread}, n={self.n})"
+            spread = "95% interval {} to {}".format(*map(write, self.interval))
+        return f"{write(self.mean)}{unit} ({spread}, n={self.n})"
 
 
 class Gain(Score, frozen=True):
@@ -29,12 +36,10 @@ class Gain(Score, frozen=True):
         return self.interval is None or self.interval[0] <= 0 <= self.interval[1]
 
     def __str__(self) -> str:
-        spread = "interval unknown"
-        if self.interval:
-            low, high = self.interval
-            spread = f"95% interval {100 * low:+.1f} to {100 * high:+.1f}"
         verdict = ", within noise" if self.within_noise else ""
-        return f"{100 * self.mean:+.1f} points ({spread}, n={self.n}){verdict}"
+        if self._is_share:
+            return self._in_words(lambda share: f"{100 * share:+.1f}", " points") + verdict
+        return self._in_words("{:+.3g}".format) + verdict
 
 
 def summarize(scores: Sequence[float]) -> Score:

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import dspy
+from dspy.clients.call_result import usage_dict
 from dspy.clients.execution import IGNORED_CACHE_KEYS, prepare
+from dspy.lm15 import Response
 from dspy.utils.exceptions import is_retryable_lm_error
 
 from stratagem.runtime.errors import BudgetExceededError, ModelError, model_error
@@ -73,9 +75,8 @@ class Attempts:
             self._plan_retry(error)
             return
         for entry in entries:
-            spent = Usage(cache_hits=1) if cached else self._usage(entry)
-            ending = getattr(entry["response"], "finish_reason", None)
-            self.ledger.charge(spent, cut_off=ending == "length")
+            cut_off = getattr(entry["response"], "finish_reason", None) == "length"
+            self.ledger.charge(self._usage(entry), cached=cached, cut_off=cut_off)
             self._lm.update_history(entry)
 
     def _copy(self) -> Any:
@@ -117,7 +118,9 @@ class Attempts:
             self.delay = 0.0
 
     def _usage(self, entry: dict[str, Any]) -> Usage:
-        reported = entry["usage"]
+        reported, response = entry["usage"], entry["response"]
+        if not reported and isinstance(response, Response):  # DSPy blanks a cache hit's usage.
+            reported = usage_dict(response)
         prompt, completion = reported.get("prompt_tokens"), reported.get("completion_tokens")
         estimated = prompt is None or completion is None
         if estimated:

@@ -25,6 +25,8 @@ class Budget:
 
     Budgets nest: a request must fit every budget around it. Repairs, fallbacks and retries count;
     cache hits don't. A budget holds no state, so it can be shared and used again.
+    A block reaches as far as `dspy.context` does: into tasks and DSPy's thread pools, but into
+    threads of your own only through `contextvars.copy_context().run`.
 
         with Budget(calls=20) as spent:
             program(question="...")

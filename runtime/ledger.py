@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from stratagem.runtime.budget import Budget
 
 _LOCK = threading.Lock()
+_ONE_CALL = Usage(calls=1)
 
 
 def current_ledger() -> Ledger | None:
@@ -36,6 +37,7 @@ class Ledger:
     """What a block has spent, and whether it may spend more.
 
     Attributes:
+        uncached: What the usage would have been without cache hits.
         starved: Whether a limit further out, not this ledger's own, refused it a request.
         cut_off: Whether the last reply charged to it ended at the token limit.
     """
@@ -43,6 +45,7 @@ class Ledger:
     def __init__(self, budget: Budget | None = None) -> None:
         parent = current_ledger()
         self.usage = Usage()
+        self.uncached = Usage()
         self.starved = False
         self.cut_off = False
         self._budget = budget
@@ -101,13 +104,16 @@ class Ledger:
             else:
                 self._check(self._chain)
             for ledger in self._chain:
-                ledger.usage += Usage(calls=1)
+                ledger.usage += _ONE_CALL
+                ledger.uncached += _ONE_CALL
 
-    def charge(self, usage: Usage, *, cut_off: bool = False) -> None:
-        """Add what an admitted request, or a cache hit, came to."""
+    def charge(self, reply: Usage, *, cached: bool, cut_off: bool) -> None:
+        """Add the tokens and cost of an admitted request, or note a cache hit."""
+        usage, uncached = (Usage(cache_hits=1), reply + _ONE_CALL) if cached else (reply, reply)
         with _LOCK:
             for ledger in self._chain:
                 ledger.usage += usage
+                ledger.uncached += uncached
                 ledger.cut_off = cut_off
                 ledger._dollars += usage.cost or 0
                 ledger._most_tokens = max(ledger._most_tokens, usage.tokens)

@@ -5,12 +5,14 @@ import atexit
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_SECONDS_TO_CANCEL = 5
 _MOST_IDLE = 16
 # Event loops are lent out again, not closed, since a stock LM keeps its connections in one.
 _idle: list[asyncio.Runner] = []
@@ -21,7 +23,8 @@ _io_lock = threading.Lock()
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine to its end from synchronous code, also under a running event loop."""
     if _in_event_loop():
-        return in_thread(lambda: run_sync(work)).result()
+        with in_background(work) as outcome:
+            return outcome.result()
     try:
         runner = _idle.pop()
     except IndexError:
@@ -29,10 +32,32 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     try:
         return runner.run(work, context=contextvars.copy_context())
     finally:
-        if len(_idle) < _MOST_IDLE and not asyncio.all_tasks(runner.get_loop()):
+        if asyncio.all_tasks(runner.get_loop()):
+            in_thread(runner.close)  # What is left may ignore its cancellation, so don't wait.
+        elif len(_idle) < _MOST_IDLE:
             _idle.append(runner)
         else:
             runner.close()
+
+
+@contextmanager
+def in_background(work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
+    """Run a coroutine in another thread. Leaving the block, as by Ctrl-C, cancels it."""
+    started: Future[asyncio.Task[T]] = Future()
+
+    async def drive() -> T:
+        started.set_result(task := asyncio.create_task(work))
+        return await task
+
+    outcome = in_thread(lambda: run_sync(drive()))
+    try:
+        yield outcome
+    finally:
+        if not outcome.done():
+            task = started.result()
+            with suppress(RuntimeError):  # Its loop has just closed.
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            wait([outcome], _SECONDS_TO_CANCEL)
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
@@ -43,6 +68,8 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     def work() -> None:
         try:
             future.set_result(function())
+        except StopIteration as error:  # Asyncio can't carry it, and would wait for ever.
+            future.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
             future.set_exception(error)
 

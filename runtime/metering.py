@@ -10,12 +10,18 @@ import functools
 import time
 import zlib
 from asyncio import sleep, to_thread
+from collections.abc import Iterator
 from concurrent.futures import wait
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import dspy
+from dspy.utils.exceptions import AdapterParseError
 
+from stratagem.runtime.adapter.lean import CUT_OFF, unusable
 from stratagem.runtime.attempts import Attempts
+from stratagem.runtime.errors import ReplyError
+from stratagem.runtime.ledger import Ledger
 from stratagem.runtime.loops import in_thread, off_loop
 from stratagem.runtime.streaming import streamed
 
@@ -62,13 +68,41 @@ class MeteredLM(dspy.BaseLM):
 class _MeteredAdapter:
     """Meters the model that a predictor brings along, and keeps samples distinct."""
 
-    def __call__(self, lm: Any, lm_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, lm: Any, lm_kwargs: dict[str, Any], signature: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         rest: Any = super()
-        return rest.__call__(metered(lm), _for_sample(lm, lm_kwargs), *args, **kwargs)
+        with _whole_reply(signature):
+            return rest.__call__(
+                metered(lm), _for_sample(lm, lm_kwargs), signature, *args, **kwargs
+            )
 
-    async def acall(self, lm: Any, lm_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    async def acall(
+        self, lm: Any, lm_kwargs: dict[str, Any], signature: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         rest: Any = super()
-        return await rest.acall(metered(lm), _for_sample(lm, lm_kwargs), *args, **kwargs)
+        with _whole_reply(signature):
+            return await rest.acall(
+                metered(lm), _for_sample(lm, lm_kwargs), signature, *args, **kwargs
+            )
+
+
+@contextmanager
+def _whole_reply(signature: Any) -> Iterator[None]:
+    """Inside a pattern, refuse a reply that is cut off, which DSPy's adapters would mend."""
+    if dspy.settings.get("stratagem_place") is None:
+        yield
+        return
+    try:
+        with dspy.context(stratagem_ledger=(ledger := Ledger())):
+            yield
+    except AdapterParseError as error:
+        if isinstance(error, ReplyError):
+            raise
+        problem = CUT_OFF if ledger.cut_off else f"{error.adapter_name} can't read it"
+        raise unusable(error.signature, problem, error.lm_response) from error
+    if ledger.cut_off:
+        raise unusable(signature, CUT_OFF)
 
 
 def metered(lm: dspy.BaseLM) -> dspy.BaseLM:

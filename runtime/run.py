@@ -4,7 +4,7 @@ import asyncio
 import copy
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -13,15 +13,16 @@ from typing import Any, TypeVar
 import dspy
 from dspy.utils.exceptions import DSPyError
 
-from stratagem.runtime.adapter.lean import CUT_OFF, unusable
+from stratagem.runtime.adapter.lean import unusable
 from stratagem.runtime.budget import Budget, spending
 from stratagem.runtime.calling import call_module
-from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
+from stratagem.runtime.errors import BudgetExceededError, InputError, ReplyError, check_count
 from stratagem.runtime.ledger import Ledger, current_ledger
 from stratagem.runtime.record import FINISHED, ModelStep, Result, RunRecord, Step, result
 from stratagem.runtime.role import Role
 from stratagem.runtime.streaming import ItemReader
 from stratagem.runtime.text import jsonable
+from stratagem.runtime.tools.writes import WriteLog
 from stratagem.runtime.watching import announce, inside
 from stratagem.runtime.window import shrink
 from stratagem.signatures.turns import Turn
@@ -134,8 +135,6 @@ class Run:
             try:
                 with inside(name):
                     raw = await call_module(role, inputs)
-                if ledger.cut_off and isinstance(role, dspy.Predict):
-                    raise unusable(role.signature, CUT_OFF)  # DSPy's adapters would mend it.
             except BaseException as error:
                 if ledger.usage.calls or not isinstance(error, BudgetExceededError):
                     said = str(error) or type(error).__name__
@@ -234,11 +233,12 @@ class Run:
         return self._best[1] if self._best else None
 
     @asynccontextmanager
-    async def reserve(self, calls: int = 1) -> AsyncIterator[None]:
+    async def reserve(self, calls: int = 1, *, findings: Sized = ()) -> AsyncIterator[None]:
         """Keep back from the block what a final answer needs.
 
         That is `calls` requests, in every budget around the run, and a quarter of the time left.
-        When the block reaches a limit it ends quietly, with `stop_reason` set.
+        When the block reaches a limit it ends quietly, with `stop_reason` set. So it does at an
+        unusable reply, if `findings` by then holds something to answer from.
         """
         ledger = current_ledger() or self._ledger
         held, seconds = ledger.hold(calls), ledger.seconds_left
@@ -249,6 +249,10 @@ class Run:
                     yield
         except BudgetExceededError as limit:
             self.stop_reason = limit.reason
+        except ReplyError:
+            if not len(findings):
+                raise
+            self.stop_reason = "bad_reply"
         finally:
             ledger.grant(held)
 
@@ -323,9 +327,10 @@ class _Place:
 
 
 def opening_settings() -> dict[str, Any]:
-    """The DSPy settings that a run starts from: a trace of its own, and a place."""
-    nested = dspy.settings.get("stratagem_place") is not None
-    return {"trace": [], "stratagem_place": _next_place() if nested else _Place()}
+    """The DSPy settings that a run starts from. A nested run shares its parent's write log."""
+    if dspy.settings.get("stratagem_place") is not None:
+        return {"trace": [], "stratagem_place": _next_place()}
+    return {"trace": [], "stratagem_place": _Place(), "stratagem_writes": WriteLog()}
 
 
 def _next_place() -> _Place:

@@ -21,6 +21,7 @@ RESERVED = frozenset(
     {name for name in dir(dspy.Prediction) if not name.startswith("_")}
     | {"run", "signature", "new_signature", "demos", "config", "lm", "augmented", "base", "self"}
 )
+_BARE_LABEL = re.compile(r"Literal\[(?:[^\]]*,)?\s*(?!True\b|False\b|None\b)[^\W\d]")
 _DSPY_DEFAULT = re.compile(r"Given the fields (`\w+`(, )?)*, produce the fields (`\w+`(, )?)*\.")
 
 
@@ -28,6 +29,9 @@ def as_signature(signature: SignatureLike) -> Any:
     """Parse and check a task's signature."""
     example = "Write it like 'question, context -> answer: float'."
     if isinstance(signature, str):
+        # DSPy would try to import a bare word, as a module that may hold a type.
+        if _BARE_LABEL.search(re.sub(r"'[^']*'|\"[^\"]*\"", "''", signature)):
+            raise InputError(f"Put quotes around the labels in {signature!r}: Literal['a', 'b'].")
         try:
             parsed: Any = dspy.Signature(signature)
         except (ValueError, SyntaxError, TypeError, NameError) as error:

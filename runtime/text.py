@@ -61,6 +61,11 @@ def text_of(value: Any) -> str:
     return text.encode(errors="replace").decode()
 
 
+def bulleted(items: list[str]) -> str:
+    """One item to a line, with no escapes. Further lines are indented, to keep items apart."""
+    return "\n".join("- " + "\n  ".join(item.splitlines()) for item in items)
+
+
 def shorten(text: str, most: int) -> str:
     """The start of the text, with a mark where the rest was."""
     return text if len(text) <= most else f"{text[: max(most - len(_CUT), 0)]}{_CUT}"

@@ -12,7 +12,7 @@ import dspy
 
 from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import InputError
-from stratagem.runtime.loops import in_thread, run_sync
+from stratagem.runtime.loops import in_background
 from stratagem.runtime.record import Step
 
 
@@ -49,6 +49,7 @@ class Watch:
         self._program = program
         self._inputs = inputs
         self._context = contextvars.copy_context()
+        self._started = False
         self._result: dspy.Prediction | None = None
 
     @property
@@ -60,22 +61,14 @@ class Watch:
 
     def __iter__(self) -> Iterator[Step]:
         steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
-        tasks: queue.SimpleQueue[asyncio.Task[None]] = queue.SimpleQueue()
 
         async def drive() -> None:
-            tasks.put(task := self._start(steps.put))
-            await task
+            await self._start(steps.put)
 
-        ended = in_thread(lambda: run_sync(drive()))
-        ended.add_done_callback(lambda _: steps.put(None))
-        task = tasks.get()
-        try:
+        with in_background(drive()) as ended:
+            ended.add_done_callback(lambda _: steps.put(None))
             yield from iter(steps.get, None)
             ended.result()
-        finally:
-            if not task.done():
-                task.get_loop().call_soon_threadsafe(task.cancel)
-                ended.exception()
 
     async def __aiter__(self) -> AsyncIterator[Step]:
         steps: asyncio.Queue[Step | None] = asyncio.Queue()
@@ -94,6 +87,10 @@ class Watch:
             task.cancel()
 
     def _start(self, watcher: Callable[[Step], None]) -> asyncio.Task[None]:
+        if self._started:
+            raise InputError("This run has been watched. Call watch again to make another.")
+        self._started = True
+
         async def run() -> None:
             with dspy.context(stratagem_watcher=watcher):
                 self._result = await call_module(self._program, self._inputs)

@@ -1,6 +1,7 @@
 """Worked examples: a task done with tools, from which any tool pattern can make its demos."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import dspy
@@ -47,6 +48,9 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
         """The calls that succeeded in an earlier run, such as `out.run`."""
         if run.outputs is None:
             raise InputError("That run ended without an answer. Take one that has one.")
+        for step in run.steps:  # Of a vote's samples, one that won.
+            if (nested := getattr(step, "run", None)) and nested.outputs == run.outputs:
+                return cls.from_run(replace(nested, inputs=run.inputs))
         done = [
             item
             for record in run.steps
@@ -61,7 +65,7 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
                 args=_renumbered(jsonable(item.step.args), numbers),
                 purpose=item.step.purpose,
                 after=[numbers[other] for other in item.step.after],
-                result=item.text,
+                result=item.value,
             )
             for item in done
         ] or [

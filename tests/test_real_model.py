@@ -7,6 +7,7 @@ from pathlib import Path
 
 import dspy
 import pytest
+from dspy.lm15 import Config, Message, Request
 
 import stratagem as sg
 from stratagem.data import tickets
@@ -39,6 +40,13 @@ def test_compile_save_and_load_in_a_new_process(tmp_path):
     assert report["candidates"] > 1
     assert report["notes"] == []
     assert cli("run", file, "text=Where is my parcel?")["outputs"]["label"] in LABELS
+
+
+def test_a_request_right_after_a_stream_gets_through(lm):
+    request = Request(model=lm.model, messages=(Message.user("Hi"),), config=Config(max_tokens=2))
+    for _ in range(10):
+        assert list(lm.engine.stream(request))[-1].usage.output_tokens == 2
+        assert lm(request).text
 
 
 def test_the_converted_model_makes_sense(lm):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
+from typing_extensions import TypedDict
 
 from stratagem.optimizers.report import SearchReport
 from stratagem.runtime.budget import Budget
@@ -12,23 +13,25 @@ from stratagem.runtime.errors import InputError, explain
 
 FORMAT = 1
 
-# Options that only shape a reply. Any other could carry a key, or send one elsewhere.
-GenerationOption = Literal[
-    "cache",
-    "frequency_penalty",
-    "logprobs",
-    "max_completion_tokens",
-    "max_tokens",
-    "n",
-    "presence_penalty",
-    "reasoning_effort",
-    "rollout_id",
-    "seed",
-    "stop",
-    "temperature",
-    "top_k",
-    "top_p",
-]
+
+@pydantic.with_config(extra="forbid", strict=True)
+class GenerationOptions(TypedDict, total=False):
+    """Options that only shape a reply. Any other could carry a key, or send one elsewhere."""
+
+    cache: bool | None
+    frequency_penalty: float | None
+    logprobs: bool | None
+    max_completion_tokens: pydantic.PositiveInt | None
+    max_tokens: pydantic.PositiveInt | None
+    n: pydantic.PositiveInt | None
+    presence_penalty: float | None
+    reasoning_effort: str | None
+    rollout_id: int | str | None
+    seed: int | None
+    stop: str | list[str] | None
+    temperature: pydantic.NonNegativeFloat | None
+    top_k: pydantic.PositiveInt | None
+    top_p: pydantic.NonNegativeFloat | None
 
 
 class _Part(pydantic.BaseModel, extra="forbid"):
@@ -67,7 +70,7 @@ class PatternSpec(_Part):
 
 class RoleSpec(_Part):
     signature: SignatureSpec
-    options: dict[GenerationOption, Any] = {}
+    options: GenerationOptions = {}
     nearest: pydantic.PositiveInt | None = None
     needs_embedder: bool = False
     demos: list[dict[str, Any]] = []

@@ -85,7 +85,7 @@ def _build(file: Path, artifact: Artifact, tools: Toolbox) -> dspy.Module:
             return dspy.Predict(from_spec(artifact.roles[path].signature))
         if spec is None or spec.name is None:
             raise InputError(
-                f"{file} holds a module of your own. Load it with load(path, into=module)."
+                f"{file} holds a module that is no named pattern. Use load(path, into=module)."
             )
         inner = "module" if path == ROOT else f"{path}.module"
         task = part(inner) if spec.wraps else from_spec(spec.signature)
@@ -113,9 +113,12 @@ def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
             return f"{name} was the pattern {spec.name!r}, not {pattern.pattern_name!r}"
         if problem := tool_difference(spec.tools, tools_of(pattern)):
             return problem
+        for tool in spec.tools:
+            if tool.side_effects and not tools_of(pattern)[tool.name].side_effects:
+                return f"the tool {tool.name!r} had side effects, and is no longer marked so"
         if tool_specs(pattern) != spec.tools:
             logger.warning(
-                "%s's tools have other descriptions or another order than it was compiled with.",
+                "The tools of %s are worded, marked or ordered otherwise than when saved.",
                 name,
             )
         for option, value in pattern.settings().items():

@@ -4,15 +4,16 @@ import json
 import logging
 import os
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import dspy
 
-from stratagem.artifact.format import Artifact, GenerationOption, PatternSpec, RoleSpec
+from stratagem.artifact.format import Artifact, GenerationOptions, PatternSpec, RoleSpec
 from stratagem.artifact.parts import patterns_of, roles_of, state_of
 from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
 from stratagem.optimizers.report import report_of
+from stratagem.runtime.adapter.prompt import is_media
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.files import replacing
 from stratagem.runtime.pattern import Pattern
@@ -29,18 +30,20 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(program, dspy.Module):
         raise InputError(f"save takes a program and then a path, not {program!r} first.")
-    artifact = Artifact(
-        format=1,
-        patterns={name: _pattern(part) for name, part in patterns_of(program).items()},
-        roles={name: _role(name, part) for name, part in roles_of(program).items()},
-        state={name: jsonable(part.dump_state()) for name, part in state_of(program).items()},
-        report=report_of(program),
-    )
     try:
+        artifact = Artifact(
+            format=1,
+            patterns={name: _pattern(part) for name, part in patterns_of(program).items()},
+            roles={name: _role(name, part) for name, part in roles_of(program).items()},
+            state={name: jsonable(part.dump_state()) for name, part in state_of(program).items()},
+            report=report_of(program),
+        )
         data = artifact.model_dump(mode="json", exclude_defaults=True)
         content = (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode()
         with replacing(Path(path)) as scratch:
             scratch.write_bytes(content)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"The program holds a value that can't be saved: {error}") from None
     except OSError as error:
@@ -68,7 +71,9 @@ def _pattern(pattern: Pattern) -> PatternSpec:
 
 
 def _role(name: str, role: dspy.Predict) -> RoleSpec:
-    options: Any = {k: v for k, v in role.config.items() if k in get_args(GenerationOption)}
+    options: Any = {
+        k: jsonable(v) for k, v in role.config.items() if k in GenerationOptions.__annotations__
+    }
     if left_out := sorted(role.config.keys() - options.keys()):
         logger.warning("%s's options %s are not saved. Set them on the model.", name, left_out)
     return RoleSpec(
@@ -85,6 +90,6 @@ def _role(name: str, role: dspy.Predict) -> RoleSpec:
 
 def _value(role: str, value: Any) -> Any:
     for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, dspy.Type) and not isinstance(item.format(), str):
+        if is_media(item):
             raise InputError(f"A demo of {role} holds media, which an artifact can't. Remove it.")
     return jsonable(value)

@@ -49,9 +49,9 @@ def main(arguments: list[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="stratagem")
-    except StratagemError as error:
+    except (StratagemError, OSError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError | OSError) else 1)
     finally:
         logger.removeHandler(notices)
         logger.setLevel(level)

@@ -51,7 +51,7 @@ def compile_command(
     # All that can be wrong with the input is found before a model is loaded or paid.
     task = as_signature(signature)
     files = [data, test] if test else [data]
-    _check_output(output, files)
+    _check_output(output, [*files, *filter(None, [tools]), Path((metric or "").rpartition(":")[0])])
     task = _with_label_sets(task, _untyped_outputs(signature), files)
     if instructions:
         task = task.with_instructions(instructions)
@@ -89,7 +89,7 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
     if output.is_dir():
         raise InputError(f"{output} is a folder. Give -o a file's name, such as program.json.")
     if output.resolve() in [path.resolve() for path in inputs]:
-        raise InputError(f"{output} holds your examples. Give -o another name.")
+        raise InputError(f"{output} is one of your inputs. Give -o another name.")
     if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         raise InputError(f"Can't write in {output.parent}. Create it, or give -o another path.")
 

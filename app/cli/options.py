@@ -15,6 +15,7 @@ from stratagem.optimizers.report import report_of
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.models.connect import connect
 from stratagem.runtime.models.local import DEFAULT_MODEL, local
+from stratagem.runtime.tools.calculator import calculator
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
@@ -60,6 +61,11 @@ def open_model(name: str | None, base_url: str | None, program: Any = None) -> d
     """The model asked for, or else the one that the program was compiled for."""
     if name is None:
         report = report_of(program) if program is not None else None
+        if report and not (report.embedded or base_url):
+            raise InputError(
+                f"The program was compiled on a server, for {', '.join(report.models)}. "
+                "Give its --base-url, or name a model to run here with --model."
+            )
         if report and len(report.models) == 1:
             name = report.models[0]
             tell(f"Using {name}, which the program was compiled for.")
@@ -89,18 +95,25 @@ def tools_in_file(file: Path | None) -> list[Any]:
     if file is None:
         return []
     names = run_file(str(file))
+    public = [value for name, value in names.items() if name[0] != "_" and name != "main"]
+    # A function that a Tool wraps is offered only as that Tool, with its side effects marked.
+    wrapped = [value._function for value in public if isinstance(value, Tool)]
     tools = names.get("tools") or [
         value
-        for name, value in names.items()
-        if not name.startswith("_")
-        and (
-            isinstance(value, Tool)
-            or (inspect.isfunction(value) and value.__module__ == names["__name__"])
+        for value in public
+        if isinstance(value, Tool)
+        or value is calculator
+        or (
+            inspect.isfunction(value)
+            and value.__module__ == names["__name__"]
+            and value not in wrapped
         )
     ]
     if not tools:
         raise InputError(f"{file} defines no tool. Define functions in it, or a list `tools`.")
-    return list(Toolbox(tools))
+    found = list(Toolbox(tools))
+    tell(f"Tools: {', '.join(tool.name for tool in found)}.")
+    return found
 
 
 def function_in_file(reference: str) -> Any:

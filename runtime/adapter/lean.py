@@ -17,6 +17,7 @@ from stratagem.runtime.errors import ReplyError, check_count
 Fields = dict[str, Any]
 _Dialogue = Generator[tuple[Request, dict[str, Any]], Response, None]
 
+_NATIVE_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _LONGEST_ECHO = 2000
 _CUT_OFF_ECHO = 200
 CUT_OFF = "it was cut off at the token limit"
@@ -25,7 +26,8 @@ CUT_OFF = "it was cut off at the token limit"
 class LeanAdapter(dspy.Adapter):
     """Short, prefix-stable prompts, with the reply's schema in `response_format`.
 
-    Patterns use it unless an adapter is configured. It works for any DSPy program.
+    Patterns use it unless an adapter is configured. Other DSPy programs can use it too, though
+    it makes no native tool calls.
 
     Args:
         repairs: How many times the model is told what was wrong with a reply and asked again.
@@ -87,6 +89,7 @@ class LeanAdapter(dspy.Adapter):
         answers: list[Fields],
     ) -> _Dialogue:
         """Yield requests and receive their responses, until `answers` is filled."""
+        lm_kwargs = {key: value for key, value in lm_kwargs.items() if key not in _NATIVE_TOOLS}
         opening = build_request(lm, self.format(signature, demos, inputs), lm_kwargs)
         if reply_format := _reply_format(lm, signature):
             opening = replace(opening, config=replace(opening.config, response_format=reply_format))

@@ -12,7 +12,7 @@ from dspy.lm15 import Message, TextPart
 
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.task import description, own_instructions
-from stratagem.runtime.text import as_text, jsonable
+from stratagem.runtime.text import as_text, bulleted, jsonable
 from stratagem.signatures.turns import Turn
 
 Values = Mapping[str, Any]
@@ -70,7 +70,7 @@ def _user(names: list[str], values: Values) -> Message:
             pieces += _pieces(value)
             continue
         # Further lines are indented, so that no value can pass for another field.
-        pieces.append(f"\n{name}: " if pieces else f"{name}: ")
+        pieces.append("\n" * bool(pieces) + name + (":\n  " if _is_texts(value) else ": "))
         pieces += [
             "\n  ".join(piece.splitlines()) if isinstance(piece, str) else piece
             for piece in _pieces(value)
@@ -82,14 +82,27 @@ def _user(names: list[str], values: Values) -> Message:
     return Message.user(tuple(parts) or "(empty)")
 
 
+def _is_texts(value: Any) -> bool:
+    """Judged as JSON, so that a demo reads the same after it has been saved and loaded."""
+    if not isinstance(value, list | tuple | set | frozenset) or not value:
+        return False
+    return all(not is_media(item) and isinstance(jsonable(item), str) for item in value)
+
+
+def is_media(item: Any) -> bool:
+    return isinstance(item, dspy.Type) and not isinstance(item.format(), str)
+
+
 def _pieces(value: Any) -> list[Any]:
     """Text, or the content parts of DSPy's media types. Text is never searched for markers."""
+    if _is_texts(value):
+        return [bulleted(jsonable(value))]
     items = value if isinstance(value, list) else [value]
     if not items or not all(isinstance(item, dspy.Type) for item in items):
         return [as_text(value)]
     pieces: list[Any] = []
     for content in (item.format() for item in items):
-        pieces += content if isinstance(content, list) else ["\n" * bool(pieces) + str(content)]
+        pieces += content if isinstance(content, list) else [str(content)]
     return pieces
 
 

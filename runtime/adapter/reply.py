@@ -58,6 +58,8 @@ class ReplyForm:
             values = self._reader.validate_json(source)
         except pydantic.ValidationError as error:
             raise UnreadableError(explain(error)) from None
+        if not values and json.loads(source):  # Optional outputs don't make any object an answer.
+            raise UnreadableError(f"it holds none of the keys {', '.join(self._fields)}")
         for name, field in self._fields.items():
             if name not in values:
                 default = field.get_default(call_default_factory=True)

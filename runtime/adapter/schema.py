@@ -1,5 +1,6 @@
 """JSON Schemas of Python types: a canonical form, and the form that servers are sent."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,6 +35,7 @@ _DEEPEST = 10
 
 def canonical(schema: Schema) -> Schema:
     """The schema without titles, and with its keywords in a fixed order."""
+    names = _short_names(schema)
 
     def tidy(node: Schema) -> Schema:
         if "oneOf" in node:  # A tagged union's branches exclude each other anyway.
@@ -42,8 +44,10 @@ def canonical(schema: Schema) -> Schema:
             rest = {key: value for key, value in node.items() if key != "description"}
             options = [{"type": t} if t == "null" else rest | {"type": t} for t in node["type"]]
             node = {key: node[key] for key in node.keys() - rest.keys()} | {"anyOf": options}
+        if "$ref" in node:
+            node["$ref"] = f"#/$defs/{names[definition_name(node)]}"
         if "$defs" in node:
-            node["$defs"] = dict(sorted(node["$defs"].items()))
+            node["$defs"] = dict(sorted((names[k], v) for k, v in node["$defs"].items()))
         return {key: node[key] for key in sorted(node.keys() - {"title", "discriminator"})}
 
     return _rewrite(schema, tidy)
@@ -103,6 +107,23 @@ def walk(node: Schema) -> Iterator[Schema]:
     yield node
     for child in _children(node):
         yield from walk(child)
+
+
+def _short_names(root: Schema) -> dict[str, str]:
+    """Pydantic tells namesakes apart by their modules, which a loaded program doesn't have."""
+    names: dict[str, str] = {}
+
+    def visit(node: Schema) -> None:
+        for part in walk({key: value for key, value in node.items() if key != "$defs"}):
+            if "$ref" in part and (name := definition_name(part)) not in names:
+                short = re.sub(r"__\d+$", "", name).rpartition("__")[2] or name
+                while short in names.values():
+                    short += "_"
+                names[name] = short
+                visit(resolve(part, root))
+
+    visit(root)
+    return {name: name for name in root.get("$defs", ())} | names
 
 
 def _close(node: Schema) -> Schema:

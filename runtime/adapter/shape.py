@@ -16,8 +16,8 @@ _BOUNDS = {
     "minLength": "at least {} characters",
     "maxLength": "at most {} characters",
     "pattern": "matching {}",
-    "minItems": "at least {} items",
-    "maxItems": "at most {} items",
+    "minItems": "{} or more",
+    "maxItems": "at most {}",
     "description": "{}",
 }
 _ALWAYS_NAMED = ("Join", "Ref")  # The planner's instruction speaks of them.

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import dspy
+from dspy.clients.requests import build_request
 
 from stratagem.runtime.errors import InputError, check_count
 from stratagem.runtime.metering import MeteredLM
@@ -20,11 +21,13 @@ class Model(MeteredLM, dspy.LM):
 
     Attributes:
         server_id: Tells this server's cache entries from another's.
+        embedded: Whether it runs in this process.
         concurrency: How many requests it takes at once.
         prices: Dollars for a million prompt tokens, and for a million completion tokens.
     """
 
     server_id: str = ""
+    embedded: bool = False
     concurrency: int | None = None
     prices: tuple[float, float] | None = None
 
@@ -91,8 +94,10 @@ def connect(
         )
     endpoint = Endpoint(
         url=_checked_url(base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI),
-        key=_checked_key(os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key),
-        headers=dict(headers or {}),
+        key=_header("The API key", os.getenv("OPENAI_API_KEY", "") if api_key is None else api_key),
+        headers={
+            name: _header(f"The header {name}", text) for name, text in (headers or {}).items()
+        },
         extra_body=dict(extra_body or {}),
         timeout=timeout,
         concurrency=concurrency,
@@ -102,7 +107,7 @@ def connect(
         endpoint,
         identity=[endpoint.url, endpoint.headers, endpoint.extra_body],
         cache=cache,
-        num_retries=retries,
+        retries=retries,
         temperature=temperature,
         max_tokens=max_tokens,
         **options,
@@ -111,16 +116,20 @@ def connect(
     return lm
 
 
-def on_endpoint(model: str, endpoint: Any, *, identity: object, **options: Any) -> Model:
+def on_endpoint(
+    model: str, endpoint: Any, *, identity: object, retries: int, **options: Any
+) -> Model:
     """A model on an endpoint. `identity` is whatever makes its replies differ from another's."""
     from stratagem.runtime.models.engine import AsyncEngine, Engine
 
+    if "num_retries" in options:
+        raise InputError("There is no option num_retries. For a server, pass retries=.")
+    engines = {"engine": Engine(endpoint), "async_engine": AsyncEngine(endpoint)}
     try:
-        lm = Model(
-            model, "chat", engine=Engine(endpoint), async_engine=AsyncEngine(endpoint), **options
-        )
+        lm = Model(model, "chat", num_retries=retries, **engines, **options)
+        build_request(lm, "Are the options sound?")
         lm.server_id = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    except (ValueError, TypeError, dspy.LMConfigurationError) as error:
+    except (ValueError, TypeError, dspy.LMError) as error:
         raise InputError(f"These model options can't be used: {error}") from None
     lm.concurrency = endpoint.concurrency
     return lm
@@ -137,8 +146,7 @@ def _checked_url(url: str) -> str:
     return url.rstrip("/")
 
 
-def _checked_key(key: str) -> str:
-    key = key.strip()
-    if not (key.isascii() and key.isprintable()):
-        raise InputError("The API key holds characters that no key has. Copy it again.")
-    return key
+def _header(what: str, text: object) -> str:
+    if not (isinstance(text, str) and text.isascii() and text.strip().isprintable()):
+        raise InputError(f"{what} must be text in printable ASCII. Copy it again.")
+    return text.strip()

@@ -14,11 +14,11 @@ logger = logging.getLogger(__name__)
 
 _FORMATS = ("json_schema", "json_object", "text")
 _ABOUT_FORMAT = re.compile(
-    r"response.format|json.(schema|object|mode)|schema|structured.output|grammar|guided", re.I
+    r"response.format|json.(schema|object|mode)|structured.output|grammar|guided", re.I
 )
 # A server that says this takes schemas, but not this one.
 _ABOUT_THIS_SCHEMA = re.compile(
-    r"invalid (json )?schema|schema conversion|parse grammar|schema contains", re.I
+    r"invalid (json )?schema|schema conversion|parse grammar|json schema contains", re.I
 )
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|must be verified|unrecognized|unknown|not permitted", re.I
@@ -67,7 +67,7 @@ class Dialect:
             self._refused_options.update(map(str.lower, _OPTIONAL.findall(said)))
         if self.fit(dict(body)) == body:
             return failure
-        logger.info("Sending a simpler request from now on, since %s", failure.message)
+        logger.warning("Sending a simpler request from now on, since %s", failure.message)
         return ResendError(failure.message)
 
 

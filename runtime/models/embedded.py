@@ -44,7 +44,10 @@ class Embedded(Endpoint):
                 f"llama.cpp can't load {path} ({error}). Check that the file is whole and that "
                 "there is memory for it, or delete it to have it fetched again."
             ) from None
-        super().__init__(f"{self._server.listening_address}/v1", key, timeout=None, concurrency=1)
+        # The server drops a connection after a stream, at times just as it is being used again.
+        headers = {"Connection": "close"}
+        url = f"{self._server.listening_address}/v1"
+        super().__init__(url, key, timeout=None, concurrency=1, headers=headers)
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)

@@ -64,10 +64,10 @@ def local(
         endpoint,
         identity=identity,
         cache=cache,
-        num_retries=0,
+        retries=0,
         temperature=temperature,
         max_tokens=max_tokens,
         **options,
     )
-    lm.prices = (0.0, 0.0)
+    lm.prices, lm.embedded = (0.0, 0.0), True
     return lm

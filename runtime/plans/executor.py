@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-import json
+import copy
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
@@ -12,11 +12,12 @@ import pydantic
 
 from stratagem.runtime.errors import InputError, check_count
 from stratagem.runtime.plans.checking import faults
-from stratagem.runtime.plans.references import fill, needed
+from stratagem.runtime.plans.references import as_declared, cited, fill, needed
 from stratagem.runtime.record import PlanRecord, ToolStep
 from stratagem.runtime.run import Branch, Run
-from stratagem.runtime.text import text_of
+from stratagem.runtime.text import is_data, text_of
 from stratagem.runtime.tools.toolbox import Toolbox
+from stratagem.runtime.tools.writes import call_key
 from stratagem.signatures.plans import Evidence, Plan, PlanStep
 from stratagem.signatures.turns import ToolCall
 
@@ -31,6 +32,7 @@ class _Pass:
     steps: dict[int, asyncio.Task[Evidence]] = field(default_factory=dict)
     uses: Counter[str] = field(default_factory=Counter)
     branches: dict[int, Branch] = field(default_factory=dict)
+    begun: set[int] = field(default_factory=set)
     last_write: asyncio.Task[Evidence] | None = None
 
 
@@ -38,8 +40,8 @@ class PlanExecutor:
     """Carries out the plans of one run. Leaving its `async with` block cancels what is left.
 
     A step that fails takes down only the steps that need it. A step with side effects waits for
-    all before it, and all after it wait for it. A later plan repeats no call that has side
-    effects, and no read that succeeded, unless something has been written since.
+    all before it, and all after it wait for it. A later plan repeats no read that succeeded,
+    unless something has been written since.
 
     Args:
         concurrency: The most calls at once. With 1, steps run in the plan's order.
@@ -65,7 +67,6 @@ class PlanExecutor:
         self._in_order = concurrency == 1
         self._slots = asyncio.Semaphore(concurrency)
         self._calls: dict[tuple[str, int], _Call] = {}
-        self._writes: dict[tuple[str, int], _Call] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._draft: _Pass | None = None
         self._drafted: list[PlanStep] = []
@@ -119,18 +120,21 @@ class PlanExecutor:
         return evidence
 
     def _close(self, plan: Plan, current: _Pass) -> list[Evidence]:
-        evidence = [
-            Evidence(step=step, status="skipped", text="The run reached its limit first.")
-            if (task := current.steps[step.id]).cancelled()
-            else task.result()
-            for step in plan.steps
-        ]
+        evidence = []
+        for step in plan.steps:
+            if not (task := current.steps[step.id]).cancelled():
+                evidence.append(task.result())
+            elif step.id in current.begun:
+                evidence.append(
+                    Evidence(step=step, status="failed", text=self._tools.cut_short(step))
+                )
+            else:
+                evidence.append(Evidence(step=step, status="skipped", text="It was never started."))
         self.evidence += evidence
         self._run.keep(*(current.branches[e.step.id] for e in evidence if e.status == "done"))
-        shown = [
-            item.model_copy(update={"value": None}) for item in evidence
-        ]  # Values can be large.
-        self._run.record(PlanRecord(role="executor", evidence=tuple(shown)))
+        self._run.record(
+            PlanRecord(role="executor", evidence=tuple(map(_for_the_record, evidence)))
+        )
         self._calls = {  # A later plan may try a failed read again.
             key: call
             for key, call in self._calls.items()
@@ -154,26 +158,19 @@ class PlanExecutor:
         if waits:
             await asyncio.wait(waits)
             known |= {item.step.id: item for item in (task.result() for task in waits)}
-        if lacking := [other for other in needed(step) if known[other].status != "done"]:
+        failed = [other for other in needed(step) if known[other].status != "done"]
+        if lacking := failed or [other for other in cited(step) if known[other].value is None]:
             text = f"It needs step {lacking[0]}, which gave no result."
             return Evidence(step=step, status="skipped", text=text)
-        call = ToolCall(tool=step.tool, args=self._arguments(step, known))
+        args = fill(step.args, lambda other: _own_copy(known[other].value))
+        call = ToolCall(tool=step.tool, args=as_declared(args, self._tools[step.tool].parameters))
+        current.begun.add(step.id)
         made, value, current.branches[step.id] = await asyncio.shield(
             self._call(call, step, current)
         )
         if made.error is not None:
             return Evidence(step=step, status="failed", text=made.error)
         return Evidence(step=step, status="done", text=made.observation, value=value)
-
-    def _arguments(self, step: PlanStep, known: Mapping[int, Evidence]) -> dict[str, Any]:
-        args = fill(step.args, lambda other: known[other].value)
-        declared = self._tools[step.tool].parameters["properties"]
-        return {
-            name: text_of(value)
-            if value is not None and declared.get(name, {}).get("type") == "string"
-            else value
-            for name, value in args.items()
-        }
 
     def _call(self, call: ToolCall, step: PlanStep, current: _Pass) -> _Call:
         """The task that makes this call, which may have been started before."""
@@ -189,18 +186,16 @@ class PlanExecutor:
                     )
             return *made, branch
 
+        if self._tools.has_side_effects(call):
+            self._calls.clear()  # What was read before may have changed.
+            return self._spawn(make())
         # Counted, since a plan that asks for the same twice, as for two dice, means twice.
-        text = json.dumps(
-            [call.tool, sorted((k, text_of(v), type(v).__name__) for k, v in call.args.items())]
-        )
+        text = call_key(call.tool, call.args)
         key = text, current.uses[text]
         current.uses[text] += 1
-        made = self._writes if self._tools.has_side_effects(call) else self._calls
-        if key not in made:
-            if made is self._writes:
-                self._calls.clear()
-            made[key] = self._spawn(make())
-        return made[key]
+        if key not in self._calls:
+            self._calls[key] = self._spawn(make())
+        return self._calls[key]
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work, context=self._context.copy())
@@ -218,3 +213,14 @@ class PlanExecutor:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._tasks.clear()
+
+
+def _own_copy(value: Any) -> Any:
+    """So that a tool that changes a list in place doesn't change it for other steps."""
+    return copy.deepcopy(value) if is_data(value) else value
+
+
+def _for_the_record(item: Evidence) -> Evidence:
+    """With the value only if it is plain data and no larger than the text."""
+    is_small = is_data(item.value) and text_of(item.value) == item.text
+    return item if is_small else item.model_copy(update={"value": item.text})

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from stratagem.runtime.adapter.schema import Schema
 from stratagem.runtime.text import jsonable, text_of
 from stratagem.signatures.plans import PlanStep
 
@@ -34,3 +35,18 @@ def fill(args: dict[str, Any], result_of: Callable[[int], Any]) -> dict[str, Any
         return value
 
     return {name: filled(value) for name, value in jsonable(args).items()}
+
+
+def as_declared(value: Any, node: Schema) -> Any:
+    """The value with text in each place where its schema takes nothing else."""
+    options = [one for one in node.get("anyOf", [node]) if one.get("type") != "null"]
+    if value is None or len(options) != 1:
+        return value
+    (only,) = options
+    if only.get("type") == "string":
+        return text_of(value)
+    if isinstance(value, list) and "items" in only:
+        return [as_declared(item, only["items"]) for item in value]
+    if isinstance(value, dict) and (declared := only.get("properties")):
+        return {key: as_declared(item, declared.get(key, {})) for key, item in value.items()}
+    return value

@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NotRequired, get_type_hints
+from typing import Annotated, Any, NotRequired, get_type_hints
 
 import pydantic
+from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
 from stratagem.runtime.adapter.schema import Schema, canonical, self_contained
@@ -64,10 +65,13 @@ def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
             for p in declared
             if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in fixed
         ]
-        return Parameters(
-            {p.name: hints.get(p.name, Any) for p in named},
-            {p.name for p in named if p.default is not p.empty},
-        )
+        types = {p.name: hints.get(p.name, Any) for p in named}
+        optional = {p.name for p in named if p.default is not p.empty}
+        for p in named:
+            if isinstance(p.default, FieldInfo):  # As in `k: int = Field(3, ge=1)`.
+                types[p.name] = Annotated[types[p.name], p.default]
+                optional -= {p.name} if p.default.is_required() else set()
+        return Parameters(types, optional)
     except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
         raise InputError(
             f"{name} can't be a tool: {str(error).splitlines()[0]}. "

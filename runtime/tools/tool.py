@@ -3,7 +3,8 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import dspy
@@ -15,6 +16,7 @@ from stratagem.runtime.loops import off_loop
 from stratagem.runtime.task import is_optional, own_instructions, signature_of
 from stratagem.runtime.tools.arguments import Parameters, SchemaParameters, parameters_of
 
+_MOST_ITEMS = 10_000
 _FUNCTION_TIMEOUT = 60.0
 _MODULE_TIMEOUT = 600.0
 
@@ -29,6 +31,8 @@ class Tool:
         description: What the model is told of it. By default the docstring.
         side_effects: Whether it changes anything. If so, it runs in the order planned, and is
             never retried or started before its plan is whole.
+        repeatable: Whether a model may make the same call with side effects twice in a run, as
+            for turning a page. Otherwise it is told the first outcome.
         timeout: Seconds for a call. By default 60, or 600 for a module.
         max_chars: The most of a result that a model is shown. By default 4000.
     """
@@ -40,12 +44,14 @@ class Tool:
         name: str | None = None,
         description: str | None = None,
         side_effects: bool | None = None,
+        repeatable: bool | None = None,
         timeout: float | None = None,
         max_chars: int | None = None,
     ) -> None:
         self.name = ""
         self.description = ""
         self.side_effects = False
+        self.repeatable = False
         self.timeout = _FUNCTION_TIMEOUT
         self.max_chars = 4000
         if isinstance(function, Tool):
@@ -64,6 +70,7 @@ class Tool:
             "name": name,
             "description": description,
             "side_effects": side_effects,
+            "repeatable": repeatable,
             "timeout": timeout,
             "max_chars": max_chars,
         }
@@ -90,7 +97,11 @@ class Tool:
         return self._parameters.check(args)
 
     async def _invoke(self, args: dict[str, Any]) -> Any:
-        call = functools.partial(self._function, **args)
+        def call() -> Any:
+            result = self._function(**args)
+            # An iterator could be read only once, and not on the event loop.
+            return list(islice(result, _MOST_ITEMS)) if isinstance(result, Iterator) else result
+
         result = call() if inspect.iscoroutinefunction(self._function) else await off_loop(call)
         return await result if inspect.isawaitable(result) else result
 
@@ -104,11 +115,11 @@ class Tool:
     def _from_dspy(self, tool: dspy.Tool) -> None:
         self._from_function(tool.func, tool.name)
         self.name, self.description = tool.name, tool.desc or ""
-        if self.parameters["properties"].keys() != tool.args.keys() and tool.has_kwargs:
-            described = dspy.Tool(tool.func).args  # What DSPy makes of `**kwargs` itself.
-            if tool.args != described:
-                required = [name for name, node in tool.args.items() if "default" not in node]
-                self._parameters = SchemaParameters({"properties": tool.args, "required": required})
+        typed = self.parameters["properties"]
+        if any("type" in node and not typed.get(name) for name, node in tool.args.items()):
+            # The tool declares more than its function's annotations do.
+            required = [name for name, node in tool.args.items() if "default" not in node]
+            self._parameters = SchemaParameters({"properties": tool.args, "required": required})
         for name, node in self.parameters["properties"].items():
             if said := tool.args.get(name, {}).get("description"):
                 node["description"] = said
@@ -123,7 +134,8 @@ class Tool:
             values = {name: prediction[name] for name in outputs}
             return values if len(values) > 1 else values[outputs[0]]
 
-        self.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(module).__name__).lower()
+        name = getattr(module, "pattern_name", None) or type(module).__name__
+        self.name = re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name).lower()
         self.description = own_instructions(signature) or f"Gives the {' and '.join(outputs)}."
         self.side_effects = bool(side_effects_of(module))
         self.timeout = _MODULE_TIMEOUT
@@ -139,6 +151,7 @@ def side_effects_of(module: dspy.Module) -> list[str]:
     return [
         tool.name
         for _, part in module.named_sub_modules()
-        for tool in getattr(part, "tools", ())
+        if isinstance(tools := getattr(part, "tools", None), Iterable)
+        for tool in tools
         if isinstance(tool, Tool) and tool.side_effects
     ]

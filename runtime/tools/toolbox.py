@@ -16,10 +16,13 @@ from stratagem.runtime.record import ToolStep, Usage
 from stratagem.runtime.run import Run
 from stratagem.runtime.text import shorten, text_of
 from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.writes import write_log
 from stratagem.runtime.watching import inside
 from stratagem.signatures.turns import ToolCall
 
 _LONGEST_ERROR = 300
+_SECONDS_TO_CLEAN_UP = 0.05
+_DOUBT = " It may still take effect."
 
 
 class Toolbox:
@@ -71,21 +74,29 @@ class Toolbox:
         purpose: str = "",
         function: Callable[..., Awaitable[Any]] | None = None,
     ) -> tuple[ToolStep, Any]:
-        """Make a call and record it. Return the step and the whole result; never raise.
+        """Make a call and record it. Return the step, which tells of any failure, and the result.
 
         `function` stands in for the tool's own, to let a role of the pattern serve as a tool.
         """
         step = ToolStep(role=call.tool, args=call.args, purpose=purpose)
-        started, value = time.monotonic(), None
+        started, value, written = time.monotonic(), None, None
         with spending() as ledger:
             try:
                 args = self._arguments(call)
-                value = await (function(**args) if function else _on_time(self[call.tool], args))
-                step = replace(step, result=shorten(text_of(value), self[call.tool].max_chars))
+                tool = self[call.tool]
+                if tool.side_effects and (earlier := _earlier_write(tool, args)):
+                    step, value = (
+                        replace(step, result=f"Not run again. It gave: {earlier[0].result}"),
+                        earlier[1],
+                    )
+                else:
+                    written = dict(args) if tool.side_effects else None
+                    value = await (function(**args) if function else _on_time(tool, args))
+                    step = replace(step, result=shorten(text_of(value), tool.max_chars))
             except asyncio.CancelledError:
-                step = replace(step, error="It was cancelled.")
+                step = replace(step, error=self.cut_short(call))
                 raise
-            except (Exception, SystemExit) as error:
+            except Exception as error:
                 if isinstance(error, BudgetExceededError) and ledger.starved:
                     run.stop_reason = error.reason
                 step = replace(step, error=_brief(error))
@@ -93,7 +104,13 @@ class Toolbox:
                 usage = Usage() if function else ledger.usage  # A role's steps record their own.
                 step = replace(step, usage=usage, seconds=time.monotonic() - started)
                 run.record(step)
+                if written is not None:
+                    write_log().add(step, written, value)
         return step, value
+
+    def cut_short(self, call: ToolCall) -> str:
+        """What a model is told of a call that had begun when the run reached its limit."""
+        return "The run reached its limit first." + _DOUBT * self.has_side_effects(call)
 
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         if call.tool not in self:
@@ -133,17 +150,40 @@ def offered(parameters: Schema) -> Schema:
     return parameters | {"properties": properties}
 
 
+def _earlier_write(tool: Tool, args: dict[str, Any]) -> tuple[ToolStep, Any] | None:
+    """The outcome of this same call, if it has been made. Raises if it must not be made now."""
+    earlier = None if tool.repeatable else write_log().find(tool.name, args)
+    if earlier and earlier[0].error is not None:
+        raise _CallError(f"Not run again. It failed: {earlier[0].error}")
+    if not earlier and (unsettled := write_log().unsettled):
+        raise _CallError(f"Not run, since an earlier call to {unsettled} may still be at work.")
+    return earlier
+
+
 async def _on_time(tool: Tool, args: dict[str, Any]) -> Any:
-    timeout = asyncio.timeout(tool.timeout)
-    try:
-        with inside(tool.name):
-            async with timeout:
+    """A task of its own, so that a tool that ignores its cancellation can be left behind."""
+
+    async def invoke() -> Any:
+        try:
+            with inside(tool.name):
                 return await tool._invoke(args)
-    except TimeoutError:
-        if not timeout.expired():
-            raise
-        doubt = " It may still take effect." if tool.side_effects else ""
-        raise _CallError(f"No result within {tool.timeout:g} seconds.{doubt}") from None
+        except SystemExit as error:
+            raise _CallError(f"SystemExit: {error}") from None
+
+    task = asyncio.create_task(invoke())
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    try:
+        ended, _ = await asyncio.wait([task], timeout=tool.timeout)
+    finally:
+        if task.cancel():
+            if tool.side_effects:
+                write_log().unsettled = tool.name
+            await asyncio.wait([task], timeout=_SECONDS_TO_CLEAN_UP)
+    if not ended:
+        raise _CallError(f"No result within {tool.timeout:g} seconds." + _DOUBT * tool.side_effects)
+    if task.cancelled():
+        raise _CallError("The tool cancelled itself.")
+    return task.result()
 
 
 def _brief(error: BaseException) -> str:

@@ -175,6 +175,14 @@ def test_tools_are_checked_and_keep_their_saved_order_and_words(file):
             sg.load(file, into=sg.ReAct("question -> answer", tools=tools))
 
 
+def test_a_type_named_like_one_of_ours_loads_alike(file):
+    answer = pydantic.create_model("Answer", text=(str, ...))
+    program, given = sg.ReAct(task_of(answer), tools=[add]), answer(text="a")
+    assert (
+        sent(reloaded(program, file, tools=[add]), given=given)[0] == sent(program, given=given)[0]
+    )
+
+
 def test_a_pattern_around_a_pattern_loads_whole(file):
     inner = sg.ReWOO("question -> answer", tools=[add], max_steps=3)
     loaded = reloaded(sg.SelfConsistency(inner, samples=7), file, tools=[add])
@@ -204,6 +212,7 @@ def test_a_save_that_fails_halfway_leaves_the_old_file(file, monkeypatch):
         ('"demos"', '"demoes"', "is damaged"),
         ('"label": "red"', '"lable": "red"', "unknown fields"),
         ('"demos"', '"options": {"api_base": "elsewhere"}, "demos"', "is damaged"),
+        ('"demos"', '"options": {"temperature": "hot"}, "demos"', "is damaged"),
         ('"type": "string"', '"$ref": "#/$defs/Missing"', "is damaged"),
     ],
 )

@@ -66,7 +66,7 @@ def test_compile_takes_its_options(cli, server):
         *COMPILE, *options, "--signature", "text -> label: str", "--instructions", "Sort."
     )
     report = json.loads(out)["report"]
-    assert (status, report["metric"], report["after"]["n"]) == (0, "right", 2)
+    assert (status, report["metric"], report["after"]["n"]) == (0, "right (custom)", 2)
     assert len(server.bodies) <= 40
     assert "closed set" not in err
     assert server.bodies[0]["messages"][0]["content"] == 'Sort.\nReply in JSON: {"label": string}'
@@ -82,7 +82,9 @@ def test_compile_takes_its_options(cli, server):
         ([*COMPILE, "--pattern", "magic"], "Choose from"),
         ([*COMPILE, "--metric", "magic"], "Choose from"),
         ([*COMPILE, "--base-url", ""], "There is no model 'm'"),
-        ([*COMPILE, "-o", "data.csv"], "holds your examples"),
+        ([*COMPILE, "-o", "data.csv"], "one of your inputs"),
+        ([*COMPILE, "--max-calls", "9"], "at least 25 calls"),
+        ([*COMPILE, "-o", "x" * 300], "too long"),
         ([*COMPILE, "-o", "nowhere/program.json"], "Create it"),
         (["run", "few.csv", "text=a"], "is damaged"),
         (["run", "program.json", "txet=a"], "text=..."),

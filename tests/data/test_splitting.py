@@ -22,9 +22,14 @@ def test_parts_are_disjoint_whole_and_stratified(count, seed):
     assert parts == split(data + shouted, seed=seed)
 
 
-def test_a_labels_only_example_can_be_a_demo():
-    rare = dspy.Example(text="odd", label="mauve").with_inputs("text")
-    assert all(rare in split([*examples(30), rare], seed=seed).pool for seed in range(10))
+def test_rare_labels_are_neither_favoured_nor_left_out():
+    labels = ["big"] * 70 + [f"rare {number}" for number in range(10)] * 3
+    data = [
+        dspy.Example(text=at, label=label).with_inputs("text") for at, label in enumerate(labels)
+    ]
+    for size in (10, 25):
+        tests = [example for seed in range(40) for example in split(data, seed=seed).test[:size]]
+        assert 0.66 < sum(example.label == "big" for example in tests) / len(tests) < 0.74
 
 
 def test_labels_are_told_from_free_answers():

@@ -84,6 +84,26 @@ def test_references_keep_their_type_and_become_text_where_text_is_wanted(run):
     assert sorted(results(out)) == ["2", "3", "3", "[2, 3]"]
 
 
+def test_results_reach_each_step_whole_and_none_is_no_result(run):
+    def listed(texts: list[str] | None = None):
+        return repr(texts)
+
+    tools = [
+        total,
+        listed,
+        sg.Tool(lambda: iter([1, 2]), name="make"),
+        sg.Tool(lambda xs: xs.clear(), name="wipe"),
+    ]
+    steps = [step(1, "make"), step(2, "wipe", xs=ref(1)), step(3, "listed", texts=ref(2))]
+    steps += [step(4, "total", numbers=ref(1)), step(5, "listed", texts=[ref(1)])]
+    out, _ = run(plan(*steps), ANSWER, tools=tools)
+    assert [item.text for item in out.run.steps[-2].evidence[2:]] == [
+        "It needs step 2, which gave no result.",
+        "[1, 2]",
+        "['[1, 2]']",
+    ]
+
+
 def test_a_failure_takes_down_only_its_dependants_and_the_solver_is_told(run):
     _, calls = run(
         plan(step(1, "fail"), step(2, "echo", text=ref(1)), step(3, "echo", text="fine")), ANSWER
@@ -113,7 +133,7 @@ def test_at_the_deadline_the_solver_gets_what_there_is(run):
     out, calls = run(*script, tools=[echo, hang], budget=sg.Budget(seconds=1.5))
     assert (out.answer, out.run.stop_reason) == ("done", "time_limit")
     assert "early" in calls[1].last
-    assert "(skipped)" in calls[1].last
+    assert "(failed) The run reached its limit" in calls[1].last
 
 
 def test_references_are_allowed_wherever_a_value_is_and_the_schema_is_strict(run):
@@ -155,7 +175,13 @@ def test_a_request_to_replan_is_never_the_answer():
 
 def test_a_replan_beyond_repair_answers_from_the_results():
     script = [plan(step(1, "add", a=1, b=2)), REPLAN, plan(step(1, "add", a=1, b=2)), ANSWER]
-    assert go(sg.LLMCompiler, script, repairs=0)[0].run.stop_reason == "invalid_plan"
+    assert go(sg.LLMCompiler, script, repairs=0)[0].run.stop_reason == "bad_reply"
+
+
+def test_a_plan_that_failed_entirely_is_no_demo():
+    with dspy.context(trace=(trace := [])):
+        go(sg.LLMCompiler, [plan(step(1, "fail")), REPLAN, plan(step(2, "add", a=1, b=2)), ANSWER])
+    assert [outputs.plan[0].tool for _, _, outputs in trace if "plan" in outputs] == ["add"]
 
 
 def roles(out):

@@ -43,6 +43,11 @@ def test_at_the_cap_it_answers_from_the_history():
     assert "the fact" in calls[-1].last
 
 
+def test_an_unusable_reply_does_not_cost_what_was_found():
+    out, _ = run([act(call("add", a=1, b=2)), *["junk"] * 3, {"answer": "3"}])
+    assert (out.answer, out.run.stop_reason) == ("3", "bad_reply")
+
+
 def test_repeats_are_noticed():
     out, calls = run([act(call("add", a=1, b=2))] * 3 + [{"answer": "3"}])
     assert (out.answer, out.run.stop_reason) == ("3", "repeating")
@@ -82,7 +87,7 @@ def test_the_calls_of_a_turn_run_at_once_and_report_in_order():
         return name
 
     _, calls = run([act(call("meet", name="a"), call("meet", name="b")), finish("x")], tools=[meet])
-    assert calls[1].last == 'Results: ["a", "b"]'
+    assert calls[1].last == "Results:\n- a\n- b"
 
 
 def test_side_effects_keep_their_order_and_are_not_repeated():
@@ -95,7 +100,7 @@ def test_side_effects_keep_their_order_and_are_not_repeated():
     tools = [sg.Tool(write, side_effects=True), sg.Tool(lambda: "".join(log), name="read")]
     turn = act(call("write", text="a"), call("write", text="b"), call("read"))
     out, calls = run([turn, act(call("write", text="a")), finish("x")], tools=tools)
-    assert (log, results(out)[-1]) == (["a", "b"], "ab")
+    assert (log, results(out)[2]) == (["a", "b"], "ab")
     assert "Not run again" in calls[2].last
 
 

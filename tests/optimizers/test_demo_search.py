@@ -41,8 +41,8 @@ def test_the_budget_covers_the_final_measurement(calls):
 
 
 def test_a_budget_of_tokens_covers_it_too():
-    _, report, _ = search(noisy, budget=sg.Budget(tokens=12_000))
-    assert report.usage.tokens <= 12_000
+    _, report, _ = search(noisy, budget=sg.Budget(tokens=40_000))
+    assert report.usage.tokens <= 40_000
     assert report.notes == []
 
 
@@ -111,4 +111,19 @@ def test_too_little_to_go_on_is_refused():
     with pytest.raises(sg.InputError, match="Only 5 distinct examples"):
         search(sets={"trainset": examples(5) * 4})
     with pytest.raises(sg.BudgetExceededError, match="needs at least 20"):
-        search(budget=sg.Budget(calls=10))
+        search(budget=sg.Budget(tokens=1000))
+
+
+def test_a_warm_cache_does_not_mislead_the_plan():
+    lm = ScriptedModel(learner, cache=True)
+    for calls in (40, 100, 100):
+        optimizer = sg.DemoSearch(sg.metrics.exact_match, budget=sg.Budget(calls=calls))
+        with dspy.context(lm=lm):
+            optimizer.compile(sg.FewShot(SIGNATURE), trainset=examples(400))
+        assert optimizer.report.after.mean == 1
+        assert min(optimizer.report.tokens_per_input) > 0
+
+
+def test_it_says_when_there_was_nothing_to_gain():
+    _, report, _ = search(lambda call: {"label": LABELS[int(call.last[-1])]})
+    assert "got all 18 selection examples right" in str(report)

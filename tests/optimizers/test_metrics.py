@@ -74,7 +74,7 @@ def test_a_poor_f1_makes_no_demo():
         ("18", "18 at first, then 4", False),
         ("18", "eighteen", False),
         ("1", "1/0", False),
-        (1_000_000, 1_000_001, False),
+        (12_345_678_901, 12_345_678_902, False),
     ],
 )
 def test_numeric(gold, given, right):
@@ -101,6 +101,7 @@ def test_numeric_takes_a_tolerance_and_wants_a_number_as_label():
         "B. a robin",
         "Not (A). The answer is (B).",
         "答案是B",
+        "The answer is B because it sings",
         "（Ｂ）",
         "A robin",
     ],

@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
 import itertools
 import pickle
+import signal
+import threading
 
 import dspy
 import pytest
@@ -227,6 +230,34 @@ def test_a_reply_cut_off_is_refused_under_a_stock_adapter_too():
         ask(sg.ZeroShot("question -> answer: list[str]"), lm)
 
 
+def test_a_stock_adapters_parse_error_is_ours():
+    with dspy.context(adapter=dspy.JSONAdapter()), pytest.raises(sg.ReplyError) as caught:
+        ask(sg.ZeroShot(TASK), ScriptedModel(["junk"]))
+    assert caught.value.run.usage.calls == 1
+
+
+def test_an_interrupt_under_a_running_loop_cancels_the_run():
+    cancelled = []
+
+    async def loop(run, draft):
+        try:
+            await asyncio.sleep(0.05)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.sleep(3600)
+        finally:
+            cancelled.append(True)
+
+    async def notebook_cell():
+        with pytest.raises(KeyboardInterrupt):
+            Scripted(loop)(question="?")
+
+    with contextlib.closing(asyncio.new_event_loop()) as notebook:
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        notebook.run_until_complete(notebook_cell())
+        signal.signal(signal.SIGINT, before)
+    assert cancelled
+
+
 def test_a_result_and_an_error_can_be_copied():
     out = ask(sg.ZeroShot(TASK), ScriptedModel())
     assert pickle.loads(pickle.dumps(out)).run == out.copy(answer="other").run == out.run
@@ -243,6 +274,7 @@ def test_a_result_and_an_error_can_be_copied():
         ("question", "exactly one '->'"),
         ("a b -> c", "Can't read"),
         ("a -> b: Nonesuch", "Nonesuch"),
+        ("a -> b: Literal['x, y', email]", "Put quotes"),
         ("-> b", "at least one input"),
         ("a -> labels", "can't be named 'labels'"),
         ("items -> b", "can't be named 'items'"),

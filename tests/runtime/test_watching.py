@@ -64,3 +64,5 @@ def test_leaving_the_loop_cancels_the_run():
         break
     with pytest.raises(sg.InputError, match="no result"):
         _ = steps.result
+    with pytest.raises(sg.InputError, match="has been watched"):
+        list(steps)

@@ -78,6 +78,18 @@ def test_an_earlier_run_gives_one_without_its_failures():
     assert [len(demo.history) for demo in program.act.demos] == [1, 2]
 
 
+def test_a_vote_gives_one_winning_sample_with_typed_results():
+    def script(request):
+        steps = plan(step(1, "add", a=1, b=2), step(2, "add", a=ref(1), b=4))
+        return steps if "plan" in request.outputs else {"answer": 7}
+
+    out = ask(sg.SelfConsistency(sg.ReWOO(TASK, tools=[add])), ScriptedModel(script))
+    assert [each.args for each in sg.Worked.from_run(out.run).calls] == [
+        {"a": 1, "b": 2},
+        {"a": 3, "b": 4},
+    ]
+
+
 def test_they_are_a_pool_for_a_search_and_never_tested_on():
     world = atlas()
 

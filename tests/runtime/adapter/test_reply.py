@@ -139,6 +139,11 @@ def test_optional_outputs_get_their_defaults():
     }
 
 
+def test_a_stray_object_is_no_answer_even_if_all_outputs_are_optional():
+    with pytest.raises(sg.ReplyError, match="none of the keys label"):
+        sg.LeanAdapter().parse(dspy.Signature("text -> label: str | None"), '{"error": "busy"}')
+
+
 def test_it_serves_dspy_modules_and_several_completions():
     lm = ScriptedModel(cache=True)
     with dspy.context(adapter=sg.LeanAdapter()):

@@ -213,6 +213,12 @@ def test_it_steps_down_to_json_mode_and_to_text_and_remembers(server):
     assert formats(server) == ["json_schema", "json_object", None, None]
 
 
+def test_an_unrelated_fault_costs_no_schema(server):
+    server.reply = [failure(500, "relation in schema public is locked"), {"answer": "ok"}]
+    ask(PROGRAM, connect(server))
+    assert formats(server) == ["json_schema"] * 2
+
+
 def test_one_refused_schema_does_not_cost_the_others(server):
     server.reply = [failure(400, "Invalid schema for response_format 'reply'"), {"answer": 1}]
     lm = connect(server)
@@ -263,6 +269,10 @@ def test_a_role_with_its_own_model_is_copied_and_saved_without_the_key(server, t
         {"timeout": 0},
         {"concurrency": 0},
         {"prices": 3},
+        {"temperature": "hot"},
+        {"max_tokens": -1},
+        {"num_retries": 1},
+        {"headers": {"A": "b\nc"}},
     ],
 )
 def test_bad_options_are_refused(server, options):

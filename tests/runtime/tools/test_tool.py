@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import functools
 import subprocess
 import sys
@@ -35,6 +36,14 @@ async def later(a: int):
     return a + 1
 
 
+def top(query: str = pydantic.Field(description="words"), k: int = pydantic.Field(3, ge=1)):
+    return [query, k]
+
+
+async def gives_up():
+    raise asyncio.CancelledError
+
+
 class Counter:
     count = 0
 
@@ -48,6 +57,15 @@ class Counter:
     [
         (add, {"a": "1", "b": 2}, "3"),
         (later, {"a": 1}, "2"),
+        (top, {"query": "a"}, '["a", 3]'),
+        (top, {}, "Error: Bad arguments for top: query: Field required."),
+        (gives_up, {}, "Error: The tool cancelled itself."),
+        (sg.Tool(lambda: next(iter([])), name="first"), {}, "Error: RuntimeError: StopIteration()"),
+        (
+            dspy.Tool(lambda n: n, name="raw", args={"n": {"type": "integer"}}),
+            {"n": "x"},
+            "Error: Bad arguments for raw: n: 'x' is not of type 'integer'.",
+        ),
         (visit, {"place": {"name": "港"}, "days": None}, "Place 港 2"),
         (functools.partial(add, b=5), {"a": 1}, "6"),
         (Counter(), {"by": 2}, "2"),
@@ -103,6 +121,18 @@ def test_a_hung_tool_blocks_neither_the_run_nor_the_exit():
     )
     out = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
     assert out == "No result within 0.05 seconds.\n"
+
+
+def test_a_tool_that_ignores_its_cancellation_is_left_behind():
+    released = threading.Event()
+
+    async def stubborn():
+        while not released.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.01)
+
+    assert observe(sg.Tool(stubborn, timeout=0.02)) == "Error: No result within 0.02 seconds."
+    released.set()
 
 
 def test_a_pattern_is_a_tool_on_its_parents_budget():
