@@ -39,7 +39,7 @@ def follow(source: str) -> str:
 
 
 def step(number, tool, **args):
-    return {"id": number, "purpose": "Go on to the next.", "tool": tool, "args": args}
+    return {"id": number, "purpose": "Go on to the next.", "call": {"tool": tool, "args": args}}
 
 
 def asks_for(body, field):

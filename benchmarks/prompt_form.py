@@ -10,6 +10,7 @@ import stratagem as sg
 
 flags = parser(__doc__, SMALL_MODEL)
 flags.add_argument("-n", type=int, default=40, help="test rows")
+flags.add_argument("--lean-only", action="store_true")
 args = flags.parse_args()
 
 task = dspy.Signature("text -> label").with_updated_fields("label", Literal[BANKING_LABELS])
@@ -20,7 +21,7 @@ lm = open_model(args)
 
 results = []
 for shown in ([], demos):
-    for adapter in (dspy.JSONAdapter(), sg.LeanAdapter()):
+    for adapter in (dspy.JSONAdapter(), sg.LeanAdapter())[args.lean_only :]:
         program = sg.FewShot(task, demos=shown)
         with dspy.context(lm=lm, adapter=adapter):
             program(text="Hello")  # Warms the prefix cache.
@@ -36,4 +37,4 @@ for shown in ([], demos):
                 "tokens_reread": round((usage.prompt_tokens - usage.cached_tokens) / args.n, 1),
             }
         )
-record("prompt_form", {"model": args.model, "rows": results})
+record(f"prompt_form-{args.model.split('/')[-1]}", {"model": args.model, "rows": results})

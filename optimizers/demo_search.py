@@ -1,16 +1,19 @@
 """Searching for the demos that make a program score best."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import dspy
 
 from stratagem.data.splitting import Split, split
-from stratagem.optimizers.demos import DemoPool, gather_pools, given_demos
-from stratagem.optimizers.evaluation import (
+from stratagem.optimizers.demo_space import DemoPool, DemoSet, demo_study
+from stratagem.optimizers.demos import gather_pools, given_demos
+from stratagem.optimizers.progress import progress_bar
+from stratagem.optimizers.racing import Candidate, Race
+from stratagem.optimizers.report import SearchReport, attach, metric_name
+from stratagem.optimizers.running import (
     Metric,
     Outcome,
     Runner,
@@ -20,14 +23,12 @@ from stratagem.optimizers.evaluation import (
     describe_failures,
     models_of,
 )
-from stratagem.optimizers.progress import progress_bar
-from stratagem.optimizers.racing import Candidate, Race
-from stratagem.optimizers.report import SearchReport, attach, metric_name
 from stratagem.optimizers.statistics import compare, summarize
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
 from stratagem.runtime.ledger import Ledger
 from stratagem.runtime.loops import run_sync
+from stratagem.runtime.tools.tool import side_effects_of
 from stratagem.runtime.worked import as_worked
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,6 @@ _TEST_SHARE = 0.2  # Of the budget, for each of the two programs that are tested
 _SELECTION_SHARE = 0.13  # For one candidate that runs on all the selection examples.
 _BOOTSTRAP_SHARE = 0.2
 _MOST_CANDIDATES = 40
-_OPENING = (0, 1, 2, 0)  # Which of its forms each role takes in the first candidates.
 
 
 class DemoSearch:
@@ -105,6 +105,8 @@ class DemoSearch:
         roles = [role for _, role in student.named_sub_modules(type_=dspy.Predict)]
         if not student.predictors():
             raise InputError("The program has no predictor that can take demos. Add a role.")
+        if writers := side_effects_of(student):
+            logger.warning("The search will really call %s, many times.", ", ".join(writers))
         student, worked = student.deepcopy(), as_worked(demos)
         given = given_demos(student, worked)
         parts = split(
@@ -212,7 +214,7 @@ class _Search:
 
     async def _race(self, race: Race, pools: list[DemoPool]) -> None:
         student, tried = race.leader.program, dict[object, float]()
-        with _study(pools, self._options.seed) as study:
+        with demo_study(pools, self._options.seed) as study:
             for _ in range(1, _MOST_CANDIDATES if pools else 0):
                 if _is_perfect(race.leader) or not race.has_room():
                     break
@@ -289,7 +291,7 @@ class _Search:
         )
 
 
-def _candidate(student: dspy.Module, sets: dict[str, Any]) -> Candidate:
+def _candidate(student: dspy.Module, sets: dict[str, DemoSet]) -> Candidate:
     program = student.deepcopy()
     roles = dict(program.named_predictors())
     for name, demos in sets.items():
@@ -307,20 +309,3 @@ def _is_perfect(candidate: Candidate) -> bool:
 def _tokens_each(outcomes: list[Outcome]) -> float:
     measured = [outcome.uncached.tokens for outcome in outcomes if outcome.score is not None]
     return round(sum(measured) / len(measured), 1)
-
-
-@contextmanager
-def _study(pools: list[DemoPool], seed: int) -> Iterator[Any]:
-    """A seeded study that tries the likeliest forms of demo set first, and logs nothing."""
-    import optuna
-
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=len(_OPENING))
-        study = optuna.create_study(direction="maximize", sampler=sampler)
-        for turn in _OPENING:
-            study.enqueue_trial({k: v for pool in pools for k, v in pool.opening(turn).items()})
-        yield study
-    finally:
-        optuna.logging.set_verbosity(verbosity)

@@ -1,93 +1,22 @@
-"""Where demos come from, and the space of demo sets that Optuna draws on."""
-
-from __future__ import annotations
+"""Where demos come from: labelled examples, worked examples, and runs that passed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dspy
 
 from stratagem.data.splitting import strata
-from stratagem.optimizers.evaluation import Runner
+from stratagem.optimizers.demo_space import DemoPool
+from stratagem.optimizers.running import Runner
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.role import Role
 from stratagem.runtime.task import is_optional
 from stratagem.runtime.worked import Worked
 
-if TYPE_CHECKING:
-    import optuna
-
-_NEAREST = (4, 8)
-_ORDERS = ("by label", "in turns")  # A small model does best with the first, and worst shuffled.
 _MOST_TO_CHOOSE_FROM = 200
 _GOOD_ENOUGH = 0.8
-
-
-@dataclass
-class DemoPool:
-    """The demos that one role may show, grouped by the label of the example they came from."""
-
-    role: str
-    groups: list[list[dspy.Example]]
-    most: int
-    can_be_nearest: bool
-
-    @property
-    def forms(self) -> list[str]:
-        """How many demos, and whether fixed or nearest, in the order worth trying."""
-        total, labels = sum(map(len, self.groups)), len(self.groups)
-        wanted = (3 * labels, 2 * labels, labels) if labels > 1 else (4, 8, 2)
-        sizes = dict.fromkeys(min(size, self.most, total) for size in wanted)
-        fixed = [f"{size} fixed" for size in sizes]
-        nearest = [f"{k} nearest" for k in _NEAREST if k < total and k <= self.most]
-        return [*fixed[:2], *nearest * self.can_be_nearest, *fixed[2:]]
-
-    def opening(self, turn: int) -> dict[str, str]:
-        """The parameters of one of the first candidates."""
-        form = self.forms[turn % len(self.forms)]
-        return {self.role: form, f"{self.role}/order": _ORDERS[0]}
-
-    def propose(self, trial: optuna.Trial) -> DemoSet:
-        count, kind = trial.suggest_categorical(self.role, self.forms).split()
-        if kind == "nearest":
-            return DemoSet([demo for group in self.groups for demo in group], int(count))
-        # Labels take turns. Each slot is a parameter, so that good demos can be recognised.
-        slots = sorted(
-            (turn, label) for label, group in enumerate(self.groups) for turn in range(len(group))
-        )
-        chosen: list[tuple[int, int]] = []
-        for turn, label in slots[: int(count)]:
-            size = len(self.groups[label])
-            at = trial.suggest_categorical(f"{self.role}/{label}/{turn}", range(size))
-            while (label, at) in chosen:
-                at = (at + 1) % size
-            chosen.append((label, at))
-        if trial.suggest_categorical(f"{self.role}/order", _ORDERS) == "by label":
-            chosen.sort(key=lambda pick: pick[0])
-        return DemoSet([self.groups[label][at] for label, at in chosen], None)
-
-
-@dataclass
-class DemoSet:
-    demos: list[dspy.Example]
-    nearest: int | None
-
-    def __str__(self) -> str:
-        if self.nearest:
-            return f"the {self.nearest} nearest of {len(self.demos)} demos"
-        return f"{len(self.demos)} fixed demos"
-
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return self.nearest, tuple(map(id, self.demos))
-
-    def give_to(self, role: dspy.Predict) -> None:
-        role.demos = [demo.copy() for demo in self.demos]
-        if isinstance(role, Role):
-            role.nearest = self.nearest
 
 
 def given_demos(program: dspy.Module, worked: list[Worked]) -> dict[str, list[dspy.Example]]:

@@ -1,58 +1,26 @@
 """Scoring a program on labelled examples."""
 
-import asyncio
-import inspect
 import logging
-import math
-import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import dspy
-from dspy.utils.exceptions import AdapterParseError
 
 from stratagem.optimizers.progress import progress_bar
+from stratagem.optimizers.running import (
+    Metric,
+    Outcome,
+    Runner,
+    checked_examples,
+    concurrency_for,
+    describe_failures,
+)
 from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.budget import Budget, check_budget, spending
-from stratagem.runtime.calling import call_module
-from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
-from stratagem.runtime.loops import off_loop, run_sync
+from stratagem.runtime.loops import run_sync
 from stratagem.runtime.record import Usage
 
 logger = logging.getLogger(__name__)
-
-Metric = Callable[..., Any]
-
-DEFAULT_CONCURRENCY = 8
-_FAILURES_IN_A_ROW = 5
-_HOPELESS = (
-    InputError,
-    dspy.LMAuthError,
-    dspy.LMBillingError,
-    dspy.LMConfigurationError,
-    dspy.LMUnsupportedModelError,
-)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One example's result.
-
-    Attributes:
-        score: 0 if the program itself failed, as on an unreadable reply. None if the example
-            wasn't measured, because a request failed or the evaluation's budget ran out.
-        uncached: What the usage would have been without cache hits.
-    """
-
-    example: dspy.Example
-    prediction: dspy.Prediction | None
-    score: float | None
-    error: Exception | None
-    usage: Usage
-    uncached: Usage
-    seconds: float
-    trace: list[Any] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -102,149 +70,3 @@ def evaluate(
     for line in describe_failures(outcomes):
         logger.warning(line)
     return Evaluation(summarize(scores), tuple(outcomes), ledger.usage)
-
-
-class Runner:
-    """Runs a program on examples, several at a time, and scores it."""
-
-    def __init__(self, metric: Metric, concurrency: int) -> None:
-        check_metric(metric)
-        self.on_outcome: Callable[[], None] = lambda: None
-        self.finished = 0
-        self.concurrency = concurrency
-        self._metric = metric
-        self._failures_in_a_row = 0
-
-    async def run(
-        self, program: dspy.Module, examples: Sequence[dspy.Example], *, traced: bool = False
-    ) -> list[Outcome]:
-        """With `traced`, keep the traces, and ask the metric if they are good enough for demos."""
-        outcomes: dict[int, Outcome] = {}
-        queue = enumerate(examples)
-
-        async def work() -> None:
-            for position, example in queue:
-                outcomes[position] = await self._one(program, example, traced)
-                self.finished += 1
-                self.on_outcome()
-
-        try:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(min(self.concurrency, len(examples))):
-                    workers.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
-        return [outcomes[position] for position in range(len(examples))]
-
-    async def _one(self, program: dspy.Module, example: dspy.Example, traced: bool) -> Outcome:
-        prediction, error, trace, started = None, None, list[Any](), time.monotonic()
-        with spending(trace=trace) as ledger:
-            try:
-                prediction = await call_module(program, dict(example.inputs().items()))
-            except _HOPELESS:
-                raise
-            except Exception as failure:
-                error = failure
-        seconds = time.monotonic() - started
-        outcome = Outcome(example, prediction, None, error, ledger.usage, ledger.uncached, seconds)
-        if ledger.starved:  # Even an answer would be less than the program can do.
-            return replace(outcome, error=error or BudgetExceededError("The budget is spent."))
-        if self._request_failed(error):
-            return outcome
-        if prediction is None:
-            return replace(outcome, score=0.0)
-        try:
-            score = await off_loop(
-                lambda: self._score(example, prediction, trace if traced else None)
-            )
-        except _HOPELESS:
-            raise
-        except (dspy.LMError, BudgetExceededError) as failure:  # The metric asks a model.
-            return replace(outcome, error=failure)
-        except Exception as failure:
-            raise InputError(
-                f"The metric failed on {str(dict(example))[:200]} with {failure!r}. Mend it."
-            ) from failure
-        return replace(outcome, score=score, trace=trace if traced else [])
-
-    def _request_failed(self, error: Exception | None) -> bool:
-        """Also ends the evaluation when it is the server or the code that keeps failing."""
-        # A program's own budget can be used up by retries, which is no fault of the program's.
-        cause = error.__cause__ if isinstance(error, BudgetExceededError) else error
-        if cause is None or isinstance(cause, AdapterParseError | dspy.ContextWindowExceededError):
-            self._failures_in_a_row = 0
-            return False
-        self._failures_in_a_row += 1
-        if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
-            raise cause
-        return isinstance(cause, dspy.LMError)
-
-    def _score(self, example: dspy.Example, prediction: dspy.Prediction, trace: Any) -> float:
-        with dspy.context(trace=[]):
-            if trace is not None and _takes_trace(self._metric):
-                verdict = self._metric(example, prediction, trace)
-            else:
-                verdict = self._metric(example, prediction)
-        try:
-            if math.isfinite(score := float(verdict)):
-                return score
-        except (TypeError, ValueError):
-            pass
-        raise InputError(
-            f"The metric returned {verdict!r}. Return a bool, a number or Prediction(score=...)."
-        )
-
-
-def _takes_trace(metric: Metric) -> bool:
-    try:
-        inspect.signature(metric).bind(None, None, None)
-    except TypeError:
-        return False
-    return True
-
-
-def check_metric(metric: object) -> None:
-    if not callable(metric):
-        raise InputError(f"metric must be a function such as metrics.exact_match, not {metric!r}.")
-
-
-def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:
-    listed = list(examples)
-    if not listed:
-        raise InputError(f"{name} is empty. Pass labelled examples, as read_examples gives them.")
-    for number, example in enumerate(listed, 1):
-        if not isinstance(example, dspy.Example) or not getattr(example, "_input_keys", None):
-            raise InputError(
-                f"Item {number} of {name} must be a dspy.Example with its inputs marked: "
-                "dspy.Example(text=..., label=...).with_inputs('text')."
-            )
-    return listed
-
-
-def models_of(program: dspy.Module) -> list[dspy.BaseLM]:
-    if not isinstance(program, dspy.Module):
-        raise InputError(f"Expected a pattern or another dspy.Module, not {program!r}.")
-    roles = program.named_sub_modules(type_=dspy.Predict)
-    return [lm for _, role in roles if isinstance(lm := role.lm or dspy.settings.lm, dspy.BaseLM)]
-
-
-def concurrency_for(program: dspy.Module, asked: int | None) -> int:
-    """No more than the models take, or a run would spend its deadline waiting for its turn."""
-    if asked is not None:
-        check_count("concurrency", asked)
-    limits = [getattr(lm, "concurrency", None) for lm in models_of(program)]
-    return min([asked or DEFAULT_CONCURRENCY, *filter(None, limits)])
-
-
-def describe_failures(outcomes: Sequence[Outcome]) -> list[str]:
-    wrong = [outcome for outcome in outcomes if outcome.error and outcome.score is not None]
-    unmeasured = [outcome for outcome in outcomes if outcome.score is None]
-    return [
-        f"{len(group)} of {len(outcomes)} examples {fate}. "
-        f"The first: {str(group[0].error) or repr(group[0].error)}"
-        for group, fate in (
-            (wrong, "gave no answer and count as wrong"),
-            (unmeasured, "could not be measured and are left out"),
-        )
-        if group
-    ]

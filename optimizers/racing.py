@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import dspy
 
-from stratagem.optimizers.evaluation import Outcome, Runner
+from stratagem.optimizers.running import Outcome, Runner
 from stratagem.runtime.ledger import Ledger
 from stratagem.runtime.record import Usage
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import dspy
 
 from stratagem.runtime.adapter.lean import LeanAdapter
+from stratagem.runtime.branches import opening_settings
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.errors import BudgetExceededError, InputError, StratagemError
 from stratagem.runtime.loops import run_sync
 from stratagem.runtime.metering import chosen_adapter, metered_adapter
 from stratagem.runtime.record import Result
 from stratagem.runtime.registry import register
-from stratagem.runtime.run import Run, opening_settings
+from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike, as_signature, checked_inputs
 from stratagem.runtime.text import is_data
 
@@ -86,6 +87,7 @@ class Pattern(dspy.Module):
         return ()
 
     def add_demos(self, examples: Iterable["Worked"]) -> None:
+        """Give each role the demos that these worked examples make for it."""
         for worked in examples:
             for role, demo in self.demos_from(worked):
                 role.demos = [*role.demos, demo]

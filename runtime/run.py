@@ -2,11 +2,10 @@
 
 import asyncio
 import copy
-import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ import dspy
 from dspy.utils.exceptions import DSPyError
 
 from stratagem.runtime.adapter.lean import unusable
+from stratagem.runtime.branches import Branch, Place, current_path, joined, next_place
 from stratagem.runtime.budget import Budget, spending
 from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import BudgetExceededError, InputError, ReplyError, check_count
@@ -22,7 +22,6 @@ from stratagem.runtime.record import FINISHED, ModelStep, Result, RunRecord, Ste
 from stratagem.runtime.role import Role
 from stratagem.runtime.streaming import ItemReader
 from stratagem.runtime.text import jsonable
-from stratagem.runtime.tools.writes import WriteLog
 from stratagem.runtime.watching import announce, inside
 from stratagem.runtime.window import shrink
 from stratagem.signatures.turns import Turn
@@ -30,13 +29,6 @@ from stratagem.signatures.turns import Turn
 T = TypeVar("T")
 
 _TIME_KEPT_BACK = 0.25
-
-
-@dataclass(eq=False)
-class Branch:
-    """Steps that become demos only if the branch is kept."""
-
-    _trace: list[Any] = field(default_factory=list)
 
 
 @dataclass
@@ -150,7 +142,7 @@ class Run:
         seen = {own_names.get(key, key): value for key, value in seen.items()}
         reply = result(seen, nested) if nested else dspy.Prediction(seen)
         self._origins[id(reply)] = _Origin(reply, raw, trace)
-        _path().extend(trace)
+        current_path().extend(trace)
         return reply
 
     async def sample(self, role: dspy.Module, n: int, /, **fields: Any) -> list[dspy.Prediction]:
@@ -185,12 +177,12 @@ class Run:
         """
         branches = [Branch() for _ in work]
 
-        async def within(awaitable: Awaitable[T], branch: Branch, place: _Place) -> T:
+        async def within(awaitable: Awaitable[T], branch: Branch, place: Place) -> T:
             with dspy.context(trace=branch._trace, stratagem_place=place):
                 return await awaitable
 
         tasks = [
-            asyncio.create_task(within(awaitable, branch, _next_place()))
+            asyncio.create_task(within(awaitable, branch, next_place()))
             for awaitable, branch in zip(work, branches, strict=True)
         ]
         try:
@@ -211,21 +203,21 @@ class Run:
 
         With `fresh`, its requests are samples: a second attempt is not the first over again.
         """
-        branch, place = Branch(), _next_place()
+        branch, place = Branch(), next_place()
         sampling = {"stratagem_sample": place.name} if fresh else {}
         with dspy.context(trace=branch._trace, stratagem_place=place, **sampling):
             yield branch
 
     def keep(self, *chosen: Branch | dspy.Prediction) -> None:
         """Count these branches or samples among the steps that lead to the answer."""
-        path = _path()
+        path = current_path()
         for item in chosen:
-            path[:] = _joined(path, self._trace_of(item))
+            path[:] = joined(path, self._trace_of(item))
 
     def offer(self, answer: dspy.Prediction, score: float = 0.0) -> None:
         """Note an answer to fall back on at a limit. Of equal scores, the later wins."""
         if self._best is None or score >= self._best[0]:
-            self._best = score, answer, _joined(_path(), self._trace_of(answer))
+            self._best = score, answer, joined(current_path(), self._trace_of(answer))
 
     @property
     def best(self) -> dspy.Prediction | None:
@@ -292,7 +284,7 @@ class Run:
         outcome = result(fields, self._record(self.outputs(answer)))
         if self._best and answer is self._best[1]:
             return outcome, self._best[2]
-        return outcome, _joined(_path(), self._trace_of(answer))
+        return outcome, joined(current_path(), self._trace_of(answer))
 
     def _fields_of(self, reply: dspy.Prediction) -> dict[str, Any]:
         origin = self._origins.get(id(reply))
@@ -316,35 +308,6 @@ class Run:
                 return str(name)
         names = (name for name, module in self._pattern.named_sub_modules() if module is role)
         return str(next(names, type(role).__name__)).removeprefix("self.")
-
-
-@dataclass
-class _Place:
-    """A position in the tree of branches. It doesn't depend on which task ran first."""
-
-    name: str = ""
-    children: Iterator[int] = field(default_factory=itertools.count)
-
-
-def opening_settings() -> dict[str, Any]:
-    """The DSPy settings that a run starts from. A nested run shares its parent's write log."""
-    if dspy.settings.get("stratagem_place") is not None:
-        return {"trace": [], "stratagem_place": _next_place()}
-    return {"trace": [], "stratagem_place": _Place(), "stratagem_writes": WriteLog()}
-
-
-def _next_place() -> _Place:
-    place: _Place = dspy.settings.stratagem_place
-    return _Place(f"{place.name}.{next(place.children)}")
-
-
-def _path() -> list[Any]:
-    path: list[Any] = dspy.settings.trace
-    return path
-
-
-def _joined(first: list[Any], second: list[Any]) -> list[Any]:
-    return list({id(entry): entry for entry in (*first, *second)}.values())
 
 
 def _snapshot(values: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,8 @@ SignatureLike = str | type[dspy.Signature]
 # A prediction's own attributes, and the keywords that DSPy's predictors and examples take.
 RESERVED = frozenset(
     {name for name in dir(dspy.Prediction) if not name.startswith("_")}
-    | {"run", "signature", "new_signature", "demos", "config", "lm", "augmented", "base", "self"}
+    | {"run", "signature", "new_signature", "demos", "config", "lm"}
+    | {"augmented", "base", "instance", "self"}
 )
 _BARE_LABEL = re.compile(r"Literal\[(?:[^\]]*,)?\s*(?!True\b|False\b|None\b)[^\W\d]")
 _DSPY_DEFAULT = re.compile(r"Given the fields (`\w+`(, )?)*, produce the fields (`\w+`(, )?)*\.")
@@ -36,6 +37,8 @@ def as_signature(signature: SignatureLike) -> Any:
             parsed: Any = dspy.Signature(signature)
         except (ValueError, SyntaxError, TypeError, NameError) as error:
             reason = str(getattr(error, "msg", error)).splitlines()[0].rstrip(".")
+            if taken := re.match(r"Field `(\w+)` in", reason):
+                reason = f"DSPy uses the name {taken[1]!r}, so give the field another"
             raise InputError(
                 f"Can't read the signature {signature!r}: {reason}. {example}"
             ) from None

@@ -89,7 +89,12 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
     def plan(self) -> Plan:
         return Plan(
             steps=[
-                PlanStep(id=n, purpose=s.purpose, after=s.after, tool=s.tool, args=jsonable(s.args))
+                PlanStep(
+                    id=n,
+                    purpose=s.purpose,
+                    after=s.after,
+                    call=ToolCall(tool=s.tool, args=jsonable(s.args)),
+                )
                 for n, s in enumerate(self.steps, 1)
             ]
         )

@@ -17,16 +17,27 @@ class Join(pydantic.BaseModel, frozen=True, extra="forbid"):
     join: list[str | Ref]
 
 
-class PlanStep(ToolCall, frozen=True):
-    """A call whose arguments may hold `Ref`s and `Join`s, as such or as their JSON.
+class PlanStep(pydantic.BaseModel, frozen=True):
+    """A numbered call, whose arguments may hold `Ref`s and `Join`s, as such or as their JSON.
 
     Attributes:
         after: Steps that must have succeeded first, besides those that the arguments cite.
+        call: An object of its own, since OpenAI's strict mode tells the branches of a union
+            apart by their first key.
     """
 
     id: int
     purpose: str = ""
     after: list[int] = []
+    call: ToolCall
+
+    @property
+    def tool(self) -> str:
+        return self.call.tool
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return self.call.args
 
 
 class Plan(pydantic.BaseModel, frozen=True):

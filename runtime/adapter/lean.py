@@ -1,5 +1,7 @@
 """The adapter itself: one request under a schema, and bounded repairs."""
 
+import json
+import re
 from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
@@ -16,6 +18,9 @@ from stratagem.runtime.errors import ReplyError, check_count
 
 Fields = dict[str, Any]
 _Dialogue = Generator[tuple[Request, dict[str, Any]], Response, None]
+
+_REFUSALS = (dspy.LMInvalidRequestError, dspy.LMUnsupportedFeatureError)
+_refused: set[tuple[Any, ...]] = set()
 
 _NATIVE_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _LONGEST_ECHO = 2000
@@ -59,9 +64,12 @@ class LeanAdapter(dspy.Adapter):
     ) -> list[Fields]:
         answers: list[Fields] = []
         dialogue = self._dialogue(lm, lm_kwargs, signature, demos, inputs, answers)
-        response: Any = None
-        while turn := _advance(dialogue, response):
-            response = lm(turn[0], **turn[1])
+        outcome: Any = None
+        while turn := _advance(dialogue, outcome):
+            try:
+                outcome = lm(turn[0], **turn[1])
+            except _REFUSALS as error:
+                outcome = error
         return answers
 
     async def acall(
@@ -74,9 +82,12 @@ class LeanAdapter(dspy.Adapter):
     ) -> list[Fields]:
         answers: list[Fields] = []
         dialogue = self._dialogue(lm, lm_kwargs, signature, demos, inputs, answers)
-        response: Any = None
-        while turn := _advance(dialogue, response):
-            response = await lm.acall(turn[0], **turn[1])
+        outcome: Any = None
+        while turn := _advance(dialogue, outcome):
+            try:
+                outcome = await lm.acall(turn[0], **turn[1])
+            except _REFUSALS as error:
+                outcome = error
         return answers
 
     def _dialogue(
@@ -95,7 +106,7 @@ class LeanAdapter(dspy.Adapter):
             opening = replace(opening, config=replace(opening.config, response_format=reply_format))
         for request, options in _candidates(lm, lm_kwargs, opening):
             for repairs_left in range(self.repairs, -1, -1):
-                response = yield request, options
+                response = yield from _sent(lm, request, options)
                 try:
                     answers.append(self._accept(signature, response))
                     break
@@ -118,11 +129,26 @@ def unusable(signature: type[dspy.Signature], problem: str, reply: str = "") -> 
     return ReplyError(f"The model's reply can't be used: {problem}. {remedy}", signature, reply)
 
 
-def _advance(dialogue: _Dialogue, response: Response) -> tuple[Request, Fields] | None:
+def _advance(dialogue: _Dialogue, outcome: Any) -> tuple[Request, Fields] | None:
     try:
-        return dialogue.send(response)
+        return dialogue.throw(outcome) if isinstance(outcome, Exception) else dialogue.send(outcome)
     except StopIteration:
         return None
+
+
+def _sent(lm: dspy.BaseLM, request: Request, options: Fields) -> Generator[Any, Response, Response]:
+    """The response, if need be without the schema. Our own models step down by themselves."""
+    if (reply_format := request.config.response_format) and isinstance(lm.engine, str):
+        key = lm.model, lm.kwargs.get("api_base"), json.dumps(reply_format)
+        if key not in _refused:
+            try:
+                return (yield request, options)
+            except _REFUSALS as error:
+                if not re.search(r"schema|response.format", str(error), re.IGNORECASE):
+                    raise
+                _refused.add(key)
+        request = replace(request, config=replace(request.config, response_format=None))
+    return (yield request, options)
 
 
 def _reply_format(lm: dspy.BaseLM, signature: type[dspy.Signature]) -> Fields | None:

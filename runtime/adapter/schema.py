@@ -156,8 +156,17 @@ def _is_strict(schema: Schema) -> bool:
         and not any(node.get("additionalProperties", False) is not False for node in nodes)
         and sum(len(node.get("enum", ())) for node in nodes) <= _MOST_LABELS
         and sum(len(node.get("properties", ())) for node in nodes) <= _MOST_PROPERTIES
+        and not any(_is_ambiguous(node["anyOf"], schema) for node in nodes if "anyOf" in node)
         and _depth(schema) <= _DEEPEST
     )
+
+
+def _is_ambiguous(options: list[Schema], root: Schema) -> bool:
+    """Strict mode tells a union's objects apart by their first key, or by its constant value."""
+    objects = [(resolve(one, root) if "$ref" in one else one).get("properties") for one in options]
+    firsts = [next(iter(fields.items())) for fields in objects if fields]
+    openings = [(key, repr(node.get("const", node.get("enum")))) for key, node in firsts]
+    return len(set(openings)) < len(openings)
 
 
 def _depth(node: Schema) -> int:

@@ -12,6 +12,7 @@ from dspy.lm15 import Request
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.models.engine import Endpoint
 
+_MOST_THREADS = 8
 _PREFIX_CACHE_MIB = 512
 # llama.cpp reads a chat template's markers as control tokens wherever they stand.
 _MARKER = re.compile(r"<(?=[|｜][^\s<>]+[|｜]>|/?s>|(?:start|end)_of_turn>|[be]os>)|\[(?=/?INST\])")
@@ -66,6 +67,7 @@ def _as_text(text: str) -> str:
 
 
 def _cores() -> int:
+    """Generation is bound by memory, so many threads only get in each other's way."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    return min(os.cpu_count() or 1, _MOST_THREADS)

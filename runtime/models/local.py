@@ -37,7 +37,7 @@ def local(
         quantization: What safetensors are converted to, and which GGUF of a repository is
             taken. Safetensors default to Q8_0 under a billion weights, and Q4_0 above.
         context: The context window in tokens, if the model's own is not smaller.
-        threads: By default, one for each core that this process may use.
+        threads: By default, one for each core that this process may use, up to eight.
         cache: Whether to keep replies in DSPy's cache.
         **options: Further generation options, as for `dspy.LM`.
     """

@@ -1,10 +1,10 @@
 """What a plan may be: the planner's schema, and the faults that are named to it."""
 
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired
 
 import pydantic
-from typing_extensions import TypeAliasType
+from typing_extensions import TypeAliasType, TypedDict
 
 from stratagem.runtime.adapter.schema import Schema
 from stratagem.runtime.plans.references import cited, fill, needed
@@ -14,28 +14,30 @@ from stratagem.signatures.turns import ToolCall
 
 
 def step_type(tools: Toolbox) -> Any:
-    """A `PlanStep` whose schema is a union over the tools, with references allowed throughout."""
+    """A `PlanStep` as a planner writes it: a union over the tools, with references throughout."""
 
     class _Union:
         def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> Schema:
             ref, join = handler(pydantic.TypeAdapter(Ref | Join).core_schema)["anyOf"]
-            before: dict[str, Schema] = {"id": {"type": "integer"}, "purpose": {"type": "string"}}
-            if any(tool.side_effects for tool in tools):
-                ids = {"type": "array", "items": {"type": "integer"}}
-                before["after"] = ids | {"description": "steps that must succeed first"}
-            steps = [
-                call_schema(tool, _within(offered(tool.parameters), ref, join), before)
-                for tool in tools
-            ]
-            return {"anyOf": steps}
+            return {
+                "anyOf": [
+                    call_schema(tool, _within(offered(tool.parameters), ref, join))
+                    for tool in tools
+                ]
+            }
 
-    return TypeAliasType("Step", Annotated[PlanStep, _Union()])
+    fields: dict[str, Any] = {"id": int, "purpose": str}
+    if any(tool.side_effects for tool in tools):
+        note = pydantic.Field(description="steps that must succeed first")
+        fields["after"] = NotRequired[Annotated[list[int], note]]
+    fields["call"] = TypeAliasType("Call", Annotated[ToolCall, _Union()])
+    return TypedDict("Step", fields)  # type: ignore[operator]
 
 
 def as_shown(plan: Plan, tools: Toolbox) -> list[dict[str, Any]]:
     """The plan as the planner would have written it."""
-    keys = ["id", "purpose", *["after"] * any(tool.side_effects for tool in tools), "tool", "args"]
-    return [{key: getattr(step, key) for key in keys} for step in plan.steps]
+    hidden = set() if any(tool.side_effects for tool in tools) else {"after"}
+    return [step.model_dump(exclude=hidden) for step in plan.steps]
 
 
 def faults(plan: Plan, tools: Toolbox, earlier: Collection[int] = ()) -> list[str]:

@@ -10,11 +10,12 @@ from typing import Any, Self, TypeVar
 
 import pydantic
 
+from stratagem.runtime.branches import Branch
 from stratagem.runtime.errors import InputError, check_count
 from stratagem.runtime.plans.checking import faults
 from stratagem.runtime.plans.references import as_declared, cited, fill, needed
 from stratagem.runtime.record import PlanRecord, ToolStep
-from stratagem.runtime.run import Branch, Run
+from stratagem.runtime.run import Run
 from stratagem.runtime.text import is_data, text_of
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.runtime.tools.writes import call_key
@@ -98,7 +99,8 @@ class PlanExecutor:
         except pydantic.ValidationError:
             return
         if not (
-            self._tools.has_side_effects(step) or self.faults(Plan(steps=[*self._drafted, step]))
+            self._tools.has_side_effects(step.call)
+            or self.faults(Plan(steps=[*self._drafted, step]))
         ):
             self._drafted.append(step)
             self._schedule(step, self._draft)
@@ -126,7 +128,7 @@ class PlanExecutor:
                 evidence.append(task.result())
             elif step.id in current.begun:
                 evidence.append(
-                    Evidence(step=step, status="failed", text=self._tools.cut_short(step))
+                    Evidence(step=step, status="failed", text=self._tools.cut_short(step.call))
                 )
             else:
                 evidence.append(Evidence(step=step, status="skipped", text="It was never started."))
@@ -143,7 +145,7 @@ class PlanExecutor:
         return evidence
 
     def _schedule(self, step: PlanStep, current: _Pass) -> None:
-        writes = self._tools.has_side_effects(step)
+        writes = self._tools.has_side_effects(step.call)
         waits = list(current.steps.values()) if writes or self._in_order else [current.last_write]
         task = self._spawn(self._step(step, current, [task for task in waits if task]))
         current.steps[step.id] = task

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -85,10 +85,8 @@ class Toolbox:
                 args = self._arguments(call)
                 tool = self[call.tool]
                 if tool.side_effects and (earlier := _earlier_write(tool, args)):
-                    step, value = (
-                        replace(step, result=f"Not run again. It gave: {earlier[0].result}"),
-                        earlier[1],
-                    )
+                    first, value = earlier
+                    step = replace(step, result=f"Not run again. It gave: {first.result}")
                 else:
                     written = dict(args) if tool.side_effects else None
                     value = await (function(**args) if function else _on_time(tool, args))
@@ -132,9 +130,8 @@ class _CallError(ValueError):
     """Its message is the whole observation."""
 
 
-def call_schema(tool: Tool, args: Schema, before: Mapping[str, Schema] | None = None) -> Schema:
-    name = {"const": tool.name, "type": "string"}
-    properties = {**(before or {}), "tool": name, "args": args}
+def call_schema(tool: Tool, args: Schema) -> Schema:
+    properties = {"tool": {"const": tool.name, "type": "string"}, "args": args}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     return schema | ({"description": tool.description} if tool.description else {})
 

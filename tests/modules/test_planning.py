@@ -55,7 +55,7 @@ def test_a_fault_is_named_for_a_bounded_repair(run, steps, fault):
     assert out.answer == "done"
     assert fault in calls[1].last
     assert calls[1].messages[:-2] == calls[0].messages
-    assert (trace[0][1]["history"], trace[0][2].plan[0].id) == ([], 5)
+    assert (trace[0][1]["history"], trace[0][2].plan[0]["id"]) == ([], 5)
     with pytest.raises(sg.ReplyError, match=fault):
         run(*[plan(*steps)] * 3)
 
@@ -137,7 +137,7 @@ def test_at_the_deadline_the_solver_gets_what_there_is(run):
 
 
 def test_references_are_allowed_wherever_a_value_is_and_the_schema_is_strict(run):
-    _, calls = run(plan(), ANSWER, tools=[total])
+    _, calls = run(plan(), ANSWER, tools=[total, add])
     assert '{"numbers": [integer | Ref, ...] | Ref}' in calls[0].text
     assert calls[0].request.config.response_format["strict"]
 
@@ -181,7 +181,7 @@ def test_a_replan_beyond_repair_answers_from_the_results():
 def test_a_plan_that_failed_entirely_is_no_demo():
     with dspy.context(trace=(trace := [])):
         go(sg.LLMCompiler, [plan(step(1, "fail")), REPLAN, plan(step(2, "add", a=1, b=2)), ANSWER])
-    assert [outputs.plan[0].tool for _, _, outputs in trace if "plan" in outputs] == ["add"]
+    assert [outputs.plan[0]["call"].tool for _, _, outputs in trace if "plan" in outputs] == ["add"]
 
 
 def roles(out):

@@ -70,6 +70,16 @@ def test_a_stock_model_is_still_retried_and_keeps_its_history(server):
     assert len(lm.history) == 1
 
 
+def test_a_stock_model_that_refuses_the_schema_is_asked_without_it(server):
+    class Capable(dspy.LM):
+        supports_response_schema = True
+
+    refusal = failure(400, "maxItems is not supported in this schema")
+    server.reply = lambda body: refusal if "response_format" in body else {"answer": "yes"}
+    lm = Capable("hosted_vllm/m", api_base=server.url, api_key="key", cache=False)
+    assert [ask(sg.ZeroShot(TASK), lm).run.usage.calls for _ in range(2)] == [2, 1]
+
+
 def test_a_stock_error_is_ours_and_still_its_own(server):
     server.reply = [failure(401, "who?")]
     with pytest.raises(dspy.LMAuthError) as caught:

@@ -275,6 +275,7 @@ def test_a_result_and_an_error_can_be_copied():
         ("a b -> c", "Can't read"),
         ("a -> b: Nonesuch", "Nonesuch"),
         ("a -> b: Literal['x, y', email]", "Put quotes"),
+        ("instructions -> b", "DSPy uses the name"),
         ("-> b", "at least one input"),
         ("a -> labels", "can't be named 'labels'"),
         ("items -> b", "can't be named 'items'"),

@@ -28,7 +28,7 @@ def finish(answer):
 
 
 def step(number, tool, **args):
-    return {"id": number, "purpose": f"Step {number}", **call(tool, **args)}
+    return {"id": number, "purpose": f"Step {number}", "call": call(tool, **args)}
 
 
 def plan(*steps):

@@ -46,6 +46,12 @@ class Point:
     y: float = 0.5
 
 
+@dataclasses.dataclass
+class Line:
+    x: float
+    slope: float
+
+
 class Row(TypedDict):
     cells: list[int]
 
@@ -76,6 +82,7 @@ STRICT = [
     (Row, {"cells": [1]}),
 ]
 LOOSE = [
+    (Point | Line, Line(1.5, 2.5)),
     (dict, {"a": [1]}),
     (dict[str, Point], {"p": Point(1.0, 2.5)}),
     (dict[Colour, int], {Colour.BLUE: 1}),
