@@ -16,7 +16,8 @@ def main(lm):
     agent = sg.LLMCompiler(
         "question -> answer: int",
         tools=[world.look_up, sg.calculator],
-        demos=world.solutions[:4],
+        demos=world.solutions[3::-1],  # The longest first: a small model imitates the last.
+        max_steps=5,
         budget=sg.Budget(calls=6),
     )
     for example in world.examples[12:16]:

@@ -42,6 +42,15 @@ def test_compile_save_and_load_in_a_new_process(tmp_path):
     assert cli("run", file, "text=Where is my parcel?")["outputs"]["label"] in LABELS
 
 
+def test_the_process_ends_cleanly_with_a_request_under_way():
+    code = (
+        f"import contextlib, stratagem as sg; lm = sg.local({MODEL!r})\n"
+        "with contextlib.suppress(sg.BudgetExceededError), sg.Budget(seconds=1):\n"
+        "    lm('word ' * 1500)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], timeout=300).returncode == 0
+
+
 def test_a_request_right_after_a_stream_gets_through(lm):
     request = Request(model=lm.model, messages=(Message.user("Hi"),), config=Config(max_tokens=2))
     for _ in range(10):

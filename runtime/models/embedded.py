@@ -1,8 +1,12 @@
 """llama.cpp's server as an endpoint: on loopback, on a free port, behind a random key."""
 
+import asyncio
 import os
 import re
 import secrets
+import weakref
+from collections.abc import Callable
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +14,7 @@ import xllamacpp
 from dspy.lm15 import Request
 
 from stratagem.runtime.errors import InputError
+from stratagem.runtime.loops import on_io_loop
 from stratagem.runtime.models.engine import Endpoint
 
 _MOST_THREADS = 8
@@ -39,16 +44,26 @@ class Embedded(Endpoint):
         params.default_template_kwargs = {"enable_thinking": "false"}
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads or _cores()
         try:
-            self._server = xllamacpp.Server(params)
+            running = [xllamacpp.Server(params)]
         except RuntimeError as error:
             raise InputError(
                 f"llama.cpp can't load {path} ({error}). Check that the file is whole and that "
                 "there is memory for it, or delete it to have it fetched again."
             ) from None
+        self._requests: set[Any] = set()
+        # Also at exit: a server that is still at work when the process ends would crash it.
+        weakref.finalize(self, _stop, running, self._requests)
         # The server drops a connection after a stream, at times just as it is being used again.
         headers = {"Connection": "close"}
-        url = f"{self._server.listening_address}/v1"
+        url = f"{running[0].listening_address}/v1"
         super().__init__(url, key, timeout=None, concurrency=1, headers=headers)
+
+    async def exchange(self, request: Request, emit: Callable[[Any], object] | None = None) -> Any:
+        self._requests.add(task := asyncio.current_task())
+        try:
+            return await super().exchange(request, emit)
+        finally:
+            self._requests.discard(task)
 
     def body(self, request: Request) -> dict[str, Any]:
         body = super().body(request)
@@ -60,6 +75,20 @@ class Embedded(Endpoint):
                 if "text" in part:
                     part["text"] = _as_text(part["text"])
         return body
+
+
+def _stop(running: list[Any], requests: set[Any]) -> None:
+    """Hang up first: the server waits for its open connections, and holds the GIL meanwhile."""
+
+    async def hang_up() -> None:
+        for task in requests:
+            task.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        await asyncio.sleep(0.05)  # A socket closes a few turns of the loop later.
+
+    if requests:
+        wait([on_io_loop(hang_up())], timeout=5)
+    running.clear()
 
 
 def _as_text(text: str) -> str:
