@@ -16,7 +16,7 @@ from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.record import FINISHED, Result, Step
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike, signature_of, unused_name
-from stratagem.runtime.text import fold, jsonable
+from stratagem.runtime.text import jsonable, plain_answer
 from stratagem.runtime.tools.tool import side_effects_of
 
 
@@ -110,4 +110,4 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    return fold(value).rstrip(".。") if isinstance(value, str) else value
+    return plain_answer(value) if isinstance(value, str) else value

@@ -13,7 +13,7 @@ from typing import Any
 import dspy
 
 from stratagem.runtime.errors import InputError
-from stratagem.runtime.text import as_text, fold, jsonable, words
+from stratagem.runtime.text import as_text, fold, jsonable, plain_answer, words
 
 __all__ = ["exact_match", "multiple_choice", "numeric", "token_f1"]
 
@@ -71,7 +71,7 @@ def numeric(
 def multiple_choice(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> bool:
     """The same option: `B`, `(B)`, `The answer is B`, `答案是B`, or its text in the question."""
     question = unicodedata.normalize("NFKC", "\n".join(map(as_text, example.inputs().values())))
-    listed = {_plain(text): letter for letter, text in _LISTED_OPTION.findall(question)}
+    listed = {plain_answer(text): letter for letter, text in _LISTED_OPTION.findall(question)}
     return all(
         _option(gold, listed) == _option(given, listed)
         for gold, given in _pairs(example, prediction)
@@ -103,11 +103,7 @@ def _equal(gold: Any, given: Any) -> bool:
             )
         except ValueError:
             return False
-    return _plain(as_text(gold)) == _plain(as_text(given))
-
-
-def _plain(text: str) -> str:
-    return fold(text).rstrip(".。")
+    return plain_answer(as_text(gold)) == plain_answer(as_text(given))
 
 
 def _f1(gold: str, given: str) -> float:
@@ -116,7 +112,7 @@ def _f1(gold: str, given: str) -> float:
         for text in (gold, given)
     )
     if not expected or not found:
-        return float(_plain(gold) == _plain(given))
+        return float(plain_answer(gold) == plain_answer(given))
     return 2 * (expected & found).total() / (expected.total() + found.total())
 
 
@@ -139,4 +135,4 @@ def _option(value: Any, listed: dict[str, str]) -> str:
         return (bare[1] or bare[2]).upper()
     if len(bracketed := set(re.findall(r"\(([A-Z])\)", text))) == 1:
         return str(bracketed.pop())
-    return listed.get(_plain(text), _plain(text))
+    return listed.get(plain_answer(text), plain_answer(text))

@@ -76,6 +76,11 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def plain_answer(text: str) -> str:
+    """Folded, and without a closing full stop: what makes two answers the same."""
+    return fold(text).rstrip(".。")
+
+
 def words(text: str) -> list[str]:
     found: list[str] = _WORD.findall(fold(text))
     return found
