@@ -5,16 +5,21 @@ from stratagem.artifact.saving import save
 from stratagem.data.reading import read_examples
 from stratagem.modules.chain_of_thought import ChainOfThought
 from stratagem.modules.few_shot import FewShot
+from stratagem.modules.lats import LATS
 from stratagem.modules.llm_compiler import LLMCompiler
 from stratagem.modules.plan_and_execute import PlanAndExecute
 from stratagem.modules.plan_and_solve import PlanAndSolve
 from stratagem.modules.react import ReAct
+from stratagem.modules.reflexion import Reflexion
 from stratagem.modules.rewoo import ReWOO
 from stratagem.modules.self_consistency import SelfConsistency
+from stratagem.modules.self_discover import SelfDiscover
+from stratagem.modules.self_refine import SelfRefine
 from stratagem.modules.zero_shot import ZeroShot
 from stratagem.optimizers import metrics
 from stratagem.optimizers.demo_search import DemoSearch
 from stratagem.optimizers.evaluation import evaluate
+from stratagem.optimizers.oracle import oracle
 from stratagem.runtime.adapter.lean import LeanAdapter
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.errors import (
@@ -24,11 +29,22 @@ from stratagem.runtime.errors import (
     ReplyError,
     StratagemError,
 )
+from stratagem.runtime.judging import Evaluator
 from stratagem.runtime.models.connect import connect
 from stratagem.runtime.models.local import local
 from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.plans.planner import PlanningPattern
-from stratagem.runtime.record import ModelStep, PlanRecord, RunRecord, Step, ToolStep, Usage
+from stratagem.runtime.record import (
+    ModelStep,
+    Node,
+    PlanRecord,
+    RunRecord,
+    Step,
+    ToolStep,
+    TreeRecord,
+    Usage,
+    Verdict,
+)
 from stratagem.runtime.role import Role
 from stratagem.runtime.run import Run
 from stratagem.runtime.tools.calculator import calculator
@@ -40,16 +56,19 @@ from stratagem.runtime.watching import watch
 from stratagem.runtime.worked import Worked
 
 __all__ = [
+    "LATS",
     "Budget",
     "BudgetExceededError",
     "ChainOfThought",
     "DemoSearch",
+    "Evaluator",
     "FewShot",
     "InputError",
     "LLMCompiler",
     "LeanAdapter",
     "ModelError",
     "ModelStep",
+    "Node",
     "Pattern",
     "PlanAndExecute",
     "PlanAndSolve",
@@ -57,17 +76,22 @@ __all__ = [
     "PlanningPattern",
     "ReAct",
     "ReWOO",
+    "Reflexion",
     "ReplyError",
     "Role",
     "Run",
     "RunRecord",
     "SelfConsistency",
+    "SelfDiscover",
+    "SelfRefine",
     "Step",
     "StratagemError",
     "Tool",
     "ToolStep",
     "Toolbox",
+    "TreeRecord",
     "Usage",
+    "Verdict",
     "Worked",
     "ZeroShot",
     "calculator",
@@ -78,6 +102,7 @@ __all__ = [
     "local",
     "mcp_tools",
     "metrics",
+    "oracle",
     "read_examples",
     "save",
     "watch",

@@ -1,7 +1,5 @@
 """ReAct (Yao et al., arXiv 2210.03629)."""
 
-import itertools
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
@@ -13,11 +11,11 @@ from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.role import Role
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike
-from stratagem.runtime.text import bulleted, text_of
+from stratagem.runtime.text import observed
 from stratagem.runtime.tools.toolbox import some_tools
 from stratagem.runtime.worked import Worked, as_worked
 from stratagem.signatures.react import AnswerFromFindings, Thought, act
-from stratagem.signatures.turns import ToolCall, Turn, answer_of, answer_type
+from stratagem.signatures.turns import Turn, answer_of, answer_type
 
 _REPEATED = "You have had this result before. Do something else, or answer."
 _MOST_REPEATS = 2
@@ -73,9 +71,11 @@ class ReAct(Pattern, name="react"):
                     run.keep(turn)
                     return answer_of(self.signature, reply.action)
                 thought, known = Thought(text=reply.thought, calls=reply.action), len(findings)
-                results = await self._observe(run, thought, findings)
+                steps = await self.tools.call_all(run, thought, findings)
                 repeats = 0 if len(findings) > known else repeats + 1
-                response = "\n".join([_observation(results), *[_REPEATED] * bool(repeats)])
+                response = "\n".join(
+                    [observed([step.observation for step in steps]), *[_REPEATED] * bool(repeats)]
+                )
                 history.append(Turn(reply=thought.as_reply(), response=response))
                 if repeats == _MOST_REPEATS:
                     run.stop_reason = "repeating"
@@ -84,53 +84,12 @@ class ReAct(Pattern, name="react"):
                 run.stop_reason = "step_limit"
         return await run.ask(self.conclude, findings=run.fitted(list(findings)))
 
-    async def _observe(self, run: Run, thought: Thought, findings: dict[str, None]) -> list[str]:
-        """Reads run together; a call with side effects runs alone, in its place in the order."""
-
-        async def observe(call: ToolCall) -> str:
-            purpose = (thought.text or "") if call is thought.calls[0] else ""
-            result = self.tools.cut_short(call)
-            try:
-                result = (await self.tools.call(run, call, purpose=purpose))[0].observation
-            finally:
-                findings[_finding(call, result)] = None
-            return result
-
-        results: list[str] = []
-        for writes, group in itertools.groupby(thought.calls, self.tools.has_side_effects):
-            calls = list(group)
-            results += (
-                [await observe(c) for c in calls]
-                if writes
-                else await run.gather(*map(observe, calls))
-            )
-        return results
-
     def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:
         worked.check(self.signature, self.tools, complete=True)
-        blank = "" if self.thoughts == "always" else None
-        results = [text_of(step.result) for step in worked.steps]
-        history = [
-            Turn(
-                reply=Thought(text=step.purpose or blank, calls=[call]).as_reply(),
-                response=_observation([result]),
-            )
-            for step, call, result in zip(worked.steps, worked.calls, results, strict=True)
-        ]
         last = "The results give the answer." if self.thoughts == "always" else None
+        history = worked.turns(blank="" if self.thoughts == "always" else None)
         yield (
             self.act,
             self.act.demo(worked.inputs, history=history, thought=last, action=worked.outputs),
         )
-        findings = list(map(_finding, worked.calls, results))
-        yield self.conclude, self.conclude.demo(worked.fields, findings=findings)
-
-
-def _finding(call: ToolCall, result: str) -> str:
-    return (
-        f"{call.tool}({json.dumps(call.args, ensure_ascii=False, sort_keys=True)}) gave: {result}"
-    )
-
-
-def _observation(results: list[str]) -> str:
-    return f"Result: {results[0]}" if len(results) == 1 else f"Results:\n{bulleted(results)}"
+        yield self.conclude, self.conclude.demo(worked.fields, findings=worked.findings)

@@ -1,6 +1,5 @@
 """Self-consistency (Wang et al., arXiv 2203.11171)."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.record import FINISHED, Result, Step
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike, signature_of, unused_name
-from stratagem.runtime.text import jsonable, plain_answer
+from stratagem.runtime.text import answer_key
 from stratagem.runtime.tools.tool import side_effects_of
 
 
@@ -81,8 +80,7 @@ class SelfConsistency(Pattern, name="self-consistency"):
                     raise
                 continue
             for reply in replies:
-                answer = _plain(jsonable([reply[name] for name in self.vote_on]))
-                votes[ballot := json.dumps(answer, sort_keys=True)] += 1
+                votes[ballot := answer_key([reply[name] for name in self.vote_on])] += 1
                 first.setdefault(ballot, reply)
         ranking = votes.most_common()
         winner = first[ranking[0][0]]
@@ -101,13 +99,3 @@ def _enough_to_settle(votes: Counter[str], left: int) -> int:
     """The fewest further samples after which the leader could be out of reach."""
     leader, runner_up, *_ = [count for _, count in votes.most_common(2)] + [0, 0]
     return max(min((runner_up + left - leader) // 2 + 1, left), 0)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return plain_answer(value) if isinstance(value, str) else value

@@ -17,10 +17,10 @@ from stratagem.optimizers.running import (
     Metric,
     Outcome,
     Runner,
+    caveats,
     check_metric,
     checked_examples,
     concurrency_for,
-    describe_failures,
     models_of,
 )
 from stratagem.optimizers.statistics import compare, summarize
@@ -287,7 +287,7 @@ class _Search:
             },
             tokens_per_input=(_tokens_each(before), _tokens_each(after)),
             usage=self._ledger.usage,
-            notes=self._notes + describe_failures(self._outcomes),
+            notes=self._notes + caveats(self._outcomes),
         )
 
 

@@ -11,9 +11,9 @@ from stratagem.optimizers.running import (
     Metric,
     Outcome,
     Runner,
+    caveats,
     checked_examples,
     concurrency_for,
-    describe_failures,
 )
 from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.budget import Budget, check_budget, spending
@@ -36,7 +36,7 @@ class Evaluation:
         return [outcome for outcome in self.outcomes if outcome.error]
 
     def __str__(self) -> str:
-        return "\n".join([str(self.score), *describe_failures(self.outcomes)])
+        return "\n".join([str(self.score), *caveats(self.outcomes)])
 
 
 def evaluate(
@@ -67,6 +67,6 @@ def evaluate(
     scores = [outcome.score for outcome in outcomes if outcome.score is not None]
     if not scores:
         raise next(outcome.error for outcome in outcomes if outcome.error)
-    for line in describe_failures(outcomes):
+    for line in caveats(outcomes):
         logger.warning(line)
     return Evaluation(summarize(scores), tuple(outcomes), ledger.usage)

@@ -21,6 +21,7 @@ Metric = Callable[..., Any]
 
 DEFAULT_CONCURRENCY = 8
 _FAILURES_IN_A_ROW = 5
+_SAW_GOLD = "The program's evaluator saw the gold answers, so this score is an upper bound."
 _HOPELESS = (
     InputError,
     dspy.LMAuthError,
@@ -47,6 +48,7 @@ class Outcome:
     usage: Usage
     uncached: Usage
     seconds: float
+    saw_gold: bool = False
     trace: list[Any] = field(default_factory=list, repr=False)
 
 
@@ -92,7 +94,8 @@ class Runner:
             except Exception as failure:
                 error = failure
         seconds = time.monotonic() - started
-        outcome = Outcome(example, prediction, None, error, ledger.usage, ledger.uncached, seconds)
+        spent = ledger.usage, ledger.uncached, seconds
+        outcome = Outcome(example, prediction, None, error, *spent, ledger.saw_gold)
         if ledger.starved:  # Even an answer would be less than the program can do.
             return replace(outcome, error=error or BudgetExceededError("The budget is spent."))
         if self._request_failed(error):
@@ -182,7 +185,8 @@ def concurrency_for(program: dspy.Module, asked: int | None) -> int:
     return min([asked or DEFAULT_CONCURRENCY, *filter(None, limits)])
 
 
-def describe_failures(outcomes: Sequence[Outcome]) -> list[str]:
+def caveats(outcomes: Sequence[Outcome]) -> list[str]:
+    """What a reader must know beside a score."""
     wrong = [outcome for outcome in outcomes if outcome.error and outcome.score is not None]
     unmeasured = [outcome for outcome in outcomes if outcome.score is None]
     return [
@@ -193,4 +197,4 @@ def describe_failures(outcomes: Sequence[Outcome]) -> list[str]:
             (unmeasured, "could not be measured and are left out"),
         )
         if group
-    ]
+    ] + [_SAW_GOLD] * any(outcome.saw_gold for outcome in outcomes)

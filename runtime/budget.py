@@ -1,6 +1,5 @@
 """Limits on what a run, a search or any block of calls may spend."""
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -9,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.errors import InputError, check_count
+from stratagem.runtime.errors import InputError, check_count, check_number
 from stratagem.runtime.ledger import Ledger
 from stratagem.runtime.metering import metered, metered_adapter
 from stratagem.runtime.record import Usage
@@ -50,11 +49,8 @@ class Budget:
             if (count := getattr(self, name)) is not None:
                 check_count(f"Budget's {name}", count, least=0)
         for name in ("seconds", "cost"):
-            amount = getattr(self, name)
-            if amount is not None and not (
-                isinstance(amount, int | float) and 0 <= amount < math.inf
-            ):
-                raise InputError(f"Budget's {name} must be a number of at least 0, not {amount!r}.")
+            if (amount := getattr(self, name)) is not None:
+                check_number(f"Budget's {name}", amount, least=0)
 
     def __enter__(self) -> "Spent":
         block = spending(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import dspy
@@ -33,6 +34,8 @@ class BudgetExceededError(StratagemError):
 
 class ReplyError(StratagemError, AdapterParseError):
     """The model replied, but not with the fields that were asked for."""
+
+    reason = "bad_reply"
 
     def __init__(self, message: str, signature: Any = None, reply: str = "") -> None:
         DSPyError.__init__(self, message)
@@ -79,3 +82,21 @@ def check_count(name: str, value: object, least: int = 1) -> None:
     """Refuse an option that isn't a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: object, least: float, most: float = math.inf) -> None:
+    """Refuse an option that isn't a finite number within bounds."""
+    if isinstance(value, bool) or not (
+        isinstance(value, int | float) and math.isfinite(value) and least <= value <= most
+    ):
+        bounds = f" of at least {least}" * (least > -math.inf)
+        bounds += f" and at most {most}" * (most < math.inf)
+        raise InputError(f"{name} must be a number{bounds}, not {value!r}.")
+
+
+def check_texts(name: str, values: object) -> None:
+    """Refuse an option that isn't a list of texts, none of them blank."""
+    if not isinstance(values, list | tuple) or not all(
+        isinstance(value, str) and value.strip() for value in values
+    ):
+        raise InputError(f"{name} must be a list of texts, not {values!r}.")

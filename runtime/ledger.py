@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _LOCK = threading.Lock()
 _ONE_CALL = Usage(calls=1)
+_SECONDS_TO_HAND_OVER = 0.05
 
 
 def current_ledger() -> Ledger | None:
@@ -40,6 +41,7 @@ class Ledger:
         uncached: What the usage would have been without cache hits.
         starved: Whether a limit further out, not this ledger's own, refused it a request.
         cut_off: Whether the last reply charged to it ended at the token limit.
+        saw_gold: Whether an evaluator in the block knew the right answer.
     """
 
     def __init__(self, budget: Budget | None = None) -> None:
@@ -48,6 +50,7 @@ class Ledger:
         self.uncached = Usage()
         self.starved = False
         self.cut_off = False
+        self.saw_gold = False
         self._budget = budget
         self._outer: tuple[Ledger, ...] = parent._chain if parent else ()
         self._deadline: float = parent._deadline if parent else math.inf
@@ -58,6 +61,14 @@ class Ledger:
         self._dollars = 0.0
         self._most_tokens = 0
         self._most_dollars = 0.0
+        self._depth: int = parent._depth if parent else 0  # How many runs it lies in.
+        self._deepest = 0
+
+    def open_run(self) -> None:
+        """Note that this is the ledger of a pattern's run."""
+        self._depth += 1
+        for ledger in self._outer:
+            ledger._deepest = max(ledger._deepest, self._depth - ledger._depth)
 
     @property
     def _chain(self) -> tuple[Ledger, ...]:
@@ -127,6 +138,10 @@ class Ledger:
                 stacklevel=2,
             )
 
+    def note_gold(self) -> None:
+        for ledger in self._chain:
+            ledger.saw_gold = True
+
     def hold(self, calls: int) -> int:
         """Keep up to `calls` calls from everyone who shares a limit; return how many were free."""
         with _LOCK:
@@ -149,8 +164,14 @@ class Ledger:
 
     @asynccontextmanager
     async def on_time(self) -> AsyncIterator[None]:
-        """Cancel the block at the deadline."""
-        timeout = asyncio.timeout(self.seconds_left)
+        """Cancel the block at the deadline, once runs nested in it have handed over their best."""
+        if (seconds := self.seconds_left) is None:
+            yield
+            return
+        loop, timeout = asyncio.get_running_loop(), asyncio.timeout(None)
+        timer = loop.call_later(
+            seconds, lambda: timeout.reschedule(loop.time() + self._deepest * _SECONDS_TO_HAND_OVER)
+        )
         try:
             async with timeout:
                 yield
@@ -158,6 +179,8 @@ class Ledger:
             if timeout.expired():
                 raise self.out_of_time() from None
             raise
+        finally:
+            timer.cancel()
 
     def out_of_time(self) -> BudgetExceededError:
         for inner, outer in zip(self._chain, self._outer, strict=False):

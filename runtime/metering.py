@@ -23,6 +23,7 @@ from stratagem.runtime.attempts import Attempts
 from stratagem.runtime.errors import ReplyError
 from stratagem.runtime.ledger import Ledger
 from stratagem.runtime.loops import in_thread, off_loop
+from stratagem.runtime.notes import with_notes
 from stratagem.runtime.streaming import streamed
 
 T = TypeVar("T")
@@ -66,25 +67,23 @@ class MeteredLM(dspy.BaseLM):
 
 
 class _MeteredAdapter:
-    """Meters the model that a predictor brings along, and keeps samples distinct."""
+    """Meters the model that a predictor brings along, keeps samples distinct, and adds notes."""
 
     def __call__(
-        self, lm: Any, lm_kwargs: dict[str, Any], signature: Any, *args: Any, **kwargs: Any
+        self, lm: Any, lm_kwargs: dict[str, Any], signature: Any, demos: Any, inputs: Any
     ) -> Any:
         rest: Any = super()
+        shown, inputs = with_notes(signature, inputs)
         with _whole_reply(signature):
-            return rest.__call__(
-                metered(lm), _for_sample(lm, lm_kwargs), signature, *args, **kwargs
-            )
+            return rest.__call__(metered(lm), _for_sample(lm, lm_kwargs), shown, demos, inputs)
 
     async def acall(
-        self, lm: Any, lm_kwargs: dict[str, Any], signature: Any, *args: Any, **kwargs: Any
+        self, lm: Any, lm_kwargs: dict[str, Any], signature: Any, demos: Any, inputs: Any
     ) -> Any:
         rest: Any = super()
+        shown, inputs = with_notes(signature, inputs)
         with _whole_reply(signature):
-            return await rest.acall(
-                metered(lm), _for_sample(lm, lm_kwargs), signature, *args, **kwargs
-            )
+            return await rest.acall(metered(lm), _for_sample(lm, lm_kwargs), shown, demos, inputs)
 
 
 @contextmanager
@@ -98,9 +97,10 @@ def _whole_reply(signature: Any) -> Iterator[None]:
             yield
     except AdapterParseError as error:
         if isinstance(error, ReplyError):
+            error.signature = signature  # Without notes: DSPy's optimizers find the role by it.
             raise
         problem = CUT_OFF if ledger.cut_off else f"{error.adapter_name} can't read it"
-        raise unusable(error.signature, problem, error.lm_response) from error
+        raise unusable(signature, problem, error.lm_response) from error
     if ledger.cut_off:
         raise unusable(signature, CUT_OFF)
 

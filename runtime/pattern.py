@@ -9,7 +9,7 @@ import dspy
 from stratagem.runtime.adapter.lean import LeanAdapter
 from stratagem.runtime.branches import opening_settings
 from stratagem.runtime.budget import Budget, check_budget, spending
-from stratagem.runtime.errors import BudgetExceededError, InputError, StratagemError
+from stratagem.runtime.errors import BudgetExceededError, InputError, ReplyError, StratagemError
 from stratagem.runtime.loops import run_sync
 from stratagem.runtime.metering import chosen_adapter, metered_adapter
 from stratagem.runtime.record import Result
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from stratagem.runtime.worked import Worked
 
 # What `load` is given, or restores by itself.
-_NOT_SETTINGS = frozenset({"budget", "demos", "tools", "evaluator", "embedder"})
+_NOT_SETTINGS = frozenset({"budget", "demos", "tools", "embedder"})
 _DEFAULT_ADAPTER = metered_adapter(LeanAdapter())
 
 
@@ -72,7 +72,8 @@ class Pattern(dspy.Module):
         """The options to save, as JSON data, with which `load` makes the pattern again.
 
         By default these are the constructor's keyword options, so that an artifact keeps its
-        meaning when a default changes. Demos and instructions are saved with the roles.
+        meaning when a default changes. Of one that isn't data, such as an evaluator, only the name
+        is saved, and `load` asks for it. Demos and instructions are saved with the roles.
         """
         defaults = {
             name: parameter.default
@@ -107,15 +108,16 @@ class Pattern(dspy.Module):
             warn_on_type_mismatch=False,  # Checked above, and by content.
             **opening_settings(),
         ) as ledger:
+            ledger.open_run()
             run = Run(self, inputs, ledger)
             try:
                 try:
                     async with ledger.on_time():
                         answer = await self.solve(run)
-                except BudgetExceededError as limit:
+                except (BudgetExceededError, ReplyError) as error:
                     if run.best is None:
                         raise
-                    answer, run.stop_reason = run.best, limit.reason
+                    answer, run.stop_reason = run.best, error.reason
                 outcome, trace = run._finish(answer)
             except StratagemError as error:
                 run.stop_reason = (

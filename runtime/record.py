@@ -1,6 +1,6 @@
 """What a run leaves behind: its steps, why it stopped, and what it spent."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import dspy
 from stratagem.signatures.plans import Evidence
 
 FINISHED = "finished"
+OUT_OF_BUDGET = frozenset({"call_limit", "token_limit", "time_limit", "cost_limit"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +97,60 @@ class PlanRecord(Step):
     evidence: tuple[Evidence, ...]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Verdict(Step):
+    """What an evaluator, or a role that judges, made of an answer.
+
+    Attributes:
+        criteria: Whether each criterion was met, where a critic was given some.
+        saw_gold: Whether the right answer was known to whoever judged.
+    """
+
+    score: float
+    passed: bool
+    feedback: str = ""
+    criteria: Mapping[str, bool] = field(default_factory=dict)
+    saw_gold: bool = False
+
+
+@dataclass(kw_only=True)
+class Node:
+    """A step in a search tree.
+
+    Attributes:
+        action: What was thought and done, in words.
+        calls: The tool calls that it made.
+        samples: How many samples proposed it.
+        score: The model's or the evaluator's own score for it.
+        value: What the search took it to be worth in the end.
+        chosen: Whether the returned answer came by way of it.
+    """
+
+    action: str
+    calls: tuple[ToolStep, ...] = ()
+    samples: int = 1
+    score: float | None = None
+    value: float = 0.0
+    visits: int = 1
+    chosen: bool = False
+    children: list["Node"] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeRecord(Step):
+    """A search tree as it stood at the end."""
+
+    root: Node
+
+
 @dataclass(frozen=True)
 class RunRecord:
-    """A finished run. Steps stand in the order in which they ended, failed ones too."""
+    """A finished run. Steps stand in the order in which they ended, failed ones too.
+
+    Attributes:
+        verdict: How the returned answer was judged, if it was.
+        saw_gold: Whether an evaluator that knew the right answer had a say, at any depth.
+    """
 
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any] | None
@@ -106,6 +158,15 @@ class RunRecord:
     stop_reason: str
     usage: Usage
     seconds: float
+    verdict: Verdict | None = None
+    saw_gold: bool = False
+
+    def all_steps(self) -> Iterator[Step]:
+        """The steps, each after those of the run that it holds."""
+        for step in self.steps:
+            if isinstance(step, ModelStep) and step.run:
+                yield from step.run.all_steps()
+            yield step
 
     @property
     def usage_by_role(self) -> dict[str, Usage]:

@@ -1,10 +1,12 @@
 """Patterns by name. An artifact names a pattern, never something to import."""
 
 import re
+from importlib.metadata import entry_points
 from typing import Any
 
 from stratagem.runtime.errors import InputError
 
+_GROUP = "stratagem.patterns"
 _patterns: dict[str, type] = {}
 
 
@@ -20,9 +22,20 @@ def register(name: str, pattern: type) -> None:
 
 
 def pattern_named(name: str) -> Any:
+    """A pattern that is defined, or that an installed package offers under this name."""
+    if name not in _patterns:
+        for entry in entry_points(group=_GROUP, name=name):
+            try:
+                entry.load()  # Defining the class registers it.
+            except Exception as error:
+                raise InputError(f"Can't import {entry.value} for {name!r}: {error!r}") from error
     if name not in _patterns:
         raise InputError(
-            f"There is no pattern named {name!r}. Choose from {', '.join(sorted(_patterns))}, "
-            "or first import the module that defines it."
+            f"There is no pattern named {name!r}. Choose from {', '.join(pattern_names())}, "
+            "or first import the module that defines it (in the CLI, with --pattern FILE.py)."
         )
     return _patterns[name]
+
+
+def pattern_names() -> list[str]:
+    return sorted(_patterns.keys() | entry_points(group=_GROUP).names)

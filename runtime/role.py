@@ -1,12 +1,14 @@
 """A role: one predictor of a pattern, made from the user's task and the role's own signature."""
 
 import copy
+import functools
 import threading
 from collections.abc import Mapping
 from typing import Any
 
 import dspy
 
+from stratagem.runtime.adapter.prompt import task_in_words
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.loops import off_loop
 from stratagem.runtime.retrieval import Embedder, Index
@@ -23,6 +25,7 @@ class Role(dspy.Predict):
         signature: The role's instruction and fields. Where the task has a field of the same
             name, the role's is renamed in the prompt; `Run.ask` still knows it by its own name.
         answers: Whether the task's outputs follow the role's.
+        reviews: Whether it is shown answers, and so must be told what the task asks of them.
         **config: Generation options, as for `dspy.Predict`.
 
     Attributes:
@@ -37,6 +40,7 @@ class Role(dspy.Predict):
         signature: type[dspy.Signature] | None = None,
         *,
         answers: bool = False,
+        reviews: bool = False,
         **config: Any,
     ) -> None:
         own = signature.fields if signature else {}
@@ -47,7 +51,10 @@ class Role(dspy.Predict):
             **{renamed.get(name, name): field for name, field in own.items()},
             **(task.output_fields if answers else {}),
         }
-        instructions = [own_instructions(part) for part in (task, signature) if part]
+        instructions = [
+            task_in_words(task) if reviews else own_instructions(task),
+            own_instructions(signature) if signature else "",
+        ]
         merged = dspy.make_signature(
             copy.deepcopy(fields), "\n".join(filter(None, instructions)) or None
         )
@@ -58,12 +65,17 @@ class Role(dspy.Predict):
         self.embedder: Embedder | None = None
         self._index = _DemoIndex()
         self._task_inputs = list(task.input_fields)
+        self._answers = answers
 
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
         """A demo for this role, from the task's fields and the role's own."""
         values = {**task_fields, **self._in_prompt(own_fields)}
         shown = {name: values[name] for name in self.signature.fields if name in values}
         return dspy.Example(shown).with_inputs(*self.signature.input_fields)
+
+    def narrowed(self, **types: Any) -> Any:
+        """The signature with stricter types for some of the role's own outputs, for one call."""
+        return _narrowed(self.signature, tuple(self._in_prompt(types).items()))
 
     def forward(self, **inputs: Any) -> Any:
         if self.nearest and "demos" not in inputs:
@@ -97,7 +109,7 @@ class Role(dspy.Predict):
         """The role's own fields under the names that they have in the prompt."""
 
         def turn(item: Any) -> Any:
-            if not isinstance(item, Turn):
+            if not isinstance(item, Turn) or self._answers:  # There a name may be the task's.
                 return item
             return Turn(reply=self._in_prompt(item.reply), response=item.response)
 
@@ -116,6 +128,13 @@ class Role(dspy.Predict):
         names = self._task_inputs  # Not the role's own, so that a loop keeps its demos.
         ranked = self._index.of(demos, names, self.embedder).ranked(_text(inputs, names))
         return [demos[position] for position, _ in ranked[: self.nearest]][::-1]
+
+
+@functools.lru_cache(maxsize=256)
+def _narrowed(signature: Any, types: tuple[tuple[str, Any], ...]) -> Any:
+    for name, annotation in types:
+        signature = signature.with_updated_fields(name, type_=annotation)
+    return signature
 
 
 class _DemoIndex:

@@ -3,9 +3,9 @@
 import asyncio
 import copy
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sized
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -16,12 +16,20 @@ from stratagem.runtime.adapter.lean import unusable
 from stratagem.runtime.branches import Branch, Place, current_path, joined, next_place
 from stratagem.runtime.budget import Budget, spending
 from stratagem.runtime.calling import call_module
-from stratagem.runtime.errors import BudgetExceededError, InputError, ReplyError, check_count
+from stratagem.runtime.errors import (
+    BudgetExceededError,
+    InputError,
+    ReplyError,
+    StratagemError,
+    check_count,
+)
 from stratagem.runtime.ledger import Ledger, current_ledger
-from stratagem.runtime.record import FINISHED, ModelStep, Result, RunRecord, Step, result
+from stratagem.runtime.notes import noting
+from stratagem.runtime.record import FINISHED, ModelStep, Result, RunRecord, Step, Verdict, result
 from stratagem.runtime.role import Role
 from stratagem.runtime.streaming import ItemReader
 from stratagem.runtime.text import jsonable
+from stratagem.runtime.tools.writes import WriteLog, write_log
 from stratagem.runtime.watching import announce, inside
 from stratagem.runtime.window import shrink
 from stratagem.signatures.turns import Turn
@@ -37,6 +45,14 @@ class _Origin:
 
     reply: dspy.Prediction  # Held so that its id stays its own.
     raw: dspy.Prediction  # The same fields under the prompt's names.
+    trace: list[Any]
+
+
+@dataclass
+class _Offer:
+    answer: dspy.Prediction
+    rank: tuple[float, ...]
+    verdict: Verdict | None
     trace: list[Any]
 
 
@@ -57,10 +73,13 @@ class Run:
         self._steps: list[Step] = []
         self._fitted: list[list[Any]] = []
         self._origins: dict[int, _Origin] = {}
-        self._best: tuple[float, dspy.Prediction, list[Any]] | None = None
+        self._best: _Offer | None = None
 
     async def ask(self, role: dspy.Module, /, **fields: Any) -> dspy.Prediction:
-        """Call a role, or any module, with the task's inputs and these further fields."""
+        """Call a role, or any module, with the task's inputs and these further fields.
+
+        `signature=role.narrowed(...)` holds this one reply to stricter types.
+        """
         fitted = [value for value in fields.values() if any(value is own for own in self._fitted)]
         while True:
             try:
@@ -122,15 +141,20 @@ class Run:
     async def _ask_once(self, role: dspy.Module, fields: dict[str, Any]) -> dspy.Prediction:
         renamed = role.renamed if isinstance(role, Role) else {}
         inputs = self._inputs(role, fields)
+        narrowed = {"signature": inputs.pop("signature")} if "signature" in inputs else {}
         name, trace = self._name_of(role), list[Any]()
         with spending(trace=trace) as ledger:
             try:
                 with inside(name):
-                    raw = await call_module(role, inputs)
+                    raw = await call_module(role, inputs | narrowed)
             except BaseException as error:
+                if narrowed and isinstance(error, ReplyError):
+                    error.signature = role.signature  # DSPy's optimizers find the role by it.
                 if ledger.usage.calls or not isinstance(error, BudgetExceededError):
                     said = str(error) or type(error).__name__
-                    self.record(ModelStep(role=name, usage=ledger.usage, inputs=inputs, error=said))
+                    step = ModelStep(role=name, usage=ledger.usage, inputs=inputs, error=said)
+                    nested = error.run if isinstance(error, StratagemError) else None
+                    self.record(replace(step, run=nested))
                 raise
         outputs = dict(raw.items())
         nested = raw.run if isinstance(raw, Result) else None
@@ -198,15 +222,25 @@ class Run:
         return results
 
     @contextmanager
-    def branch(self, *, fresh: bool = False) -> Iterator[Branch]:
+    def branch(self, *, fresh: bool = False, restored: bool = False) -> Iterator[Branch]:
         """Keep the block's steps out of the demos, unless the branch is kept afterwards.
 
         With `fresh`, its requests are samples: a second attempt is not the first over again.
+        With `restored`, earlier side effects have been undone, so tools may make them again.
         """
         branch, place = Branch(), next_place()
-        sampling = {"stratagem_sample": place.name} if fresh else {}
-        with dspy.context(trace=branch._trace, stratagem_place=place, **sampling):
+        settings: dict[str, Any] = {"stratagem_sample": place.name} if fresh else {}
+        if restored:
+            settings["stratagem_writes"] = WriteLog(write_log())
+        with dspy.context(trace=branch._trace, stratagem_place=place, **settings):
             yield branch
+
+    def noting(self, **notes: Sequence[str]) -> AbstractContextManager[Any]:
+        """Show these texts as further inputs to every predictor in the block, in any module.
+
+        They are left out of demos, and an empty list changes nothing.
+        """
+        return noting(notes)
 
     def keep(self, *chosen: Branch | dspy.Prediction) -> None:
         """Count these branches or samples among the steps that lead to the answer."""
@@ -214,15 +248,26 @@ class Run:
         for item in chosen:
             path[:] = joined(path, self._trace_of(item))
 
-    def offer(self, answer: dspy.Prediction, score: float = 0.0) -> None:
-        """Note an answer to fall back on at a limit. Of equal scores, the later wins."""
-        if self._best is None or score >= self._best[0]:
-            self._best = score, answer, joined(current_path(), self._trace_of(answer))
+    def offer(
+        self,
+        answer: dspy.Prediction,
+        score: float | tuple[float, ...] = (),
+        verdict: Verdict | None = None,
+    ) -> None:
+        """Note an answer to fall back on at a limit or at an unusable reply.
+
+        Of equal scores the later wins. A tuple is compared item by item, and no score is the
+        lowest. If the answer is returned, its verdict becomes the run's.
+        """
+        rank = score if isinstance(score, tuple) else (score,)
+        if self._best is None or rank >= self._best.rank:
+            trace = joined(current_path(), self._trace_of(answer))
+            self._best = _Offer(answer, rank, verdict, trace)
 
     @property
     def best(self) -> dspy.Prediction | None:
         """The best answer offered so far. If it is returned, later steps are no demos."""
-        return self._best[1] if self._best else None
+        return self._best.answer if self._best else None
 
     @asynccontextmanager
     async def reserve(self, calls: int = 1, *, findings: Sized = ()) -> AsyncIterator[None]:
@@ -241,10 +286,10 @@ class Run:
                     yield
         except BudgetExceededError as limit:
             self.stop_reason = limit.reason
-        except ReplyError:
+        except ReplyError as error:
             if not len(findings):
                 raise
-            self.stop_reason = "bad_reply"
+            self.stop_reason = error.reason
         finally:
             ledger.grant(held)
 
@@ -258,7 +303,9 @@ class Run:
         fields = self._fields_of(reply)
         return {name: fields[name] for name in self._pattern.signature.output_fields}
 
-    def _record(self, outputs: dict[str, Any] | None = None) -> RunRecord:
+    def _record(
+        self, outputs: dict[str, Any] | None = None, verdict: Verdict | None = None
+    ) -> RunRecord:
         return RunRecord(
             inputs=dict(self.inputs),
             outputs=outputs,
@@ -266,6 +313,8 @@ class Run:
             stop_reason=self.stop_reason,
             usage=self._ledger.usage,
             seconds=time.monotonic() - self._started,
+            verdict=verdict,
+            saw_gold=self._ledger.saw_gold,
         )
 
     def _finish(self, answer: dspy.Prediction) -> tuple[Result, list[Any]]:
@@ -279,12 +328,14 @@ class Run:
                 f"{type(self._pattern).__name__}.solve returned no {missing[0]!r}. Return the "
                 "reply of a Role made with answers=True, or a dspy.Prediction of the outputs."
             )
-        if self.stop_reason == FINISHED and isinstance(answer, Result):
-            self.stop_reason = answer.run.stop_reason
-        outcome = result(fields, self._record(self.outputs(answer)))
-        if self._best and answer is self._best[1]:
-            return outcome, self._best[2]
-        return outcome, joined(current_path(), self._trace_of(answer))
+        offer = self._best if self._best and answer is self._best.answer else None
+        verdict = offer.verdict if offer else None
+        if isinstance(answer, Result):
+            verdict = verdict or answer.run.verdict
+            if self.stop_reason == FINISHED:
+                self.stop_reason = answer.run.stop_reason
+        outcome = result(fields, self._record(self.outputs(answer), verdict))
+        return outcome, offer.trace if offer else joined(current_path(), self._trace_of(answer))
 
     def _fields_of(self, reply: dspy.Prediction) -> dict[str, Any]:
         origin = self._origins.get(id(reply))

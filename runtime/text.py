@@ -66,6 +66,18 @@ def bulleted(items: list[str]) -> str:
     return "\n".join("- " + "\n  ".join(item.splitlines()) for item in items)
 
 
+def observed(results: list[str]) -> str:
+    """What a model is told after a turn's tool calls."""
+    return f"Result: {results[0]}" if len(results) == 1 else f"Results:\n{bulleted(results)}"
+
+
+def fields_text(fields: Mapping[str, Any]) -> str:
+    """An answer for another role to read: its one value bare, or else a line to each field."""
+    if len(fields) == 1:
+        return as_text(*fields.values())
+    return "\n".join(f"{name}: {text_of(value)}" for name, value in fields.items())
+
+
 def shorten(text: str, most: int) -> str:
     """The start of the text, with a mark where the rest was."""
     return text if len(text) <= most else f"{text[: max(most - len(_CUT), 0)]}{_CUT}"
@@ -79,6 +91,21 @@ def fold(text: str) -> str:
 def plain_answer(text: str) -> str:
     """Folded, and without a closing full stop: what makes two answers the same."""
     return fold(text).rstrip(".。")
+
+
+def answer_key(value: Any) -> str:
+    """The same for answers of any type that differ only as `plain_answer` allows."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: plain(child) for key, child in item.items()}
+        if isinstance(item, list):
+            return list(map(plain, item))
+        if isinstance(item, float) and item.is_integer():
+            return int(item)
+        return plain_answer(item) if isinstance(item, str) else item
+
+    return json.dumps(plain(jsonable(value)), sort_keys=True)
 
 
 def words(text: str) -> list[str]:

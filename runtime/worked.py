@@ -10,12 +10,13 @@ import pydantic
 from stratagem.runtime.errors import InputError, explain
 from stratagem.runtime.plans.checking import faults
 from stratagem.runtime.plans.references import fill
-from stratagem.runtime.record import PlanRecord, Result, RunRecord, ToolStep
+from stratagem.runtime.record import PlanRecord, Result, RunRecord, ToolStep, TreeRecord
 from stratagem.runtime.task import checked_demo, checked_inputs
-from stratagem.runtime.text import jsonable, text_of
+from stratagem.runtime.text import jsonable, observed, text_of
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.plans import Evidence, Plan, PlanStep
-from stratagem.signatures.turns import ToolCall
+from stratagem.signatures.react import Thought
+from stratagem.signatures.turns import ToolCall, Turn
 
 
 class WorkedStep(ToolCall, frozen=True, extra="forbid"):
@@ -48,7 +49,7 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
         """The calls that succeeded in an earlier run, such as `out.run`."""
         if run.outputs is None:
             raise InputError("That run ended without an answer. Take one that has one.")
-        for step in run.steps:  # Of a vote's samples, one that won.
+        for step in reversed(run.steps):  # Of several attempts, one that gave the answer.
             if (nested := getattr(step, "run", None)) and nested.outputs == run.outputs:
                 return cls.from_run(replace(nested, inputs=run.inputs))
         done = [
@@ -114,6 +115,20 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
             for step in self.steps
         ]
 
+    @property
+    def findings(self) -> list[str]:
+        return [c.finding(text_of(s.result)) for c, s in zip(self.calls, self.steps, strict=True)]
+
+    def turns(self, blank: str | None) -> list[Turn]:
+        """A turn for each step. `blank` is the thought of one without a purpose."""
+        return [
+            Turn(
+                reply=Thought(text=step.purpose or blank, calls=[call]).as_reply(),
+                response=observed([text_of(step.result)]),
+            )
+            for step, call in zip(self.steps, self.calls, strict=True)
+        ]
+
     def check(self, task: type[dspy.Signature], tools: Toolbox, *, complete: bool = False) -> None:
         """Raise `InputError` unless it fits the task and the tools."""
         which = f"The worked example for {text_of(self.inputs)[:60]}"
@@ -145,13 +160,13 @@ def as_worked(demos: Iterable[Any]) -> list[Worked]:
 
 
 def _tool_steps(run: RunRecord) -> list[ToolStep]:
-    found = []
-    for step in run.steps:
-        if isinstance(step, ToolStep) and step.error is None:
-            found.append(step)
-        elif nested := getattr(step, "run", None):
-            found += _tool_steps(nested)
-    return found
+    """Those that succeeded, and of a tree only those on the way to the answer."""
+    steps = list(run.all_steps())
+    if tree := next((step for step in run.steps if isinstance(step, TreeRecord)), None):
+        steps, nodes = [], [tree.root]
+        while nodes := [child for child in nodes[0].children if child.chosen]:
+            steps += nodes[0].calls
+    return [step for step in steps if isinstance(step, ToolStep) and step.error is None]
 
 
 def _renumbered(value: Any, numbers: dict[int, int]) -> Any:

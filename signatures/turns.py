@@ -1,5 +1,6 @@
 """What every loop exchanges with its model."""
 
+import json
 from typing import Annotated, Any, NotRequired
 
 import dspy
@@ -21,6 +22,14 @@ class Turn(pydantic.BaseModel, frozen=True):
 class ToolCall(pydantic.BaseModel, frozen=True):
     tool: str
     args: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tool}({json.dumps(self.args, ensure_ascii=False, sort_keys=True, default=str)})"
+        )
+
+    def finding(self, result: str) -> str:
+        return f"{self} gave: {result}"
 
 
 def answer_type(task: type[dspy.Signature]) -> Any:

@@ -63,6 +63,7 @@ class PatternSpec(_Part):
     name: str | None
     signature: SignatureSpec
     settings: dict[str, Any] = {}
+    needs: list[str] = []
     budget: Budget | None = None
     tools: list[ToolSpec] = []
     wraps: bool = False

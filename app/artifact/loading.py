@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,29 +31,37 @@ def load(
     models: Mapping[str, dspy.BaseLM] | None = None,
     embedder: Embedder | None = None,
     into: dspy.Module | None = None,
+    evaluator: Callable[..., Any] | None = None,
+    **hooks: Any,
 ) -> Any:
     """Return the program that `save` wrote. It sends the same prompts as the one saved.
 
     Args:
         tools: The tools that the program was compiled with, in any order.
-        models: A model for some roles, by name. The others use the configured one.
+        models: A model for some roles or parts, by path. The others use the configured one.
         embedder: Needed if the program found its nearest demos with one.
         into: A module of your own to load into, which is then returned. It is changed only if
             the whole file fits it. Use this also to keep your own classes as field types.
+        evaluator: Needed if the program had one.
+        **hooks: Any other options of its patterns that weren't data, such as `reset`.
     """
     file = Path(path)
     artifact = read_artifact(file)
     if into is not None and not isinstance(into, dspy.Module):
         raise InputError(f"into must be an instance of a dspy.Module, not {into!r}.")
     try:
-        program = _build(file, artifact, Toolbox(tools)) if into is None else into
+        hooks = {k: v for k, v in {**hooks, "evaluator": evaluator}.items() if v is not None}
+        program = _build(file, artifact, Toolbox(tools), hooks) if into is None else into
         if problem := _misfit(artifact, program):
             raise InputError(
                 f"{file} doesn't fit this program: {problem}. "
                 "Load it into the program that it was saved from, or compile again."
             )
         roles = roles_of(program)
-        _check_supplies(artifact, roles, models or {}, embedder)
+        own_models = _models_by_role(roles, models or {})
+        for name, spec in artifact.roles.items():
+            if spec.needs_embedder and not (embedder or roles[name].embedder):
+                raise InputError(f"{name} finds its demos with an embedder. Pass it as embedder=.")
         changes = {name: _changes(roles[name], spec) for name, spec in artifact.roles.items()}
         for name, part in state_of(program).items():
             copy.deepcopy(part).load_state(copy.deepcopy(artifact.state[name]))
@@ -64,7 +72,7 @@ def load(
 
     for name, role in roles.items():
         vars(role).update(changes[name])
-        role.lm = (models or {}).get(name, role.lm)
+        role.lm = own_models.get(name, role.lm)
         if isinstance(role, Role):
             role.embedder = (
                 (embedder or role.embedder) if artifact.roles[name].needs_embedder else None
@@ -78,7 +86,7 @@ def load(
     return program
 
 
-def _build(file: Path, artifact: Artifact, tools: Toolbox) -> dspy.Module:
+def _build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any]) -> dspy.Module:
     def part(path: str) -> dspy.Module:
         spec = artifact.patterns.get(path)
         if spec is None and path in artifact.roles:
@@ -90,11 +98,19 @@ def _build(file: Path, artifact: Artifact, tools: Toolbox) -> dspy.Module:
         inner = "module" if path == ROOT else f"{path}.module"
         task = part(inner) if spec.wraps else from_spec(spec.signature)
         supplies = {"tools": as_saved(spec.tools, tools)} if spec.tools else {}
+        if missing := [name for name in spec.needs if name not in hooks]:
+            raise InputError(
+                f"{file} was compiled with {missing[0]}=, which a file can't hold. Pass it to load"
+                + (", or in the CLI with --evaluator." if missing[0] == "evaluator" else ".")
+            )
+        supplies |= {name: hooks[name] for name in spec.needs}
         return pattern_named(spec.name)(task, **spec.settings, **supplies)
 
     saved = {tool.name: tool for spec in artifact.patterns.values() for tool in spec.tools}
     if ROOT in artifact.patterns and (problem := tool_difference(saved.values(), tools)):
         raise InputError(f"{file} doesn't fit the tools given: {problem}. Pass its own tools.")
+    if unused := hooks.keys() - {name for s in artifact.patterns.values() for name in s.needs}:
+        raise InputError(f"{file} was compiled without {min(unused)}=. Leave it out.")
     return part(ROOT)
 
 
@@ -135,17 +151,15 @@ def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
     return None
 
 
-def _check_supplies(
-    artifact: Artifact, roles: dict[str, Any], models: Mapping[str, Any], embedder: Embedder | None
-) -> None:
-    for name, lm in models.items():
-        if name not in roles:
-            raise InputError(f"There is no role {name!r}. The roles are: {', '.join(roles)}.")
+def _models_by_role(roles: dict[str, Any], models: Mapping[str, Any]) -> dict[str, dspy.BaseLM]:
+    found: dict[str, dspy.BaseLM] = {}
+    for path, lm in sorted(models.items()):  # So a part comes before the roles within it.
+        if not (within := [name for name in roles if f"{name}.".startswith(f"{path}.")]):
+            raise InputError(f"There is no role {path!r}. The roles are: {', '.join(roles)}.")
         if not isinstance(lm, dspy.BaseLM):
-            raise InputError(f"The model for {name!r} must be a dspy.LM, as connect returns.")
-    for name, spec in artifact.roles.items():
-        if spec.needs_embedder and not (embedder or roles[name].embedder):
-            raise InputError(f"{name} finds its demos with an embedder. Pass it as embedder=.")
+            raise InputError(f"The model for {path!r} must be a dspy.LM, as connect returns.")
+        found |= dict.fromkeys(within, lm)
+    return found
 
 
 def _changes(role: dspy.Predict, spec: RoleSpec) -> dict[str, Any]:

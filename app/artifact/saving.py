@@ -52,18 +52,19 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
 
 def _pattern(pattern: Pattern) -> PatternSpec:
     settings = pattern.settings()
+    needs = [name for name, value in settings.items() if not is_data(value)]
     if pattern.pattern_name is None:  # Its user makes it again, with whatever options it takes.
-        settings = {name: value for name, value in settings.items() if is_data(value)}
-    for name, value in settings.items():
-        if not is_data(value):
-            raise InputError(
-                f"Can't save {type(pattern).__name__}'s {name}. Pass options by keyword and as "
-                "JSON data, or override its settings() method."
-            )
+        needs = []
+    elif not all(map(str.isidentifier, needs)):
+        raise InputError(
+            f"Can't save {type(pattern).__name__}'s positional options. Pass them by keyword, "
+            "or override its settings() method."
+        )
     return PatternSpec(
         name=pattern.pattern_name,
         signature=to_spec(pattern.signature),
-        settings=settings,
+        settings={name: value for name, value in settings.items() if is_data(value)},
+        needs=needs,
         budget=pattern.budget,
         tools=tool_specs(pattern),
         wraps=isinstance(getattr(pattern, "module", None), dspy.Module),

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,13 +13,13 @@ import typer
 from stratagem.artifact.saving import save
 from stratagem.cli import options
 from stratagem.cli.output import show, tell
+from stratagem.cli.user_code import function_in_file, pattern_from, tools_in_file
 from stratagem.data.labels import closed_set
 from stratagem.data.reading import read_examples
 from stratagem.data.splitting import split
 from stratagem.optimizers.demo_search import DEFAULT_CALLS, DemoSearch
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.errors import InputError
-from stratagem.runtime.registry import pattern_named
 from stratagem.runtime.task import as_signature
 
 _LABELS_NAMED = 12
@@ -31,9 +32,18 @@ def compile_command(
     model: options.ModelName = None,
     base_url: options.BaseUrl = None,
     pattern: Annotated[
-        str | None, typer.Option(help="A pattern's name. By default few-shot, or with tools react.")
+        str | None,
+        typer.Option(
+            help="A pattern's name, or FILE.py with your own. By default few-shot, or with tools "
+            "react."
+        ),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="An option of the pattern, as JSON."),
     ] = None,
     tools: options.ToolsFile = None,
+    evaluator: options.EvaluatorName = None,
     instructions: Annotated[str | None, typer.Option(help="The task, in a sentence.")] = None,
     metric: options.MetricName = None,
     max_calls: Annotated[
@@ -51,14 +61,18 @@ def compile_command(
     # All that can be wrong with the input is found before a model is loaded or paid.
     task = as_signature(signature)
     files = [data, test] if test else [data]
-    _check_output(output, [*files, *filter(None, [tools]), Path((metric or "").rpartition(":")[0])])
+    code = [Path(name.rpartition(":")[0] or name) for name in (metric, evaluator, pattern) if name]
+    _check_output(output, [*files, *filter(None, [tools]), *code])
     task = _with_label_sets(task, _untyped_outputs(signature), files)
     if instructions:
         task = task.with_instructions(instructions)
     trainset = read_examples(data, task)
     testset = read_examples(test, task) if test else None
     split(trainset, None, testset, seed=seed)
-    student = _student(pattern or ("react" if tools else "few-shot"), task, tools)
+    given = _settings(settings or [])
+    given |= {"tools": tools_in_file(tools)} if tools else {}
+    given |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
+    student = _student(pattern_from(pattern or ("react" if tools else "few-shot")), task, given)
     search = DemoSearch(
         options.metric_named(metric or options.default_metric(task)),
         budget=Budget(calls=max_calls or DEFAULT_CALLS),
@@ -76,13 +90,31 @@ def compile_command(
     show(f"{search.report}\nWrote {output}.", summary, as_json=as_json)
 
 
-def _student(name: str, task: type[dspy.Signature], tools: Path | None) -> Any:
-    pattern = pattern_named(name)
-    if tools is None:
-        return pattern(task)
-    if "tools" not in inspect.signature(pattern.__init__).parameters:
-        raise InputError(f"{name} takes no tools. Leave --tools out, or use --pattern react.")
-    return pattern(task, tools=options.tools_in_file(tools))
+def _settings(pairs: list[str]) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise InputError(f"Can't use --set {pair[:40]!r}. Write it as in --set max_steps=4.")
+        try:
+            settings[name] = json.loads(text)
+        except ValueError:
+            settings[name] = text
+    return settings
+
+
+def _student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any]) -> Any:
+    parameters = inspect.signature(pattern.__init__).parameters.values()
+    taken = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    if (unknown := given.keys() - set(taken)) and all(p.kind != p.VAR_KEYWORD for p in parameters):
+        raise InputError(
+            f"{pattern.pattern_name} takes no {min(unknown)}. Leave that out, or choose another "
+            f"--pattern. Its options are: {', '.join(taken)}."
+        )
+    try:
+        return pattern(task, **given)
+    except TypeError as error:
+        raise InputError(f"Can't make {pattern.pattern_name}: {error}. Check --set.") from None
 
 
 def _check_output(output: Path, inputs: list[Path]) -> None:

@@ -5,7 +5,6 @@ from typing import Annotated
 import dspy
 import typer
 
-from stratagem.artifact.loading import load
 from stratagem.artifact.parts import roles_of
 from stratagem.cli import options
 from stratagem.cli.output import show, tell
@@ -24,6 +23,8 @@ def eval_command(
     model: options.ModelName = None,
     base_url: options.BaseUrl = None,
     tools: options.ToolsFile = None,
+    evaluator: options.EvaluatorName = None,
+    pattern: options.PatternFile = None,
     metric: options.MetricName = None,
     max_calls: Annotated[
         int | None, typer.Option(min=1, help="The most requests to the model.")
@@ -32,7 +33,7 @@ def eval_command(
     as_json: options.AsJson = False,
 ) -> None:
     """Score a compiled program on labelled examples, by default with the metric of its search."""
-    program = load(file, tools=options.tools_in_file(tools))
+    program = options.open_program(file, tools, evaluator, pattern)
     examples = read_examples(data, program.signature)
     metric = metric or _compiled_metric(program)
     scorer = options.metric_named(metric)

@@ -37,6 +37,12 @@ def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
         if pattern.budget:
             limits = (f"{k}={v}" for k, v in vars(pattern.budget).items() if v is not None)
             yield f"  budget: {', '.join(limits)}"
+        if pattern.needs:
+            yield f"  needs: {', '.join(pattern.needs)}"
+    for path, state in artifact.state.items():
+        yield f"Tuned state: {path}"
+        for name, value in state.items() if isinstance(state, dict) else [("value", state)]:
+            yield f"  {name}: {json.dumps(value, ensure_ascii=False)}"
     for path, role in artifact.roles.items():
         yield f"Role: {path}"
         yield from (f"  {line}" for line in _role(role, demos))

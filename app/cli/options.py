@@ -1,23 +1,19 @@
 """Options that several commands share, and what they stand for."""
 
-import importlib.util
-import inspect
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import dspy
 import typer
 
+from stratagem.artifact.loading import load
 from stratagem.cli.output import tell
+from stratagem.cli.user_code import function_in_file, run_file, tools_in_file
 from stratagem.optimizers import metrics
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.models.connect import connect
 from stratagem.runtime.models.local import DEFAULT_MODEL, local
-from stratagem.runtime.tools.calculator import calculator
-from stratagem.runtime.tools.tool import Tool
-from stratagem.runtime.tools.toolbox import Toolbox
 
 ArtifactFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled program.")]
 DataFile = Annotated[
@@ -54,7 +50,28 @@ ToolsFile = Annotated[
         help="The tools: the file's list `tools`, or else the public functions that it defines.",
     ),
 ]
+EvaluatorName = Annotated[
+    str | None,
+    typer.Option(
+        "--evaluator",
+        metavar="FILE.py:NAME",
+        help="A function of the inputs and a prediction that checks answers during a run.",
+    ),
+]
+PatternFile = Annotated[
+    Path | None,
+    typer.Option("--pattern", metavar="FILE.py", help="The file that defines your own pattern."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def open_program(
+    file: Path, tools: Path | None, evaluator: str | None, pattern: Path | None
+) -> Any:
+    if pattern:
+        run_file(str(pattern))
+    check = function_in_file(evaluator) if evaluator else None
+    return load(file, tools=tools_in_file(tools), evaluator=check)
 
 
 def open_model(name: str | None, base_url: str | None, program: Any = None) -> dspy.LM:
@@ -89,50 +106,3 @@ def metric_named(name: str) -> Any:
 def default_metric(signature: type[dspy.Signature]) -> str:
     numbers = all(field.annotation in (int, float) for field in signature.output_fields.values())
     return "numeric" if numbers else "exact-match"
-
-
-def tools_in_file(file: Path | None) -> list[Any]:
-    if file is None:
-        return []
-    names = run_file(str(file))
-    public = [value for name, value in names.items() if name[0] != "_" and name != "main"]
-    # A function that a Tool wraps is offered only as that Tool, with its side effects marked.
-    wrapped = [value._function for value in public if isinstance(value, Tool)]
-    tools = names.get("tools") or [
-        value
-        for value in public
-        if isinstance(value, Tool)
-        or value is calculator
-        or (
-            inspect.isfunction(value)
-            and value.__module__ == names["__name__"]
-            and value not in wrapped
-        )
-    ]
-    if not tools:
-        raise InputError(f"{file} defines no tool. Define functions in it, or a list `tools`.")
-    found = list(Toolbox(tools))
-    tell(f"Tools: {', '.join(tool.name for tool in found)}.")
-    return found
-
-
-def function_in_file(reference: str) -> Any:
-    file, _, name = reference.rpartition(":")
-    function = run_file(file).get(name)
-    if not callable(function):
-        raise InputError(f"{file} defines no function {name!r}. Write it as FILE.py:NAME.")
-    return function
-
-
-def run_file(file: str) -> dict[str, Any]:
-    """Run a Python file that the user named on the command line."""
-    spec = importlib.util.spec_from_file_location(f"_user_{Path(file).stem}", file)
-    if spec is None or spec.loader is None:
-        raise InputError(f"{file} is not a Python file. Give one whose name ends in .py.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(file).absolute().parent))  # It may import the files beside it.
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"Can't run {file}: {type(error).__name__}: {error}") from None
-    return vars(module)

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import dspy
 import typer
 
-from stratagem.artifact.loading import load
 from stratagem.cli import options
 from stratagem.cli.output import show, tell
 from stratagem.cli.trace import traced
@@ -26,11 +25,13 @@ def run_command(
     model: options.ModelName = None,
     base_url: options.BaseUrl = None,
     tools: options.ToolsFile = None,
+    evaluator: options.EvaluatorName = None,
+    pattern: options.PatternFile = None,
     trace: Annotated[bool, typer.Option("--trace", help="Draw each step on stderr.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a compiled program on one input."""
-    program = load(file, tools=options.tools_in_file(tools))
+    program = options.open_program(file, tools, evaluator, pattern)
     values = _values(inputs or [], program.signature)
     with dspy.context(lm=options.open_model(model, base_url, program)):
         prediction = traced(program, values) if trace else program(**values)
@@ -38,6 +39,11 @@ def run_command(
     data: dict[str, Any] = {"outputs": outputs}
     if run := getattr(prediction, "run", None):
         data |= {"stop_reason": run.stop_reason, "usage": run.usage}
+        if run.verdict:
+            data |= {"score": run.verdict.score, "passed": run.verdict.passed}
+        if run.saw_gold:
+            data |= {"saw_gold": True}
+            tell("The evaluator saw the gold answer.")
         if run.stop_reason != FINISHED and not trace:
             tell(f"The run was cut short: {run.stop_reason}.")
     lines = [f"{name}: {as_text(value)}" for name, value in outputs.items()]

@@ -10,7 +10,15 @@ from rich.text import Text
 
 from stratagem.cli.output import printable
 from stratagem.runtime.plans.references import needed
-from stratagem.runtime.record import ModelStep, PlanRecord, Step, ToolStep
+from stratagem.runtime.record import (
+    ModelStep,
+    Node,
+    PlanRecord,
+    Step,
+    ToolStep,
+    TreeRecord,
+    Verdict,
+)
 from stratagem.runtime.text import shorten, text_of
 from stratagem.runtime.watching import watch
 
@@ -27,6 +35,8 @@ def traced(program: dspy.Module, inputs: dict[str, Any]) -> Any:
         console.print(Text.assemble(indent, (f"● {_line(step.role)}", style), (_cost(step), "dim")))
         for detail in _details(step):
             console.print(Text(f"{indent}│   {_line(detail)}"))
+        for line in _tree(step.root, "") if isinstance(step, TreeRecord) else ():
+            console.print(Text(f"{indent}│   {line}"))
     if run := getattr(steps.result, "run", None):
         spent = f"{run.usage.calls} calls, {run.usage.tokens:,} tokens, {run.seconds:.1f} s"
         console.print(Text(f"└ {run.stop_reason}: {spent}", "bold"))
@@ -49,9 +59,24 @@ def _details(step: Step) -> Iterator[str]:
             yield f"{_MARKS[item.status]} {name}: {item.text}"
     elif isinstance(step, ModelStep):
         yield from _pairs(step.outputs or {"error": step.error})
-    else:
+    elif isinstance(step, Verdict):
+        gold = ", with the gold answer in view" * step.saw_gold
+        yield f"{'passed' if step.passed else 'not passed'}, score {step.score:.3g}{gold}"
+        yield from step.feedback.splitlines()
+    elif not isinstance(step, TreeRecord):
         common = {field.name for field in fields(Step)}
         yield from _pairs({k: v for k, v in vars(step).items() if k not in common})
+
+
+def _tree(parent: Node, margin: str) -> Iterator[str]:
+    """A star marks the way to the answer."""
+    for node in parent.children:
+        branch, below = ("└─", "   ") if node is parent.children[-1] else ("├─", "│  ")
+        results = "".join(f" → {call.observation}" for call in node.calls)
+        figures = f"value {node.value:.2f}, visits {node.visits}"
+        mark = "★" if node.chosen else "─"
+        yield f"{margin}{branch}{mark} [{figures}] {_line(node.action + results)}"
+        yield from _tree(node, margin + below)
 
 
 def _pairs(values: Mapping[str, Any]) -> Iterator[str]:

@@ -62,7 +62,10 @@ class PatternContract:
             return program(**(inputs or {"question": "How many?"}))
 
     def _prompts(self, program: Any, **inputs: Any) -> list[str]:
+        """Those of a later call, since a pattern may prepare itself on first use."""
+        self._ask(program, question="An earlier caller's?")
         self._ask(program, model := ScriptedModel(self.reply), **inputs)
+        assert not any("An earlier caller's?" in call.text for call in model.calls)
         return sorted(repr(call.request) for call in model.calls)
 
     def _error(self, kind: type[Exception], program: Any, model: ScriptedModel) -> Any:
@@ -109,6 +112,7 @@ class PatternContract:
 
     def test_sync_and_async_send_the_same(self) -> None:
         program = self.make(_TASK)
+        expected = self._prompts(program)
 
         async def both() -> tuple[list[str], list[str]]:
             with dspy.context(lm=(model := ScriptedModel(self.reply))):
@@ -116,7 +120,7 @@ class PatternContract:
             return sorted(repr(call.request) for call in model.calls), self._prompts(program)
 
         awaited, inside_a_loop = asyncio.run(both())
-        assert awaited == inside_a_loop == self._prompts(program)
+        assert awaited == inside_a_loop == expected
 
     def test_calls_share_no_state(self) -> None:
         program, questions = self.make(_TASK), [f"Question {number}?" for number in range(6)]
@@ -177,6 +181,7 @@ class PatternContract:
         with dspy.context(lm=ScriptedModel(self.reply)):
             compiled = optimizer.compile(self.make(_TASK), trainset=_examples(2))
         assert any(role.demos for role in compiled.predictors())
+        self._ask(compiled)
         with tempfile.TemporaryDirectory() as folder:
             compiled.save(Path(folder, "dspy.json"))
             (fresh := self.make(_TASK)).load(Path(folder, "dspy.json"))

@@ -11,7 +11,7 @@ from dspy.adapters.base import Prompt
 from dspy.lm15 import Message, TextPart
 
 from stratagem.runtime.adapter.reply import form_of
-from stratagem.runtime.task import description, own_instructions
+from stratagem.runtime.task import description, label_set, own_instructions
 from stratagem.runtime.text import as_text, bulleted, jsonable
 from stratagem.signatures.turns import Turn
 
@@ -42,6 +42,17 @@ def system_message(signature: type[dspy.Signature]) -> str:
         if (text := description(field))
     ]
     return "\n".join([*lines, f"Reply in JSON: {form_of(signature).shape}"])
+
+
+def task_in_words(task: type[dspy.Signature]) -> str:
+    """What the task asks for, told to a role that doesn't do it itself."""
+    inputs, outputs = (" and ".join(fields) for fields in (task.input_fields, task.output_fields))
+    lines = [f"The task: {own_instructions(task) or f'Given the {inputs}, give the {outputs}.'}"]
+    for name, field in task.output_fields.items():
+        labels = ", ".join(map(as_text, label_set(field)))
+        if rules := list(filter(None, [description(field), labels and f"one of {labels}"])):
+            lines.append(f"Its {name}: {'; '.join(rules)}")
+    return "\n".join(lines)
 
 
 def _question(signature: type[dspy.Signature], values: Values) -> Iterator[Message]:

@@ -129,7 +129,8 @@ class Tool:
         inputs, outputs = signature.input_fields, list(signature.output_fields)
 
         async def call(**args: Any) -> Any:
-            with dspy.context(trace=[]):  # A tool's predictors are not its caller's to tune.
+            # A tool's predictors are not its caller's to tune, or to give notes to.
+            with dspy.context(trace=[], stratagem_notes=None):
                 prediction = await call_module(module, args)
             values = {name: prediction[name] for name in outputs}
             return values if len(values) > 1 else values[outputs[0]]

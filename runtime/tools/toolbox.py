@@ -1,6 +1,7 @@
 """The tools of one pattern: describing them to a model, and calling them."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
@@ -18,6 +19,7 @@ from stratagem.runtime.text import shorten, text_of
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.writes import write_log
 from stratagem.runtime.watching import inside
+from stratagem.signatures.react import Thought
 from stratagem.signatures.turns import ToolCall
 
 _LONGEST_ERROR = 300
@@ -106,6 +108,33 @@ class Toolbox:
                     write_log().add(step, written, value)
         return step, value
 
+    async def call_all(
+        self, run: Run, thought: Thought, findings: dict[str, None] | None = None
+    ) -> list[ToolStep]:
+        """Make a turn's calls: reads together, and one with side effects alone, in its place.
+
+        `findings` gets a key for each call with its result, also if a limit cuts the turn short.
+        """
+
+        async def make(call: ToolCall) -> ToolStep:
+            purpose = (thought.text or "") if call is thought.calls[0] else ""
+            result = self.cut_short(call)
+            try:
+                step, _ = await self.call(run, call, purpose=purpose)
+                result = step.observation
+            finally:
+                if findings is not None:
+                    findings[call.finding(result)] = None
+            return step
+
+        steps: list[ToolStep] = []
+        for writes, group in itertools.groupby(thought.calls, self.has_side_effects):
+            calls = list(group)
+            steps += (
+                [await make(c) for c in calls] if writes else await run.gather(*map(make, calls))
+            )
+        return steps
+
     def cut_short(self, call: ToolCall) -> str:
         """What a model is told of a call that had begun when the run reached its limit."""
         return "The run reached its limit first." + _DOUBT * self.has_side_effects(call)
@@ -153,7 +182,7 @@ def _earlier_write(tool: Tool, args: dict[str, Any]) -> tuple[ToolStep, Any] | N
     if earlier and earlier[0].error is not None:
         raise _CallError(f"Not run again. It failed: {earlier[0].error}")
     if not earlier and (unsettled := write_log().unsettled):
-        raise _CallError(f"Not run, since an earlier call to {unsettled} may still be at work.")
+        raise _CallError(f"Not run, since an earlier call to {unsettled[0]} may still be at work.")
     return earlier
 
 
@@ -174,7 +203,7 @@ async def _on_time(tool: Tool, args: dict[str, Any]) -> Any:
     finally:
         if task.cancel():
             if tool.side_effects:
-                write_log().unsettled = tool.name
+                write_log().unsettled.append(tool.name)
             await asyncio.wait([task], timeout=_SECONDS_TO_CLEAN_UP)
     if not ended:
         raise _CallError(f"No result within {tool.timeout:g} seconds." + _DOUBT * tool.side_effects)

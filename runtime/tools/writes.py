@@ -12,12 +12,13 @@ from stratagem.runtime.text import text_of
 class WriteLog:
     """Keeps a model that loops or replans from doing the same thing to the world twice.
 
-    Attributes:
-        unsettled: The tool of a call that was given up, and may yet take effect.
+    Args:
+        undone: The log of side effects that have been undone since.
     """
 
-    def __init__(self) -> None:
-        self.unsettled: str | None = None
+    def __init__(self, undone: "WriteLog | None" = None) -> None:
+        # The tools of calls that were given up. They may yet take effect, so nothing undoes them.
+        self.unsettled: list[str] = undone.unsettled if undone else []
         self._made: dict[str, tuple[ToolStep, Any]] = {}
 
     def find(self, tool: str, args: dict[str, Any]) -> tuple[ToolStep, Any] | None:

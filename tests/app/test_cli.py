@@ -6,7 +6,7 @@ import pytest
 
 import stratagem as sg
 from stratagem.cli import main
-from support.agents import act, call
+from support.agents import act, call, finish
 from support.server import failure
 from support.tasks import copy_from_demos, examples
 
@@ -154,3 +154,23 @@ def test_text_from_a_model_cannot_steer_the_terminal(cli, server):
     sg.save(sg.ZeroShot("text -> label"), "program.json")
     server.reply = [{"label": "\x1b[2J[red]好"}]
     assert cli("run", "program.json", "text=a")[1] == "label: \\u001b[2J[red]好\n"
+
+
+def test_a_pattern_of_the_users_own_with_its_options(cli, server):
+    debate = str(Path(__file__).parents[2] / "examples" / "debate.py")
+    server.reply = [{"case": "Plain.", "label": "red"}]
+    assert cli(*COMPILE, "--pattern", debate, "--set", "agents=1", "--set", "rounds=1")[0] == 0
+    assert 'debate {"agents": 1, "rounds": 1}' in cli("inspect", "program.json")[1]
+    assert cli("run", "program.json", "text=x", "--pattern", debate)[1] == "label: red\n"
+    status, _, err = cli(*COMPILE, "--pattern", debate, "--set", "judges=2")
+    assert (status, "takes no judges" in err) == (2, True)
+
+
+def test_an_evaluator_from_a_file_and_a_tree_in_the_trace(cli, server):
+    Path("check.py").write_text("def check(inputs, out):\n    return out.answer == '对'\n")
+    sg.save(sg.LATS("question -> answer", evaluator=print, samples=1, revise=True), "p.json")
+    assert "--evaluator" in cli("run", "p.json", "question=x")[2]
+    server.reply = [finish("错"), {"reflection": {"diagnosis": "No.", "plan": "Yes."}}, finish("对")]
+    _, out, err = cli("run", "p.json", "question=x", "--evaluator", "check.py:check", "--trace")
+    assert out == "answer: 对\n"
+    assert "│   └─★ [value 0.33, visits 3] Done. Answer: 错\n│      └─★ [value 1.00" in err

@@ -66,6 +66,62 @@ class TestLLMCompiler(WithTools):
     pattern = sg.LLMCompiler
 
 
+def passes(inputs, prediction):
+    return True
+
+
+def is_satisfied(request):
+    reply = request.valid_reply()
+    for name, value in reply.items():
+        if name.endswith("checks") and isinstance(value, dict):
+            reply[name] = {key: {"comment": "Fine.", "met": True} for key in value}
+        elif name.endswith("right") and value is False:
+            reply[name] = True
+    return reply
+
+
+class TestSelfRefine(BuiltIn):
+    pattern = sg.SelfRefine
+    reply = staticmethod(is_satisfied)
+
+
+class TestBasicReflectionWithAllAids(TestSelfRefine):
+    def make(self, signature, **options):
+        aids = {"solve_first": True, "fixed_rounds": True, "max_rounds": 1}
+        return sg.SelfRefine(signature, **aids, **self.supplies(), **options)
+
+    def supplies(self):
+        return {"tools": [add]}
+
+
+class TestReflexion(WithTools):
+    pattern = sg.Reflexion
+
+    def supplies(self):
+        return {"tools": [add], "evaluator": passes}
+
+
+class TestLATS(WithTools):
+    pattern = sg.LATS
+
+    def supplies(self):
+        return {"tools": [add], "evaluator": passes}
+
+
+class TestLATSOverThoughts(BuiltIn):
+    pattern = sg.LATS
+    reply = staticmethod(is_satisfied)
+
+
+class TestSelfDiscover(BuiltIn):
+    pattern = sg.SelfDiscover
+
+
+class TestSelfDiscoverPerInput(TestSelfDiscover):
+    def make(self, signature, **options):
+        return sg.SelfDiscover(signature, per_input=True, **options)
+
+
 def test_no_pattern_escapes_the_contract():
     public = [getattr(sg, name) for name in sg.__all__]
     patterns = {item for item in public if getattr(item, "pattern_name", None)}

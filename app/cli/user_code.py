@@ -1,0 +1,81 @@
+"""Tools, functions and patterns from the Python files that the user names on the command line."""
+
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from stratagem.cli.output import tell
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.registry import pattern_named
+from stratagem.runtime.tools.calculator import calculator
+from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.toolbox import Toolbox
+
+
+def pattern_from(reference: str) -> Any:
+    """By its name, or the one named pattern that a file defines."""
+    if not reference.endswith(".py"):
+        return pattern_named(reference)
+    names = run_file(reference)
+    defined = {
+        value
+        for value in names.values()
+        if isinstance(value, type)
+        and getattr(value, "pattern_name", None)
+        and value.__module__ == names["__name__"]
+    }
+    if len(defined) != 1:
+        raise InputError(
+            f"{reference} defines {len(defined)} named patterns. It must define one, "
+            "as in: class Debate(Pattern, name='debate')."
+        )
+    return defined.pop()
+
+
+def tools_in_file(file: Path | None) -> list[Any]:
+    if file is None:
+        return []
+    names = run_file(str(file))
+    public = [value for name, value in names.items() if name[0] != "_" and name != "main"]
+    # A function that a Tool wraps is offered only as that Tool, with its side effects marked.
+    wrapped = [value._function for value in public if isinstance(value, Tool)]
+    tools = names.get("tools") or [
+        value
+        for value in public
+        if isinstance(value, Tool)
+        or value is calculator
+        or (
+            inspect.isfunction(value)
+            and value.__module__ == names["__name__"]
+            and value not in wrapped
+        )
+    ]
+    if not tools:
+        raise InputError(f"{file} defines no tool. Define functions in it, or a list `tools`.")
+    found = list(Toolbox(tools))
+    tell(f"Tools: {', '.join(tool.name for tool in found)}.")
+    return found
+
+
+def function_in_file(reference: str) -> Any:
+    file, _, name = reference.rpartition(":")
+    function = run_file(file).get(name)
+    if not callable(function):
+        raise InputError(f"{file} defines no function {name!r}. Write it as FILE.py:NAME.")
+    return function
+
+
+def run_file(file: str) -> dict[str, Any]:
+    """Run a Python file that the user named on the command line."""
+    spec = importlib.util.spec_from_file_location(f"_user_{Path(file).stem}", file)
+    if spec is None or spec.loader is None:
+        raise InputError(f"{file} is not a Python file. Give one whose name ends in .py.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(Path(file).absolute().parent))  # It may import the files beside it.
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"Can't run {file}: {type(error).__name__}: {error}") from None
+    return vars(module)

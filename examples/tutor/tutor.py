@@ -1,0 +1,126 @@
+"""A language tutor: a checked router, and a refined reply for each of five intents.
+
+python examples/tutor/tutor.py "明日は雨が降るそうです。"
+python examples/tutor/tutor.py --compile tutor.json
+"""
+
+import argparse
+from pathlib import Path
+from typing import Literal
+
+import dspy
+import regex
+
+import stratagem as sg
+
+# For each intent: how to tell it, what to reply, and what the critic checks.
+INTENTS = {
+    "foreign_text": (
+        "a phrase or more, all in {target}",
+        "Translate the {target} text into {main}, and explain its grammar and hard words.",
+        ["It translates the whole text faithfully.", "It explains the grammar or the hard words."],
+    ),
+    "own_text": (
+        "a phrase or more in {main} that asks nothing about language",
+        "Comment on what is hard to say in {target} in this text, and translate it into {target}.",
+        ["It holds a natural {target} translation.", "It comments on the text."],
+    ),
+    "translation_pair": (
+        "a text together with its translation",
+        "Assess the translation: say what is right, what is wrong, and how to improve it.",
+        ["It says whether the translation is right.", "It corrects every mistake that it names."],
+    ),
+    "word": (
+        "one single word, in either language",
+        "Give the word's meaning in the other language, how it is said, and an example of its use.",
+        ["It gives the meaning.", "It gives an example in {target}."],
+    ),
+    "question": (
+        "any other question about language",
+        "Answer the question about language, with an example.",
+        ["It answers the question that was asked.", "It gives an example."],
+    ),
+}
+IN_MAIN = "It is written in {main}, apart from the {target} that it quotes or teaches."
+ONE_LANGUAGE = (
+    "Tell a language by its words and grammar, not by its script: "
+    "a Japanese sentence with Chinese characters is one language, not two."
+)
+SCRIPTS = {"English": r"\p{Latin}", "Chinese": r"\p{Han}"}
+
+
+class Tutor(sg.Pattern, name="language-tutor"):
+    """`main` is the learner's own language, and `target` the one being learnt."""
+
+    def __init__(self, signature=None, *, main="English", target="Japanese", budget=None):
+        intent = Literal[tuple(INTENTS)]
+        task = dspy.Signature("message -> intent, reply").with_updated_fields("intent", intent)
+        super().__init__(signature or task, budget=budget)
+
+        def words(*lines):
+            return [line.format(main=main, target=target) for line in lines]
+
+        def refined(task, lines, criteria, rounds):
+            learner = "You tutor a learner of {target} whose own language is {main}."
+            task = task.with_instructions("\n".join(words(learner, *lines)))
+            return sg.SelfRefine(task, criteria=words(*criteria), max_rounds=rounds)
+
+        kinds = [f"- {name}: {signs}" for name, (signs, _, _) in INTENTS.items()]
+        self.router = refined(
+            task.delete("reply"),
+            ["Say what kind of message this is.", *kinds, ONE_LANGUAGE],
+            ["The message is of the kind that the draft names."],
+            rounds=1,
+        )
+        self.replies = {
+            name: refined(task.delete("intent"), [job, "Write in {main}."], [*criteria, IN_MAIN], 2)
+            for name, (_, job, criteria) in INTENTS.items()
+        }
+
+    def set_critic(self, lm):
+        for part in (self.router, *self.replies.values()):
+            part.critic.lm = lm
+
+    async def solve(self, run):
+        routed = None
+        async with run.reserve(calls=1):  # The router must leave time for a first draft.
+            routed = await run.ask(self.router)
+        if routed is None:
+            raise sg.BudgetExceededError(
+                "The budget ran out in routing. Raise it.", run.stop_reason
+            )
+        answer = await run.ask(self.replies[routed.intent])
+        return answer.copy(intent=routed.intent)
+
+
+def examples(main="English"):
+    """The model-labelled messages of learners of Japanese with this main language."""
+    file = Path(__file__).with_name(f"messages_{main.lower()}.csv")
+    return sg.read_examples(file, "message -> intent")
+
+
+def metric_for(main):
+    def routed_and_readable(example, prediction, trace=None):
+        in_script = len(regex.findall(SCRIPTS[main], prediction.reply))
+        return prediction.intent == example.intent and in_script > len(prediction.reply) / 4
+
+    return routed_and_readable
+
+
+if __name__ == "__main__":
+    flags = argparse.ArgumentParser(description="A tutor for learners of Japanese.")
+    flags.add_argument("message", nargs="?", default="明日は雨が降るそうです。")
+    flags.add_argument("--main", choices=SCRIPTS, default="English")
+    flags.add_argument("--compile", metavar="FILE", help="compile first, and save to this file")
+    flags.add_argument("--load", metavar="FILE", help="use a compiled tutor")
+    args = flags.parse_args()
+    dspy.configure(lm=sg.local(max_tokens=300))
+    tutor = Tutor(main=args.main, budget=sg.Budget(seconds=120))
+    if args.compile:
+        search = sg.DemoSearch(metric_for(args.main), budget=sg.Budget(calls=600), progress=True)
+        sg.save(search.compile(tutor, trainset=examples(args.main)), args.compile)
+        print(search.report)
+    if file := args.compile or args.load:
+        tutor = sg.load(file)
+    out = tutor(message=args.message)
+    print(f"[{out.intent}, {out.run.stop_reason}]\n{out.reply}")

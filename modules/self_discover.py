@@ -1,0 +1,168 @@
+"""Self-Discover (Zhou et al., arXiv 2402.03620)."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import dspy
+import pydantic
+from dspy.predict.parameter import Parameter
+
+from stratagem.runtime.adapter.lean import unusable
+from stratagem.runtime.adapter.prompt import task_in_words
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.errors import InputError, explain
+from stratagem.runtime.once import Once
+from stratagem.runtime.pattern import Pattern
+from stratagem.runtime.role import Role
+from stratagem.runtime.run import Run
+from stratagem.runtime.task import SignatureLike, description
+from stratagem.runtime.text import bulleted, fields_text, shorten
+from stratagem.signatures import self_discover as roles
+from stratagem.signatures.reasoning_modules import REASONING_MODULES
+from stratagem.signatures.self_discover import ReasoningStructure
+
+_MOST_EXAMPLES = 3
+_LONGEST_EXAMPLE = 2000
+
+
+class SelfDiscover(Pattern, name="self-discover"):
+    """Three calls make a reasoning structure for the task. Each input then takes one call, which
+    fills it in as `reasoning` and answers.
+
+    Without a structure it discovers one on first use, from the signature alone. To show it
+    examples, call `discover` or compile it.
+
+    Args:
+        structure: A `ReasoningStructure`, or a list of its steps.
+        extra_modules: Reasoning modules of your own, as `{name: description}`.
+        per_input: Whether to discover a structure for each input, at four calls an input.
+
+    Attributes:
+        discovery: The roles that discover. `discovery.set_lm(lm)` gives them their own model.
+    """
+
+    def __init__(
+        self,
+        signature: SignatureLike,
+        *,
+        structure: ReasoningStructure | Iterable[str] | None = None,
+        extra_modules: Mapping[str, str] | None = None,
+        per_input: bool = False,
+        budget: Budget | None = None,
+    ) -> None:
+        super().__init__(signature, budget=budget)
+        if extra_modules is not None and not (
+            isinstance(extra_modules, dict)
+            and all(
+                isinstance(t, str) and t.strip() for pair in extra_modules.items() for t in pair
+            )
+        ):
+            raise InputError(f"extra_modules must be {{name: description}}, not {extra_modules!r}.")
+        self.per_input = per_input
+        self.discovery = _Discovery({**REASONING_MODULES, **(extra_modules or {})})
+        self.solver = Role(self.signature, roles.Follow, answers=True)
+        self.discovered = _Kept()
+        self.structure = structure
+        self._once = Once()
+
+    @property
+    def structure(self) -> ReasoningStructure | None:
+        """Assign to it to edit it, or None to have it discovered again."""
+        return self.discovered.structure
+
+    @structure.setter
+    def structure(self, structure: ReasoningStructure | Iterable[str] | None) -> None:
+        if structure is not None and self.per_input:
+            raise InputError("With per_input=True, no structure is kept. Leave one of them out.")
+        self.discovered.load_state(structure)
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in super().settings().items() if name != "structure"}
+
+    def discover(self, examples: Iterable[Any] = ()) -> ReasoningStructure:
+        """Make and keep a structure from the inputs of the first three examples."""
+        self.structure = structure = self.discovery(task=self.brief(examples)).structure
+        assert isinstance(structure, ReasoningStructure)
+        return structure
+
+    def brief(self, examples: Iterable[Any] = ()) -> str:
+        """The task as the roles that discover are told it. No answer is in it."""
+        inputs = self.signature.input_fields
+        lines = [task_in_words(self.signature)]
+        lines += [f"Its {name}: {description(f)}" for name, f in inputs.items() if description(f)]
+        shown = []
+        for example in islice(examples, _MOST_EXAMPLES):
+            if not (isinstance(example, Mapping | dspy.Example) and inputs.keys() & example.keys()):
+                raise InputError(f"Each example must hold the inputs: {', '.join(inputs)}.")
+            text = fields_text({name: example[name] for name in inputs if name in example})
+            shown.append(shorten(text, _LONGEST_EXAMPLE))
+        return "\n".join(lines + ["Examples of its input:", bulleted(shown)] * bool(shown))
+
+    async def solve(self, run: Run) -> dspy.Prediction:
+        async def discover(*examples: Any) -> Any:
+            return (await run.ask(self.discovery, task=self.brief(examples), chosen=None)).structure
+
+        async def discover_for_all() -> None:
+            with run.branch(), dspy.context(stratagem_notes=None):  # Notes are one caller's.
+                self.structure = self._structure_of_demos() or await discover()
+
+        if self.per_input:
+            structure = await discover(run.inputs)
+        else:
+            await self._once.until(lambda: self.structure is not None, discover_for_all)
+            structure = self.structure
+        narrowed = self.solver.narrowed(reasoning=roles.filled_in(structure))
+        return await run.ask(self.solver, signature=narrowed)
+
+    def _structure_of_demos(self) -> ReasoningStructure | None:
+        """DSPy's optimizers make demos on a copy, and hand over the demos alone."""
+        name = self.solver.renamed.get("reasoning", "reasoning")
+        for demo in self.solver.demos:
+            if isinstance(steps := demo.get(name), dict) and steps:
+                return ReasoningStructure(steps=tuple(steps))
+        return None
+
+
+class _Discovery(Pattern):
+    """Select, adapt and implement. Given `chosen` modules, it skips the first."""
+
+    def __init__(self, modules: dict[str, str]) -> None:
+        super().__init__(_Discover)
+        self.modules = modules
+        self.select = dspy.Predict(roles.select(modules))
+        self.adapt = dspy.Predict(roles.Adapt)
+        self.implement = dspy.Predict(roles.Implement)
+
+    async def solve(self, run: Run) -> dspy.Prediction:
+        names = tuple(dict.fromkeys(run.inputs["chosen"] or (await run.ask(self.select)).modules))
+        adapted = await run.ask(self.adapt, modules=[self.modules[name] for name in names])
+        outline = (await run.ask(self.implement, advice=adapted.advice)).outline
+        if not any(map(str.strip, outline)):
+            raise unusable(self.implement.signature, "the outline is blank")
+        return dspy.Prediction(structure=ReasoningStructure(steps=outline, modules=names))
+
+
+class _Discover(dspy.Signature):
+    task: str = dspy.InputField()
+    chosen: list[str] | None = dspy.InputField(default=None)
+    structure: ReasoningStructure = dspy.OutputField()
+
+
+class _Kept(Parameter):
+    """The structure as tuned state, which is what DSPy's `save` and ours look for."""
+
+    structure: ReasoningStructure | None = None
+
+    def dump_state(self, json_mode: bool = True) -> dict[str, Any] | None:
+        return self.structure.model_dump(mode="json") if self.structure else None
+
+    def load_state(self, state: Any) -> None:
+        try:
+            fields = state if isinstance(state, dict | ReasoningStructure) else {"steps": state}
+            self.structure = None if state is None else ReasoningStructure.model_validate(fields)
+        except pydantic.ValidationError as error:
+            raise InputError(f"The reasoning structure is not valid: {explain(error)}.") from None
+
+    def reset(self) -> None:
+        """An optimizer that starts afresh on demos keeps the structure."""

@@ -1,0 +1,47 @@
+"""Self-Discover's 39 ways to think about a problem, on the paper's topics and in its order."""
+
+from types import MappingProxyType
+
+REASONING_MODULES = MappingProxyType(
+    {
+        "experiment": "Design a trial whose outcome would settle the matter.",
+        "try candidates": "List possible solutions, and test them in turn.",
+        "track progress": "Keep checking how much nearer the goal has come.",
+        "simplify": "Solve an easier version first.",
+        "assumptions": "Bring out what is being taken for granted.",
+        "drawbacks": "Note what each option would cost or endanger.",
+        "other viewpoints": "See how it looks to someone placed differently.",
+        "long term": "Follow the consequences far into the future.",
+        "break down": "Split it into small parts that can be solved separately.",
+        "scrutinise": "Test the evidence and the logic, and look for bias.",
+        "invent": "Come up with approaches that nobody would expect.",
+        "borrow expertise": "Draw on what people in other fields know.",
+        "whole system": "Treat it as one of many parts that act on each other.",
+        "weigh risk": "Set what is uncertain against what could be gained.",
+        "self-check": "Look over your own thinking for habits that mislead.",
+        "central question": "State exactly what has to be found.",
+        "root causes": "Trace it back to what brings it about.",
+        "earlier attempts": "Recall what has been tried, and how that went.",
+        "obstacles": "Foresee what could get in the way.",
+        "use the data": "Gather the facts that bear on it, and work out what they show.",
+        "people affected": "Ask whom it touches, and what they need.",
+        "resources": "Count the money, people and equipment that it takes.",
+        "define success": "Say how a good outcome would be recognised.",
+        "measures": "Pick numbers by which outcomes can be compared.",
+        "practice or theory": "Decide whether it calls for a specialist's skill or for theory.",
+        "physical limits": "Check for limits of space, materials or equipment.",
+        "human factors": "Check whether feelings, customs or relationships play a part.",
+        "trade-offs": "Choose among goals that conflict, without knowing everything.",
+        "model it": "Put it into a model that can be calculated or optimised.",
+        "design": "Check whether something new has to be devised.",
+        "one case or many": "Tell a lone incident from a fault in the way things are set up.",
+        "urgency": "Check whether a deadline changes what is best.",
+        "usual solutions": "Recall how problems of this kind are normally solved.",
+        "alternatives": "Guess at answers besides the one that now looks best.",
+        "doubt the best": "Suppose that the favoured answer is wrong, and think again.",
+        "improve the best": "Find the change that would most improve the favoured answer.",
+        "start afresh": "Put aside all answers so far, and begin from nothing.",
+        "step by step": "Reason in small steps, each resting on the last.",
+        "plan and carry out": "Make a plan, then follow it and explain each move.",
+    }
+)

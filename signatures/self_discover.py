@@ -1,0 +1,83 @@
+"""Self-Discover's roles, and the structure that they make."""
+
+import functools
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import dspy
+import pydantic
+from typing_extensions import TypedDict
+
+MOST_MODULES = 5
+_MOST_STEPS = 6
+
+
+class ReasoningStructure(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """An outline that is filled in for each input, step by step.
+
+    Attributes:
+        modules: The reasoning modules that it was made from, for the record.
+    """
+
+    steps: tuple[str, ...]
+    modules: tuple[str, ...] = ()
+
+    @pydantic.field_validator("steps")
+    @classmethod
+    def _as_keys(cls, steps: tuple[str, ...]) -> tuple[str, ...]:
+        """Steps are the keys of a schema, where servers refuse line breaks and double quotes."""
+        keys = (" ".join(step.replace('"', "'").split()) for step in steps)
+        if not (distinct := tuple(dict.fromkeys(filter(None, keys)))):
+            raise ValueError("it needs at least one step")
+        return distinct
+
+    def __str__(self) -> str:
+        return "\n".join(f"{number}. {step}" for number, step in enumerate(self.steps, 1))
+
+
+@functools.lru_cache(maxsize=256)
+def filled_in(structure: ReasoningStructure) -> Any:
+    """The type of a reply that holds a text for every step."""
+    return TypedDict("Outline", dict.fromkeys(structure.steps, str))  # type: ignore[operator]
+
+
+def select(modules: Mapping[str, str]) -> Any:
+    name: Any = Literal[tuple(modules)]
+    fields = {
+        "task": (str, dspy.InputField()),
+        "modules": (list[name], dspy.OutputField(min_length=1, max_length=MOST_MODULES)),
+    }
+    lines = [
+        "Choose the few reasoning modules that would help most in solving tasks of this kind.",
+        *(f"- {name}: {text}" for name, text in modules.items()),
+    ]
+    return dspy.make_signature(fields, "\n".join(lines))
+
+
+class Adapt(dspy.Signature):
+    """Reword each reasoning module as one sentence of advice for tasks of this kind.
+    Don't solve the examples."""
+
+    task: str = dspy.InputField()
+    modules: list[str] = dspy.InputField()
+    advice: list[str] = dspy.OutputField(min_length=1, max_length=2 * MOST_MODULES)
+
+
+class Implement(dspy.Signature):
+    """Turn the advice into an outline for solving any task of this kind: a few short headings, in
+    the order in which a solver should fill them in. Give headings only, with no details or answers
+    from the examples.
+    For planning a trip, the outline could be: ["Dates and budget", "Routes that fit them",
+    "Cost of each route", "Best route"]"""
+
+    task: str = dspy.InputField()
+    advice: list[str] = dspy.InputField()
+    outline: list[Annotated[str, pydantic.Field(min_length=1)]] = dspy.OutputField(
+        min_length=2, max_length=_MOST_STEPS
+    )
+
+
+class Follow(dspy.Signature):
+    """Fill in each step of the reasoning for this input, briefly and in order. Then answer."""
+
+    reasoning: dict[str, str] = dspy.OutputField()

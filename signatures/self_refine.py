@@ -1,0 +1,60 @@
+"""Self-Refine's roles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dspy
+import pydantic
+from typing_extensions import TypedDict
+
+from stratagem.signatures.turns import Turn
+
+TOP_MARK = 5
+
+
+class Check(pydantic.BaseModel, frozen=True):
+    """A critic's finding on one criterion."""
+
+    comment: str
+    met: bool
+
+
+class Revise(dspy.Signature):
+    """After each draft you get feedback. Then write a better draft that acts on it."""
+
+    history: list[Turn] = dspy.InputField()
+
+
+class ReviseWithReasoning(Revise):
+    """After each draft you get feedback. Then think it through, and write a better draft."""
+
+    reasoning: str = dspy.OutputField()
+
+
+def critic(criteria: Sequence[str] | None, aids: Sequence[str]) -> Any:
+    """Specific feedback on the criteria, or without them generic. `aids` are further inputs."""
+    fields: dict[str, Any] = {name: (str, dspy.InputField()) for name in (*aids, "draft")}
+    if criteria is None:
+        fields["remark"] = str, dspy.OutputField()
+        fields["mark"] = int, dspy.OutputField(ge=1, le=TOP_MARK)
+        return dspy.make_signature(
+            fields,
+            "Someone wrote a draft for this task. Give your overall impression in one sentence, "
+            f"and a mark. {TOP_MARK} means that it needs no change.",
+        )
+    numbered = {str(number): text for number, text in enumerate(criteria, 1)}
+    checks = TypedDict("Checks", dict.fromkeys(numbered, Check))  # type: ignore[misc]
+    fields["checks"] = checks, dspy.OutputField()
+    lines = [
+        "Someone wrote a draft for this task. Check it against each criterion. In a short comment, "
+        "say what exactly is wrong and how to mend it. Then say whether the criterion is met.",
+        *(f"{number}. {text}" for number, text in numbered.items()),
+    ]
+    return dspy.make_signature(fields, "\n".join(lines))
+
+
+class CheckFacts(dspy.Signature):
+    """Someone wrote a draft for this task. Check its claims with the tools, and report on them."""
+
+    draft: str = dspy.InputField()
+    facts: str = dspy.OutputField()
