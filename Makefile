@@ -36,7 +36,7 @@ lint: install
 pins:
 	rm -rf build/pins
 	$(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet ".[local,mcp,dev]"
+	build/pins/bin/python -m pip install --quiet ".[local,mcp,otel,postgres,dev]"
 	build/pins/bin/python -m pip list --format=freeze \
 		--exclude stratagem --exclude pip --exclude setuptools > constraints.txt
 
@@ -49,6 +49,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[local,mcp,dev]" --config-settings editable_mode=strict
+	$(PIP) --editable ".[local,mcp,otel,postgres,dev]" --config-settings editable_mode=strict
 	@rm -f $(VENV)/.installed-*
 	@touch $@

@@ -48,7 +48,8 @@ class LATS(Pattern, name="lats"):
         max_lessons: How many of the latest lessons are shown.
         exploration: The weight w of UCT's bonus for nodes that have seldom been visited.
         score_weight: The weight λ of the model's score in a value. The rest is self-consistency.
-        revise: Whether a failed answer can be expanded, as in the paper's programming tasks.
+        revise: Whether a failed answer can be expanded. Without tools, every action is then a
+            whole answer, as in the paper's programming tasks.
         snapshot: Returns the state of the world. Tools with side effects need it, and `restore`.
         restore: Takes such a state and puts the world back in it.
     """
@@ -99,8 +100,11 @@ class LATS(Pattern, name="lats"):
         self.restore = None if restore is None else Hook("restore", restore)
 
         task, answer = self.signature, answer_type(self.signature)
-        turn = act(self.tools.call_type, answer, must_think=True) if self.tools else think(answer)
-        self.act = Role(task, turn)
+        self._in_steps = bool(self.tools) or not revise
+        if self.tools:
+            self.act = Role(task, act(self.tools.call_type, answer, must_think=True))
+        else:
+            self.act = Role(task, think(answer, in_steps=self._in_steps))
         self.value = Role(task, Value, reviews=True)
         self.judge = None if self.evaluator else Role(task, Judge, reviews=True)
         self.reflector = Role(task, Reflect, reviews=True)
@@ -110,7 +114,7 @@ class LATS(Pattern, name="lats"):
     async def solve(self, run: Run) -> dspy.Prediction:
         search = _Search(self, run, await self.snapshot() if self.snapshot else None)
         try:
-            async with run.reserve(calls=1, findings=search.root.children):
+            async with run.reserve(calls=int(self._in_steps), findings=search.root.children):
                 await search.roll_out()
             if run.best is None:
                 await search.conclude(search.best_node())

@@ -17,7 +17,7 @@ from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.role import Role
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike, description
-from stratagem.runtime.text import bulleted, fields_text, shorten
+from stratagem.runtime.text import fields_text, shorten
 from stratagem.signatures import self_discover as roles
 from stratagem.signatures.reasoning_modules import REASONING_MODULES
 from stratagem.signatures.self_discover import ReasoningStructure
@@ -82,11 +82,11 @@ class SelfDiscover(Pattern, name="self-discover"):
 
     def discover(self, examples: Iterable[Any] = ()) -> ReasoningStructure:
         """Make and keep a structure from the inputs of the first three examples."""
-        self.structure = structure = self.discovery(task=self.brief(examples)).structure
+        self.structure = structure = self.discovery(**self._brief(examples)).structure
         assert isinstance(structure, ReasoningStructure)
         return structure
 
-    def brief(self, examples: Iterable[Any] = ()) -> str:
+    def _brief(self, examples: Iterable[Any] = ()) -> dict[str, Any]:
         """The task as the roles that discover are told it. No answer is in it."""
         inputs = self.signature.input_fields
         lines = [task_in_words(self.signature)]
@@ -97,11 +97,11 @@ class SelfDiscover(Pattern, name="self-discover"):
                 raise InputError(f"Each example must hold the inputs: {', '.join(inputs)}.")
             text = fields_text({name: example[name] for name in inputs if name in example})
             shown.append(shorten(text, _LONGEST_EXAMPLE))
-        return "\n".join(lines + ["Examples of its input:", bulleted(shown)] * bool(shown))
+        return {"task": "\n".join(lines), "examples": shown or None, "chosen": None}
 
     async def solve(self, run: Run) -> dspy.Prediction:
         async def discover(*examples: Any) -> Any:
-            return (await run.ask(self.discovery, task=self.brief(examples), chosen=None)).structure
+            return (await run.ask(self.discovery, **self._brief(examples))).structure
 
         async def discover_for_all() -> None:
             with run.branch(), dspy.context(stratagem_notes=None):  # Notes are one caller's.
@@ -145,7 +145,8 @@ class _Discovery(Pattern):
 
 class _Discover(dspy.Signature):
     task: str = dspy.InputField()
-    chosen: list[str] | None = dspy.InputField(default=None)
+    examples: list[str] | None = dspy.InputField()
+    chosen: list[str] | None = dspy.InputField()
     structure: ReasoningStructure = dspy.OutputField()
 
 

@@ -17,14 +17,13 @@ from stratagem.runtime.record import Verdict
 from stratagem.runtime.role import Role
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike, signature_of
-from stratagem.runtime.text import bulleted, fields_text, jsonable
+from stratagem.runtime.text import bulleted, fields_text
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures import self_refine as roles
 from stratagem.signatures.chain_of_thought import Reason
-from stratagem.signatures.turns import Turn
 
 _DEFAULT_CRITERION = "The draft is correct and does all that the task asks."
-_AGAIN = "Write a better draft."
+_NO_FEEDBACK = "None. Make it better."
 
 
 class SelfRefine(Pattern, name="self-refine"):
@@ -93,7 +92,7 @@ class SelfRefine(Pattern, name="self-refine"):
             self.fact_checker = ReAct(check.signature, tools=self.tools, max_steps=4)
 
     async def solve(self, run: Run) -> dspy.Prediction:
-        history: list[Turn] = []
+        drafts: list[str] = []
         verdicts: dict[str, Verdict | None] = {}
         aids: dict[str, str] = {}
         repeated = False
@@ -101,8 +100,8 @@ class SelfRefine(Pattern, name="self-refine"):
             # A draft is a demo only if it is returned. After a repeat, the next one is sampled.
             with run.branch(fresh=repeated):
                 draft = await (
-                    run.ask(self.reviser, history=run.fitted(history))
-                    if history
+                    run.ask(self.reviser, drafts=run.fitted(drafts))
+                    if drafts
                     else run.ask(self.module)
                 )
             run.offer(draft)
@@ -111,8 +110,7 @@ class SelfRefine(Pattern, name="self-refine"):
                 verdicts[text] = await self._review(run, draft, aids, last=not left)
             if (verdict := verdicts[text]) and verdict.passed and not self.fixed_rounds:
                 break
-            reply = jsonable({**draft, **run.outputs(draft)})
-            history.append(Turn(reply=reply, response=self._response(verdict)))
+            drafts.append(f"{_in_words(run, draft)}\nFeedback: {self._feedback(verdict)}")
         else:
             if verdict and not self.fixed_rounds:
                 run.stop_reason = "round_limit"
@@ -149,12 +147,11 @@ class SelfRefine(Pattern, name="self-refine"):
     async def _criticise(
         self, run: Run, critic: Role, draft: dspy.Prediction, aids: dict[str, str], found: str = ""
     ) -> Verdict:
-        text = fields_text({**draft, **run.outputs(draft)})
+        text = _in_words(run, draft)
         # The critic's helpers run on its model, unless they have been given another.
         with dspy.context(lm=critic.lm or dspy.settings.lm):
             if self.critic_solver and "your_answer" not in aids:
-                own = await run.ask(self.critic_solver)
-                aids["your_answer"] = fields_text({**own, **run.outputs(own)})
+                aids["your_answer"] = _in_words(run, await run.ask(self.critic_solver))
             if self.fact_checker:
                 checked = await run.ask(self.fact_checker, **{self._names["draft"]: text})
                 aids["facts"] = checked[self._names["facts"]]
@@ -167,15 +164,18 @@ class SelfRefine(Pattern, name="self-refine"):
             checks = dict(zip(self._criteria, reply.checks.values(), strict=True))
             met = {criterion: check.met for criterion, check in checks.items()}
             score = sum(met.values()) / len(met)
-            unmet = [f"Not met: {key} {c.comment}" for key, c in checks.items() if not c.met]
+            unmet = [
+                f"{check.comment} (Required: {criterion})" if self.criteria else check.comment
+                for criterion, check in checks.items()
+                if not check.met
+            ]
             feedback = bulleted(unmet) or " ".join(check.comment for check in checks.values())
         passed = score >= (1 if self.evaluator else self.threshold)
-        if not passed or self.fixed_rounds or not self.evaluator:
-            verdict = Verdict(
-                role="critic", score=score, passed=passed, feedback=feedback, criteria=met
-            )
-        else:  # The evaluator has objected, so praise would only mislead the reviser.
-            verdict = Verdict(role="critic", score=score, passed=True, criteria=met)
+        if passed and self.evaluator and not self.fixed_rounds:
+            feedback = ""  # Beside the evaluator's objection, praise would mislead the reviser.
+        verdict = Verdict(
+            role="critic", score=score, passed=passed, feedback=feedback, criteria=met
+        )
         run.record(verdict)
         return verdict
 
@@ -184,11 +184,10 @@ class SelfRefine(Pattern, name="self-refine"):
             return verdict.feedback
         return "" if verdict.passed else "That draft did not pass the check."
 
-    def _response(self, verdict: Verdict | None) -> str:
+    def _feedback(self, verdict: Verdict | None) -> str:
         if verdict is None or self.feedback == "none":
-            return _AGAIN
-        said = verdict.feedback if self.critic else self._from_evaluator(verdict)
-        return f"{said}\n{_AGAIN}".lstrip()
+            return _NO_FEEDBACK
+        return (verdict.feedback if self.critic else self._from_evaluator(verdict)) or _NO_FEEDBACK
 
     @property
     def _criteria(self) -> list[str]:
@@ -207,3 +206,8 @@ class SelfRefine(Pattern, name="self-refine"):
             raise InputError("criteria are for a critic that gives specific feedback.")
         if (self.tools or solve_first) and not (critic and self.feedback != "none"):
             raise InputError("tools and solve_first are for the critic, and here there is none.")
+
+
+def _in_words(run: Run, reply: dspy.Prediction) -> str:
+    """The outputs, with any reasoning before them."""
+    return fields_text({**reply, **run.outputs(reply)})

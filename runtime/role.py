@@ -65,7 +65,6 @@ class Role(dspy.Predict):
         self.embedder: Embedder | None = None
         self._index = _DemoIndex()
         self._task_inputs = list(task.input_fields)
-        self._answers = answers
 
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
         """A demo for this role, from the task's fields and the role's own."""
@@ -109,7 +108,7 @@ class Role(dspy.Predict):
         """The role's own fields under the names that they have in the prompt."""
 
         def turn(item: Any) -> Any:
-            if not isinstance(item, Turn) or self._answers:  # There a name may be the task's.
+            if not isinstance(item, Turn):
                 return item
             return Turn(reply=self._in_prompt(item.reply), response=item.response)
 

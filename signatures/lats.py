@@ -9,16 +9,20 @@ from stratagem.signatures.turns import Turn
 TOP_SCORE = 10
 
 
-def think(answer: Any) -> Any:
+def think(answer: Any, *, in_steps: bool) -> Any:
+    """The actor where there are no tools. Unless it works `in_steps`, each action is an answer."""
     fields = {
         "history": (list[Turn], dspy.InputField()),
         "thought": (str, dspy.OutputField()),
-        "action": (Literal["go on"] | answer, dspy.OutputField()),
+        "action": (Literal["go on"] | answer if in_steps else answer, dspy.OutputField()),
     }
     return dspy.make_signature(
         fields,
-        'Work in turns, one short thought at a time. Your action is "go on" until your thoughts '
-        "have reached the answer, and then it is that answer.",
+        "Work it out in turns. Each thought is one short statement that brings the answer nearer. "
+        'Your action is "go on" until you have the answer, and then it is that answer.'
+        if in_steps
+        else "Say in one sentence how you will go about it. Your action is the whole answer. "
+        "If it fails, you are told why, and you give a new one.",
     )
 
 

@@ -45,6 +45,7 @@ def select(modules: Mapping[str, str]) -> Any:
     name: Any = Literal[tuple(modules)]
     fields = {
         "task": (str, dspy.InputField()),
+        "examples": (list[str] | None, dspy.InputField()),
         "modules": (list[name], dspy.OutputField(min_length=1, max_length=MOST_MODULES)),
     }
     lines = [
@@ -59,17 +60,18 @@ class Adapt(dspy.Signature):
     Don't solve the examples."""
 
     task: str = dspy.InputField()
+    examples: list[str] | None = dspy.InputField()
     modules: list[str] = dspy.InputField()
     advice: list[str] = dspy.OutputField(min_length=1, max_length=2 * MOST_MODULES)
 
 
 class Implement(dspy.Signature):
     """Turn the advice into an outline for solving any task of this kind: a few short headings, in
-    the order in which a solver should fill them in. Give headings only, with no details or answers
-    from the examples.
+    the order in which a solver should fill them in.
     For planning a trip, the outline could be: ["Dates and budget", "Routes that fit them",
     "Cost of each route", "Best route"]"""
 
+    # No examples: a small model would write their answers as the headings.
     task: str = dspy.InputField()
     advice: list[str] = dspy.InputField()
     outline: list[Annotated[str, pydantic.Field(min_length=1)]] = dspy.OutputField(

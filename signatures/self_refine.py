@@ -7,8 +7,6 @@ import dspy
 import pydantic
 from typing_extensions import TypedDict
 
-from stratagem.signatures.turns import Turn
-
 TOP_MARK = 5
 
 
@@ -20,13 +18,14 @@ class Check(pydantic.BaseModel, frozen=True):
 
 
 class Revise(dspy.Signature):
-    """After each draft you get feedback. Then write a better draft that acts on it."""
+    """Earlier drafts got this feedback. Write a new draft that acts on it."""
 
-    history: list[Turn] = dspy.InputField()
+    # Not chat turns: a small model that sees a draft as its own reply writes it out again.
+    drafts: list[str] = dspy.InputField()
 
 
 class ReviseWithReasoning(Revise):
-    """After each draft you get feedback. Then think it through, and write a better draft."""
+    """Earlier drafts got this feedback. Think it through, and write a new draft that acts on it."""
 
     reasoning: str = dspy.OutputField()
 

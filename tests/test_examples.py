@@ -63,7 +63,9 @@ def test_an_installed_package_offers_its_pattern_by_entry_point(tmp_path):
     (info := tmp_path / "debates-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: debates\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[stratagem.patterns]\ndebate = debate:Debate\n")
-    code = "import sys, stratagem as s; sys.path += sys.argv[1:]; print(len(s.load('p.json').agents))"
+    code = (
+        "import sys, stratagem as s; sys.path += sys.argv[1:]; print(len(s.load('p.json').agents))"
+    )
     done = subprocess.run(
         [sys.executable, "-c", code, tmp_path, EXAMPLES], cwd=tmp_path, capture_output=True
     )

@@ -170,7 +170,11 @@ def test_an_evaluator_from_a_file_and_a_tree_in_the_trace(cli, server):
     Path("check.py").write_text("def check(inputs, out):\n    return out.answer == '对'\n")
     sg.save(sg.LATS("question -> answer", evaluator=print, samples=1, revise=True), "p.json")
     assert "--evaluator" in cli("run", "p.json", "question=x")[2]
-    server.reply = [finish("错"), {"reflection": {"diagnosis": "No.", "plan": "Yes."}}, finish("对")]
+    server.reply = [
+        finish("错"),
+        {"reflection": {"diagnosis": "No.", "plan": "Yes."}},
+        finish("对"),
+    ]
     _, out, err = cli("run", "p.json", "question=x", "--evaluator", "check.py:check", "--trace")
     assert out == "answer: 对\n"
     assert "│   └─★ [value 0.33, visits 3] Done. Answer: 错\n│      └─★ [value 1.00" in err

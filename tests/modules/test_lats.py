@@ -133,7 +133,7 @@ def test_a_failed_answer_can_be_revised():
 
 def test_at_a_limit_the_best_answer_is_returned():
     program = sg.LATS(
-        TASK, evaluator=lambda _, out: float(out.answer), revise=True, budget=sg.Budget(calls=4)
+        TASK, evaluator=lambda _, out: float(out.answer), revise=True, budget=sg.Budget(calls=3)
     )
     out = ask(program, model(map(finish, ["0.2", "0.6", "0.4"])))
     assert (out.answer, out.run.stop_reason) == ("0.6", "call_limit")

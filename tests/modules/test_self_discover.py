@@ -72,7 +72,8 @@ def test_discovery_sees_examples_without_answers_on_its_own_model():
     program.discovery.set_lm(strong)
     structure = program.discover([dspy.Example(question="Which bird?", answer="The quail.")])
     assert (structure.modules, structure.steps) == (("draw it",), STEPS)
-    assert all("Which bird?" in each.text and "quail" not in each.text for each in strong.calls)
+    assert all("Which bird?" in each.text for each in strong.calls[:3])
+    assert not any("quail" in each.text for each in strong.calls)
     assert "Sketch the scene." in strong.calls[2].last
     assert ask(program, ScriptedModel()).run.usage.calls == 1
 
@@ -101,7 +102,14 @@ def test_per_input_discovery_keeps_nothing():
     program, lm = sg.SelfDiscover(TASK, per_input=True), ScriptedModel(replies)
     ask(program, lm, question="One?")
     ask(program, lm, question="Two?")
-    assert [("One?" in c.text, "Two?" in c.text) for c in lm.calls] == [(1, 0)] * 4 + [(0, 1)] * 4
+    assert [("One?" in c.text, "Two?" in c.text) for c in lm.calls] == [
+        *[(1, 0)] * 2,
+        (0, 0),
+        (1, 0),
+        *[(0, 1)] * 2,
+        (0, 0),
+        (0, 1),
+    ]
     assert program.structure is None
 
 

@@ -32,7 +32,7 @@ def test_every_draft_is_scored_and_the_best_returned():
     assert [step.score for step in out.run.steps if isinstance(step, sg.Verdict)] == [60, 75, 40]
     assert (out.answer, out.run.stop_reason) == ("b", "round_limit")
     assert (out.run.verdict.score, out.run.verdict.passed) == (75, False)
-    assert lm.calls[2].messages[: len(lm.calls[1].messages)] == lm.calls[1].messages
+    assert lm.calls[2].text.startswith(lm.calls[1].text)
     assert "On a" in lm.calls[2].text
     assert "On b" in lm.calls[2].last
 
@@ -53,7 +53,7 @@ def test_the_critic_sees_the_rules_and_the_reviser_what_is_unmet():
     out = ask(sg.SelfRefine(Poem, criteria=["It rhymes.", "用中文写。"]), lm, question="Cats")
     for needed in ("Write for children.", "four lines", "Cats", "It rhymes.", "draft: a"):
         assert needed in lm.calls[1].text
-    assert "用中文写。 Note 2." in lm.calls[2].last
+    assert "Note 2. (Required: 用中文写。)" in lm.calls[2].last
     assert "rhymes" not in lm.calls[2].last
     assert out.run.verdict.criteria == {"It rhymes.": True, "用中文写。": True}
 
