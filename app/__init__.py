@@ -20,6 +20,9 @@ from stratagem.optimizers import metrics
 from stratagem.optimizers.demo_search import DemoSearch
 from stratagem.optimizers.evaluation import evaluate
 from stratagem.optimizers.oracle import oracle
+from stratagem.optimizers.pattern_search import PatternSearch
+from stratagem.optimizers.structure_search import StructureSearch
+from stratagem.report.page import write_report
 from stratagem.runtime.adapter.lean import LeanAdapter
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.errors import (
@@ -70,6 +73,7 @@ __all__ = [
     "ModelStep",
     "Node",
     "Pattern",
+    "PatternSearch",
     "PlanAndExecute",
     "PlanAndSolve",
     "PlanRecord",
@@ -86,6 +90,7 @@ __all__ = [
     "SelfRefine",
     "Step",
     "StratagemError",
+    "StructureSearch",
     "Tool",
     "ToolStep",
     "Toolbox",
@@ -106,4 +111,5 @@ __all__ = [
     "read_examples",
     "save",
     "watch",
+    "write_report",
 ]

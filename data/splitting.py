@@ -10,7 +10,7 @@ import dspy
 
 from stratagem.data.labels import closed_set
 from stratagem.runtime.errors import InputError
-from stratagem.runtime.text import as_text, fold
+from stratagem.runtime.text import as_text, fold, text_of
 
 FEWEST_EXAMPLES = 10
 _TEST_SHARE = 0.25
@@ -75,10 +75,15 @@ def input_key(example: Any, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(fold(as_text(example.get(name))) for name in names)
 
 
-def strata(examples: Sequence[dspy.Example]) -> list[str]:
-    """Each example's label, or the same for all where the answers aren't labels."""
-    labels = [as_text(example.labels()) for example in examples]
-    return labels if closed_set(labels) else [""] * len(labels)
+class Labelling:
+    """Gives the label of an example, a demo or a prediction. Empty if the answers aren't labels."""
+
+    def __init__(self, examples: Sequence[dspy.Example]) -> None:
+        names = [name for name in examples[0].labels().keys() if name != "reasoning"]  # noqa: SIM118
+        self.names = [n for n in names if closed_set([as_text(each.get(n)) for each in examples])]
+
+    def __call__(self, fields: Any) -> str:
+        return ", ".join(text_of(fields[name]) for name in self.names if name in fields)
 
 
 def _take(
@@ -90,11 +95,13 @@ def _take(
 
 def _stratified(examples: list[dspy.Example], seed: int) -> list[dspy.Example]:
     """Shuffled so that any stretch of the list holds each label in about its true share."""
+    if not examples:
+        return []
     rng = random.Random(seed)
     shuffled = rng.sample(examples, len(examples))
-    groups = defaultdict(list)
-    for label, example in zip(strata(shuffled), shuffled, strict=True):
-        groups[label].append(example)
+    groups, label_of = defaultdict(list), Labelling(examples)
+    for example in shuffled:
+        groups[label_of(example)].append(example)
     placed = []
     for group in groups.values():
         offset = rng.random()  # Without it, every rare label would stand at the front.

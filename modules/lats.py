@@ -54,6 +54,8 @@ class LATS(Pattern, name="lats"):
         restore: Takes such a state and puts the world back in it.
     """
 
+    search_settings = ({"samples": 2, "max_rollouts": 2, "max_depth": 4},)
+
     def __init__(
         self,
         signature: SignatureLike,

@@ -18,6 +18,8 @@ class PlanAndSolve(Pattern, name="plan-and-solve"):
         numeric: Whether PS+ is worded for arithmetic. By default, if an output is a number.
     """
 
+    search_settings = ({}, {"plus": False})
+
     def __init__(
         self,
         signature: SignatureLike,

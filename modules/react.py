@@ -34,6 +34,8 @@ class ReAct(Pattern, name="react"):
         thoughts: With "optional", the model writes a thought only where it wants one.
     """
 
+    search_settings = ({}, {"thoughts": "optional"})
+
     def __init__(
         self,
         signature: SignatureLike,

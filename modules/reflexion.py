@@ -43,6 +43,8 @@ class Reflexion(Pattern, name="reflexion"):
         reset: Called before each further attempt, to undo what the last did to the world.
     """
 
+    search_settings = ({}, {"reflect": False})
+
     def __init__(
         self,
         signature: SignatureLike | dspy.Module,

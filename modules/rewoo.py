@@ -25,6 +25,8 @@ class ReWOO(PlanningPattern, name="rewoo"):
         repairs: How many times a faulty plan is sent back.
     """
 
+    search_settings = ({"model_tool": False},)
+
     def __init__(
         self,
         signature: SignatureLike,

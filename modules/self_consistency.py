@@ -39,6 +39,8 @@ class SelfConsistency(Pattern, name="self-consistency"):
         vote_on: The outputs that must agree. By default all, without regard to case and spacing.
     """
 
+    search_settings = ({"samples": 3}, {"samples": 7})
+
     def __init__(
         self,
         signature: SignatureLike | dspy.Module,

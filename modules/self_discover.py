@@ -137,7 +137,7 @@ class _Discovery(Pattern):
     async def solve(self, run: Run) -> dspy.Prediction:
         names = tuple(dict.fromkeys(run.inputs["chosen"] or (await run.ask(self.select)).modules))
         adapted = await run.ask(self.adapt, modules=[self.modules[name] for name in names])
-        outline = (await run.ask(self.implement, advice=adapted.advice)).outline
+        outline = (await run.ask(self.implement, advice=adapted.advice)).steps
         if not any(map(str.strip, outline)):
             raise unusable(self.implement.signature, "the outline is blank")
         return dspy.Prediction(structure=ReasoningStructure(steps=outline, modules=names))

@@ -46,6 +46,8 @@ class SelfRefine(Pattern, name="self-refine"):
         solve_first: Whether the critic works out an answer of its own before it sees a draft.
     """
 
+    search_settings = ({"max_rounds": 1}, {"max_rounds": 3})
+
     def __init__(
         self,
         signature: SignatureLike | dspy.Module,

@@ -12,6 +12,8 @@ from stratagem.runtime.task import SignatureLike
 class ZeroShot(Pattern, name="zero-shot"):
     """One call that asks for the outputs directly."""
 
+    search_settings = ()  # Until it has demos, FewShot is the same.
+
     def __init__(self, signature: SignatureLike, *, budget: Budget | None = None) -> None:
         super().__init__(signature, budget=budget)
         self.predict = Role(self.signature, answers=True)

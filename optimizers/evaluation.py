@@ -11,6 +11,7 @@ from stratagem.optimizers.running import (
     Metric,
     Outcome,
     Runner,
+    all_of,
     caveats,
     checked_examples,
     concurrency_for,
@@ -60,10 +61,17 @@ def evaluate(
     """
     check_budget(budget)
     checked = checked_examples(examples, "examples")
-    runner = Runner(metric, concurrency_for(program, concurrency))
+    runner, at_once = Runner(metric), concurrency_for(program, concurrency)
+    queue, done = enumerate(checked), dict[int, Outcome]()
     with spending(budget) as ledger, progress_bar(progress, len(checked)) as show:
-        runner.on_outcome = lambda: show("Examples", runner.finished)
-        outcomes = run_sync(runner.run(program, checked))
+
+        async def work() -> None:
+            for position, example in queue:
+                done[position] = await runner.one(program, example)
+                show("Examples", len(done))
+
+        run_sync(all_of(work() for _ in range(at_once)))
+    outcomes = [done[position] for position in range(len(checked))]
     scores = [outcome.score for outcome in outcomes if outcome.score is not None]
     if not scores:
         raise next(outcome.error for outcome in outcomes if outcome.error)

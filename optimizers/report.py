@@ -1,14 +1,47 @@
 """What a search found, in a form that can be printed and stored."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import dspy
 import pydantic
+from dspy.predict.parameter import Parameter
 
 from stratagem.optimizers import metrics
 from stratagem.optimizers.statistics import Gain, Score
+from stratagem.runtime.parts import parts_of
 from stratagem.runtime.record import Usage
+
+
+class Point(pydantic.BaseModel, frozen=True):
+    """A candidate's score on selection examples, and what it takes for each input."""
+
+    summary: str
+    score: Score
+    tokens: float
+    calls: float
+
+
+class ModuleEffect(pydantic.BaseModel, frozen=True):
+    """How a reasoning module fared in selection.
+
+    Attributes:
+        subsets: How many of those raced had it.
+        effect: Their mean score less that of the others. None if all had it.
+    """
+
+    name: str
+    in_best: bool
+    subsets: int
+    effect: float | None
+
+    @property
+    def earned_its_place(self) -> bool:
+        return self.in_best and (self.effect or 0) > 0
+
+    def __str__(self) -> str:
+        return f"{self.name} ({'always in' if self.effect is None else f'{self.effect:+.2f}'})"
 
 
 class SearchReport(pydantic.BaseModel, frozen=True):
@@ -16,40 +49,69 @@ class SearchReport(pydantic.BaseModel, frozen=True):
 
     Attributes:
         embedded: Whether the models ran in the process, not on a server.
+        finished: False for the best so far of a search that was cut off, which has no scores.
         chosen: The winning candidate, in words.
         examples: How many served as a source of demos, for selection, and for the test.
-        tokens_per_input: What a call of the program took on the test, before and after.
-        usage: All that the search spent.
+        tokens_per_input: What a call of the program takes, before and after.
+        front: The candidates that no other matched for less.
+        usage: All that the search spent, over all its workers and restarts.
     """
 
+    optimizer: str
     metric: str
     models: list[str]
     embedded: bool
     seed: int
-    before: Score
-    after: Score
-    gain: Gain
+    finished: bool
+    before: Score | None
+    after: Score | None
+    gain: Gain | None
     chosen: str
     candidates: int
     examples: dict[str, int]
     tokens_per_input: tuple[float, float]
+    calls_per_input: tuple[float, float]
+    front: list[Point]
+    modules: list[ModuleEffect]
     usage: Usage
     notes: list[str]
 
     def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
         counts = self.examples
-        lines = [
-            f"Held-out {self.metric} on {', '.join(self.models)}",
-            f"  before  {self.before}",
-            f"  after   {self.after}",
-            f"  gain    {self.gain}",
-            f"Chose {self.chosen}, out of {self.candidates} candidates.",
-            f"Examples: {counts['demos']} for demos, {counts['selection']} for selection, "
-            f"{counts['test']} held out.",
-            "Tokens for each input: {:,.0f} before, {:,.0f} after.".format(*self.tokens_per_input),
-            f"The search took {self.usage.calls:,} calls and {self.usage.tokens:,} tokens.",
-        ]
-        return "\n".join([*lines, *self.notes])
+        if self.after:
+            yield f"Held-out {self.metric} on {', '.join(self.models)}"
+            yield from (f"  {name:<8}{getattr(self, name)}" for name in ("before", "after", "gain"))
+        else:
+            why = "The budget ran out" if self.finished else "The search was cut off"
+            yield f"{why} before the test, so there is no held-out score. Run it again to go on."
+        yield f"Chose {self.chosen}, out of {self.candidates} candidates."
+        yield (
+            f"Examples: {counts.get('demos')} for demos, {counts.get('selection')} for selection, "
+            f"{counts.get('test')} held out."
+        )
+        (tokens, more_tokens), (calls, more_calls) = self.tokens_per_input, self.calls_per_input
+        yield (
+            f"For each input: {tokens:,.0f} tokens in {calls:g} calls before, "
+            f"{more_tokens:,.0f} in {more_calls:g} after."
+        )
+        usage = self.usage
+        dollars = f", ${usage.cost:,.2f}" if usage.cost else ""
+        yield f"The search took {usage.calls:,} calls and {usage.tokens:,} tokens{dollars}."
+        if len(self.front) > 1:
+            yield "Quality against cost, on the selection examples, which flatter those chosen:"
+            for number, point in enumerate(self.front, 1):
+                yield f"  {number}. {point.tokens:,.0f} tokens, {point.score}: {point.summary}"
+        if self.modules:
+            earned = [str(each) for each in self.modules if each.earned_its_place]
+            rest = [
+                str(each) for each in self.modules if each.in_best and not each.earned_its_place
+            ]
+            yield f"Modules that earned their place in selection: {', '.join(earned) or 'none'}."
+            yield from [f"Also in the best structure: {', '.join(rest)}."] * bool(rest)
+        yield from self.notes
 
 
 def metric_name(metric: Any) -> str:
@@ -78,10 +140,12 @@ def report_of(program: dspy.Module) -> SearchReport | None:
 def _prompts(program: dspy.Module) -> object:
     return [
         (
-            role.signature.dump_state(),
-            dict(role.config),
-            getattr(role, "nearest", None),
-            list(map(dict, role.demos)),
+            part.signature.dump_state(),
+            dict(part.config),
+            getattr(part, "nearest", None),
+            list(map(dict, part.demos)),
         )
-        for _, role in program.named_sub_modules(type_=dspy.Predict)
+        if isinstance(part, dspy.Predict)
+        else part.dump_state()
+        for part in parts_of(program, Parameter).values()
     ]

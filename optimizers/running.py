@@ -4,9 +4,9 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import dspy
 from dspy.utils.exceptions import AdapterParseError
@@ -15,9 +15,11 @@ from stratagem.runtime.budget import spending
 from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
 from stratagem.runtime.loops import off_loop
+from stratagem.runtime.parts import roles_of
 from stratagem.runtime.record import Usage
 
 Metric = Callable[..., Any]
+T = TypeVar("T")
 
 DEFAULT_CONCURRENCY = 8
 _FAILURES_IN_A_ROW = 5
@@ -39,6 +41,8 @@ class Outcome:
         score: 0 if the program itself failed, as on an unreadable reply. None if the example
             wasn't measured, because a request failed or the evaluation's budget ran out.
         uncached: What the usage would have been without cache hits.
+        demos: For a search, each role's path and fields along the way to the answer.
+        prompts: For a search's report, the messages of each request.
     """
 
     example: dspy.Example
@@ -49,42 +53,27 @@ class Outcome:
     uncached: Usage
     seconds: float
     saw_gold: bool = False
-    trace: list[Any] = field(default_factory=list, repr=False)
+    demos: list[tuple[str, dict[str, Any]]] = field(default_factory=list, repr=False)
+    prompts: list[list[tuple[str, str]]] = field(default_factory=list, repr=False)
 
 
 class Runner:
-    """Runs a program on examples, several at a time, and scores it."""
+    """Runs a program on an example, and scores it."""
 
-    def __init__(self, metric: Metric, concurrency: int) -> None:
+    def __init__(self, metric: Metric) -> None:
         check_metric(metric)
-        self.on_outcome: Callable[[], None] = lambda: None
-        self.finished = 0
-        self.concurrency = concurrency
         self._metric = metric
         self._failures_in_a_row = 0
 
-    async def run(
-        self, program: dspy.Module, examples: Sequence[dspy.Example], *, traced: bool = False
-    ) -> list[Outcome]:
-        """With `traced`, keep the traces, and ask the metric if they are good enough for demos."""
-        outcomes: dict[int, Outcome] = {}
-        queue = enumerate(examples)
-
-        async def work() -> None:
-            for position, example in queue:
-                outcomes[position] = await self._one(program, example, traced)
-                self.finished += 1
-                self.on_outcome()
-
-        try:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(min(self.concurrency, len(examples))):
-                    workers.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
-        return [outcomes[position] for position in range(len(examples))]
-
-    async def _one(self, program: dspy.Module, example: dspy.Example, traced: bool) -> Outcome:
+    async def one(
+        self,
+        program: dspy.Module,
+        example: dspy.Example,
+        *,
+        traced: bool = False,
+        scored: bool = True,
+    ) -> Outcome:
+        """With `traced`, keep the demos, and ask the metric if they are good enough for that."""
         prediction, error, trace, started = None, None, list[Any](), time.monotonic()
         with spending(trace=trace) as ledger:
             try:
@@ -100,7 +89,7 @@ class Runner:
             return replace(outcome, error=error or BudgetExceededError("The budget is spent."))
         if self._request_failed(error):
             return outcome
-        if prediction is None:
+        if prediction is None or not scored:
             return replace(outcome, score=0.0)
         try:
             score = await off_loop(
@@ -114,7 +103,9 @@ class Runner:
             raise InputError(
                 f"The metric failed on {str(dict(example))[:200]} with {failure!r}. Mend it."
             ) from failure
-        return replace(outcome, score=score, trace=trace if traced else [])
+        paths = {id(role): path for path, role in program.named_predictors()} if traced else {}
+        demos = [(paths[id(role)], {**i, **o}) for role, i, o in trace if id(role) in paths]
+        return replace(outcome, score=score, demos=demos)
 
     def _request_failed(self, error: Exception | None) -> bool:
         """Also ends the evaluation when it is the server or the code that keeps failing."""
@@ -125,6 +116,7 @@ class Runner:
             return False
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+            self._failures_in_a_row = 0
             raise cause
         return isinstance(cause, dspy.LMError)
 
@@ -142,6 +134,16 @@ class Runner:
         raise InputError(
             f"The metric returned {verdict!r}. Return a bool, a number or Prediction(score=...)."
         )
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Await all at once. The first failure cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    return [task.result() for task in tasks]
 
 
 def _takes_trace(metric: Metric) -> bool:
@@ -173,7 +175,7 @@ def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.E
 def models_of(program: dspy.Module) -> list[dspy.BaseLM]:
     if not isinstance(program, dspy.Module):
         raise InputError(f"Expected a pattern or another dspy.Module, not {program!r}.")
-    roles = program.named_sub_modules(type_=dspy.Predict)
+    roles = roles_of(program).items()
     return [lm for _, role in roles if isinstance(lm := role.lm or dspy.settings.lm, dspy.BaseLM)]
 
 

@@ -4,7 +4,7 @@ import copy
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import dspy
 from dspy.clients.call_result import usage_dict
@@ -26,6 +26,23 @@ class ResendError(ModelError):
     """The server refused an option that the engine now leaves out, so send again at once."""
 
 
+class Recording(NamedTuple):
+    """A request's reply, or the context overflow that it ended in."""
+
+    reply: Any
+    usage: Usage
+    cached: bool
+    cut_off: bool
+
+
+class Slot(Protocol):
+    """A request's place in the store of a search, which also holds it to the search's budget."""
+
+    def find(self) -> Recording | None: ...
+    def admit(self) -> None: ...
+    def keep(self, recording: Recording) -> None: ...
+
+
 class Attempts:
     """Each attempt runs on a copy of the model with DSPy's own retries off."""
 
@@ -45,6 +62,24 @@ class Attempts:
         self._asynchronous = asynchronous
         self._retries = 0
         self._failure: dspy.LMError | None = None
+        self._reply: Any = None
+        tape = dspy.settings.get("stratagem_tape")
+        self._slot: Slot | None = tape.slot(lm, prompt, options) if tape else None
+
+    def replayed(self) -> Any:
+        """The reply that a search has stored, if any. The run is charged as it was then."""
+        if not (recording := self._slot and self._slot.find()):
+            return None
+        if not recording.cached:
+            self.ledger.admit()
+        self.ledger.charge(recording.usage, cached=recording.cached, cut_off=recording.cut_off)
+        if isinstance(recording.reply, Exception):
+            raise recording.reply
+        return recording.reply
+
+    def got(self, reply: Any) -> Any:
+        self._reply = reply
+        return reply
 
     def is_cached(self) -> bool:
         if not self.may_be_cached:
@@ -72,12 +107,18 @@ class Attempts:
             with dspy.context(disable_history=False):
                 yield lm
         except dspy.LMError as error:
+            if self._slot and isinstance(error, dspy.ContextWindowExceededError):
+                self._slot.keep(Recording(error, Usage(), cached=False, cut_off=False))
             self._plan_retry(error)
             return
+        usage, cut_off = Usage(), False
         for entry in entries:
             cut_off = getattr(entry["response"], "finish_reason", None) == "length"
-            self.ledger.charge(self._usage(entry), cached=cached, cut_off=cut_off)
+            usage += (spent := self._usage(entry))
+            self.ledger.charge(spent, cached=cached, cut_off=cut_off)
             self._lm.update_history(entry)
+        if self._slot:
+            self._slot.keep(Recording(self._reply, usage, cached, cut_off))
 
     def _copy(self) -> Any:
         lm = copy.copy(self._lm)
@@ -88,6 +129,8 @@ class Attempts:
     def _admit(self) -> None:
         try:
             self.ledger.admit()
+            if self._slot:
+                self._slot.admit()
         except BudgetExceededError as refusal:
             if self._failure is None:
                 raise

@@ -24,6 +24,10 @@ class InputError(StratagemError, ValueError):
     """An argument, signature, data file or artifact can't be used as it is."""
 
 
+class StorageError(InputError):
+    """A search's storage can't be used."""
+
+
 class BudgetExceededError(StratagemError):
     """A limit was reached before there was an answer. `reason` is the stop reason."""
 
@@ -67,6 +71,10 @@ def model_error(kind: Any, message: str, **details: Any) -> ModelError:
 @functools.cache
 def _both(kind: Any) -> Any:
     return type("ModelError", (ModelError, kind), {"__module__": __name__})
+
+
+def missing_extra(extra: str, need: str) -> InputError:
+    return InputError(f"{need} In a clone of Stratagem, run: pip install '.[{extra}]'")
 
 
 def explain(error: pydantic.ValidationError, most: int = 5) -> str:

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or untouched."""
+"""Where our files go, and writing one so that it is either whole or untouched."""
 
 import os
 import secrets
@@ -6,6 +6,18 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from stratagem.runtime.errors import InputError
+
+
+def cache_folder(name: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("STRATAGEM_CACHE") or home / "stratagem").absolute() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't create {folder}: {error.strerror}. Set STRATAGEM_CACHE.") from None
+    return folder
 
 
 @contextmanager

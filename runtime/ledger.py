@@ -104,6 +104,13 @@ class Ledger:
             )
         )
 
+    def check(self) -> None:
+        """Raise what `admit` would, if this ledger has no calls kept back for it."""
+        if self.seconds_left == 0:
+            raise self.out_of_time()
+        with _LOCK:
+            self._check(self._chain)
+
     def admit(self) -> None:
         """Count a request that is about to be sent, or refuse it."""
         with _LOCK:

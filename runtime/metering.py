@@ -36,26 +36,31 @@ class MeteredLM(dspy.BaseLM):
 
     def __call__(self, prompt: Any = None, **options: Any) -> Any:
         attempts = Attempts(self, prompt, options, asynchronous=False)
+        if (stored := attempts.replayed()) is not None:
+            return stored
         while True:
             with attempts.next(cached=attempts.is_cached()) as lm:
                 send = functools.partial(super(MeteredLM, lm).__call__, prompt, **attempts.options)
                 if (seconds := attempts.ledger.seconds_left) is None:
-                    return send()
+                    return attempts.got(send())
                 if not wait([reply := in_thread(send)], seconds).done:
                     raise attempts.ledger.out_of_time()
-                return reply.result()
+                return attempts.got(reply.result())
             time.sleep(attempts.delay)
 
     async def acall(self, prompt: Any = None, **options: Any) -> Any:
         if self._is_sync_only():
             return await off_loop(lambda: self(prompt, **options))
         attempts = Attempts(self, prompt, options, asynchronous=True)
+        if (stored := attempts.replayed()) is not None:
+            return stored
         while True:
             cached = attempts.may_be_cached and await to_thread(attempts.is_cached)
             with attempts.next(cached=cached) as lm:
                 async with attempts.ledger.on_time():
                     with streamed(lm):
-                        return await super(MeteredLM, lm).acall(prompt, **attempts.options)
+                        reply = await super(MeteredLM, lm).acall(prompt, **attempts.options)
+                return attempts.got(reply)
             await sleep(attempts.delay)
 
     def _is_sync_only(self) -> bool:

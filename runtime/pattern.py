@@ -1,7 +1,7 @@
 """The base of every pattern."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import dspy
@@ -37,14 +37,17 @@ class Pattern(dspy.Module):
     Attributes:
         signature: The user's task.
         budget: The limits of each call.
+        search_settings: The sets of options that `PatternSearch` tries, the likeliest first.
     """
 
     pattern_name: ClassVar[str | None] = None
+    search_settings: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
     _options: dict[str, Any]
 
     def __init_subclass__(cls, *, name: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.pattern_name = name
+        cls.search_settings = vars(cls).get("search_settings", Pattern.search_settings)
         if name is not None:
             register(name, cls)
 

@@ -25,6 +25,7 @@ from stratagem.runtime.errors import (
 )
 from stratagem.runtime.ledger import Ledger, current_ledger
 from stratagem.runtime.notes import noting
+from stratagem.runtime.parts import parts_of
 from stratagem.runtime.record import FINISHED, ModelStep, Result, RunRecord, Step, Verdict, result
 from stratagem.runtime.role import Role
 from stratagem.runtime.streaming import ItemReader
@@ -357,8 +358,10 @@ class Run:
         for name, value in vars(self._pattern).items():
             if value is role:
                 return str(name)
-        names = (name for name, module in self._pattern.named_sub_modules() if module is role)
-        return str(next(names, type(role).__name__)).removeprefix("self.")
+        names = (
+            name for name, module in parts_of(self._pattern, dspy.Module).items() if module is role
+        )
+        return str(next(names, type(role).__name__))
 
 
 def _snapshot(values: dict[str, Any]) -> dict[str, Any]:

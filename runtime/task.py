@@ -12,6 +12,7 @@ from dspy.adapters.utils import annotation_allows_none
 from pydantic.fields import FieldInfo
 
 from stratagem.runtime.errors import InputError, explain
+from stratagem.runtime.parts import roles_of
 from stratagem.runtime.text import jsonable
 
 SignatureLike = str | type[dspy.Signature]
@@ -61,7 +62,7 @@ def signature_of(module: dspy.Module) -> Any:
     """A module's `signature`, or else what `forward` takes and what its last predictor gives."""
     if isinstance(declared := getattr(module, "signature", None), str | dspy.SignatureMeta):
         return as_signature(declared)
-    roles = [role.signature for _, role in module.named_sub_modules(type_=dspy.Predict)]
+    roles = [role.signature for role in roles_of(module).values()]
     if not roles:
         raise InputError(f"Can't tell the fields of {type(module).__name__}. Set its `signature`.")
     known = {name: field for role in reversed(roles) for name, field in role.input_fields.items()}

@@ -66,15 +66,15 @@ class Adapt(dspy.Signature):
 
 
 class Implement(dspy.Signature):
-    """Turn the advice into an outline for solving any task of this kind: a few short headings, in
-    the order in which a solver should fill them in.
-    For planning a trip, the outline could be: ["Dates and budget", "Routes that fit them",
-    "Cost of each route", "Best route"]"""
+    """Turn the advice into a method for solving any task of this kind: a few steps in order, each
+    a short order that starts with a verb.
+    For planning a trip, the steps could be: ["Note the dates and the budget", "List the routes
+    that fit them", "Work out what each route costs", "Pick the best route"]"""
 
-    # No examples: a small model would write their answers as the headings.
+    # No examples: a small model would write their answers as the steps.
     task: str = dspy.InputField()
     advice: list[str] = dspy.InputField()
-    outline: list[Annotated[str, pydantic.Field(min_length=1)]] = dspy.OutputField(
+    steps: list[Annotated[str, pydantic.Field(min_length=1)]] = dspy.OutputField(
         min_length=2, max_length=_MOST_STEPS
     )
 

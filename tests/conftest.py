@@ -1,3 +1,5 @@
+from uuid import uuid4
+
 import dspy
 import pytest
 from hypothesis import settings
@@ -9,10 +11,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch):
+def isolated(request, monkeypatch, tmp_path_factory):
     """No key, no cache on disk, no price table from the network, and no waits between retries."""
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
+    if not request.node.get_closest_marker("real_model"):
+        monkeypatch.setenv("STRATAGEM_CACHE", str(tmp_path_factory.getbasetemp() / uuid4().hex))
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")
     monkeypatch.setattr("stratagem.runtime.attempts.FIRST_WAIT", 0.001)
     dspy.configure_cache(enable_disk_cache=False)

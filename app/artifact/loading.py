@@ -10,11 +10,12 @@ from typing import Any
 import dspy
 
 from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
-from stratagem.artifact.parts import ROOT, patterns_of, roles_of, state_of
+from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import difference, from_spec, with_wording
 from stratagem.artifact.tools import as_saved, tool_difference, tool_specs, tools_of
 from stratagem.optimizers.report import attach
 from stratagem.runtime.errors import InputError, StratagemError
+from stratagem.runtime.parts import ROOT, roles_of
 from stratagem.runtime.registry import pattern_named
 from stratagem.runtime.retrieval import Embedder
 from stratagem.runtime.role import Role
@@ -107,6 +108,10 @@ def _build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any]
         return pattern_named(spec.name)(task, **spec.settings, **supplies)
 
     saved = {tool.name: tool for spec in artifact.patterns.values() for tool in spec.tools}
+    if artifact.report and artifact.report.optimizer == "PatternSearch":
+        # Whoever loads it needn't know whether the winner uses what the search was given.
+        tools = tools if saved else Toolbox([])
+        hooks = hooks if any(spec.needs for spec in artifact.patterns.values()) else {}
     if ROOT in artifact.patterns and (problem := tool_difference(saved.values(), tools)):
         raise InputError(f"{file} doesn't fit the tools given: {problem}. Pass its own tools.")
     if unused := hooks.keys() - {name for s in artifact.patterns.values() for name in s.needs}:

@@ -9,13 +9,14 @@ from typing import Any
 import dspy
 
 from stratagem.artifact.format import Artifact, GenerationOptions, PatternSpec, RoleSpec
-from stratagem.artifact.parts import patterns_of, roles_of, state_of
+from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.adapter.prompt import is_media
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.files import replacing
+from stratagem.runtime.parts import roles_of
 from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.text import is_data, jsonable
 

@@ -1,28 +1,33 @@
 """`stratagem compile`."""
 
-import ast
-import inspect
-import json
-import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import dspy
 import typer
 
+from stratagem.artifact.format import read_artifact
+from stratagem.artifact.loading import load
 from stratagem.artifact.saving import save
 from stratagem.cli import options
-from stratagem.cli.output import show, tell
+from stratagem.cli.output import check_writable, show, tell
+from stratagem.cli.student import make_student, options_of, settings_from, with_label_sets
 from stratagem.cli.user_code import function_in_file, pattern_from, tools_in_file
-from stratagem.data.labels import closed_set
 from stratagem.data.reading import read_examples
 from stratagem.data.splitting import split
-from stratagem.optimizers.demo_search import DEFAULT_CALLS, DemoSearch
+from stratagem.modules.self_discover import SelfDiscover
+from stratagem.optimizers.demo_search import DemoSearch
+from stratagem.optimizers.pattern_search import PatternSearch
+from stratagem.optimizers.search.base import Search
+from stratagem.optimizers.structure_search import StructureSearch
+from stratagem.report.page import write_report
 from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError
+from stratagem.runtime.errors import InputError, ModelError
 from stratagem.runtime.task import as_signature
 
-_LABELS_NAMED = 12
+
+def _flag(panel: str, said: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=said, rich_help_panel=panel, **more)
 
 
 def compile_command(
@@ -31,122 +36,137 @@ def compile_command(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the program.")],
     model: options.ModelName = None,
     base_url: options.BaseUrl = None,
+    instructions: Annotated[str | None, _flag("Program", "The task, in a sentence.")] = None,
     pattern: Annotated[
-        str | None,
-        typer.Option(
-            help="A pattern's name, or FILE.py with your own. By default few-shot, or with tools "
-            "react."
+        list[str] | None,
+        _flag(
+            "Program",
+            "A name, FILE.py with your own, or auto to race them all. Several are raced too. "
+            "By default few-shot, or with tools react.",
         ),
     ] = None,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="An option of the pattern, as JSON."),
+        _flag("Program", "An option of the pattern.", "--set", metavar="NAME=JSON"),
     ] = None,
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
-    instructions: Annotated[str | None, typer.Option(help="The task, in a sentence.")] = None,
+    start: Annotated[Path | None, _flag("Program", "A compiled program to build on.")] = None,
     metric: options.MetricName = None,
     max_calls: Annotated[
-        int | None,
-        typer.Option(min=1, help=f"The most requests to the model. By default {DEFAULT_CALLS}."),
+        int | None, _flag("Search", "The most requests. By default 300, or 1000 for auto.", min=1)
     ] = None,
-    test: Annotated[
-        Path | None, typer.Option(help="Examples to report on, in place of a part of DATA.")
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For the split and the search.")] = 0,
+    test: Annotated[Path | None, _flag("Search", "Examples to report on.")] = None,
+    seed: Annotated[int, _flag("Search", "For the split and the proposals.", min=0)] = 0,
+    margin: Annotated[float, _flag("Search", "This close to the best, the cheaper wins.")] = 0.01,
+    max_tokens_per_input: Annotated[int | None, _flag("Search", "For the winner.", min=1)] = None,
+    max_calls_per_input: Annotated[int | None, _flag("Search", "For the winner.", min=1)] = None,
+    teacher: Annotated[str | None, _flag("Search", "A stronger model, to make demos.")] = None,
+    teacher_url: Annotated[str | None, _flag("Search", "Its server, if not --base-url.")] = None,
+    storage: Annotated[str | None, _flag("Search", "A file, or a postgresql:// URL.")] = None,
+    report: Annotated[Path | None, _flag("Search", "An HTML page to write.")] = None,
     concurrency: options.Concurrency = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Search for the best demos, report a held-out score, and write the program."""
+    """Search for the best program, report a held-out score, and write it."""
     # All that can be wrong with the input is found before a model is loaded or paid.
-    task = as_signature(signature)
-    files = [data, test] if test else [data]
-    code = [Path(name.rpartition(":")[0] or name) for name in (metric, evaluator, pattern) if name]
-    _check_output(output, [*files, *filter(None, [tools]), *code])
-    task = _with_label_sets(task, _untyped_outputs(signature), files)
+    task, files, names = as_signature(signature), [data, *filter(None, [test])], pattern or []
+    code = [Path(n.rpartition(":")[0] or n) for n in (metric, evaluator, storage, *names) if n]
+    check_writable(output, "-o", inputs := [*files, *filter(None, [tools]), *code])
+    if report:
+        check_writable(report, "--report", [*inputs, output, *filter(None, [start])])
+    task = with_label_sets(task, signature, files)
     if instructions:
         task = task.with_instructions(instructions)
-    trainset = read_examples(data, task)
-    testset = read_examples(test, task) if test else None
+    trainset, testset = read_examples(data, task), read_examples(test, task) if test else None
     split(trainset, None, testset, seed=seed)
-    given = _settings(settings or [])
-    given |= {"tools": tools_in_file(tools)} if tools else {}
-    given |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
-    student = _student(pattern_from(pattern or ("react" if tools else "few-shot")), task, given)
-    search = DemoSearch(
-        options.metric_named(metric or options.default_metric(task)),
-        budget=Budget(calls=max_calls or DEFAULT_CALLS),
-        seed=seed,
-        concurrency=concurrency,
-        progress=True,
-    )
+
+    supplies: dict[str, Any] = {"tools": tools_in_file(tools)} if tools else {}
+    supplies |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
+    classes = [pattern_from(name) for name in names if name != "auto"]
+    earlier = load(start, **supplies) if start else None
+    shared: dict[str, Any] = {
+        "metric": options.metric_named(metric or options.default_metric(task)),
+        "budget": Budget(calls=max_calls) if max_calls else None,
+        "seed": seed,
+        "margin": margin,
+        "max_tokens_per_input": max_tokens_per_input,
+        "max_calls_per_input": max_calls_per_input,
+        "storage": storage,
+        "concurrency": concurrency,
+        "progress": True,
+    }
+    racing = "auto" in names or len(names) > 1
+    student = _student([] if racing else classes, earlier, task, settings, supplies, racing=racing)
+    if racing:
+        chosen = None if "auto" in names else classes
+        search: Search = PatternSearch(patterns=chosen, **supplies, **shared)
+    elif isinstance(student, SelfDiscover) and not student.per_input:
+        search = StructureSearch(**shared)
+    else:
+        search = DemoSearch(**shared)
     if max_calls is None:
-        tell(f"Spending at most {DEFAULT_CALLS} calls. Change that with --max-calls.")
+        tell(f"Spending at most {search.default_calls} calls. Change that with --max-calls.")
 
     with dspy.context(lm=options.open_model(model, base_url)):
-        program = search.compile(student, trainset=trainset, testset=testset)
-    save(program, output)
-    summary = {"artifact": str(output), "report": search.report}
-    show(f"{search.report}\nWrote {output}.", summary, as_json=as_json)
-
-
-def _settings(pairs: list[str]) -> dict[str, Any]:
-    settings = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise InputError(f"Can't use --set {pair[:40]!r}. Write it as in --set max_steps=4.")
+        search.teacher = options.open_model(teacher, teacher_url or base_url) if teacher else None
         try:
-            settings[name] = json.loads(text)
-        except ValueError:
-            settings[name] = text
-    return settings
+            search.compile(student, trainset=trainset, testset=testset, start=earlier)
+        except (KeyboardInterrupt, ModelError) as ending:
+            if isinstance(ending, KeyboardInterrupt) and search.best:
+                save(search.best, partial := _place_for_unfinished(output))
+                tell(f"Wrote the best so far to {partial}.")
+            if search.best:
+                tell("Run the same command again to go on. No reply is paid for twice.")
+            raise
+    _write(search, output, report, as_json=as_json)
 
 
-def _student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any]) -> Any:
-    parameters = inspect.signature(pattern.__init__).parameters.values()
-    taken = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
-    if (unknown := given.keys() - set(taken)) and all(p.kind != p.VAR_KEYWORD for p in parameters):
-        raise InputError(
-            f"{pattern.pattern_name} takes no {min(unknown)}. Leave that out, or choose another "
-            f"--pattern. Its options are: {', '.join(taken)}."
-        )
+def _student(
+    classes: list[Any],
+    earlier: Any,
+    task: Any,
+    settings: list[str] | None,
+    supplies: dict[str, Any],
+    *,
+    racing: bool,
+) -> Any:
+    """The pattern that was named, or else that of the program to build on."""
+    given = settings_from(settings or [])
+    if racing and given:
+        raise InputError("--set is for one pattern, and several are raced. Leave it out.")
+    if earlier is not None and not classes:
+        taken = {k: v for k, v in supplies.items() if k in options_of(type(earlier))}
+        saved = {k: v for k, v in earlier.settings().items() if v is not NotImplemented}
+        return make_student(type(earlier), task, saved | given | taken)
+    if racing:
+        return task
+    default = "react" if "tools" in supplies else "few-shot"
+    return make_student(classes[0] if classes else pattern_from(default), task, given | supplies)
+
+
+def _place_for_unfinished(output: Path) -> Path:
+    """Not over a program that a search has seen through, or over anything else."""
     try:
-        return pattern(task, **given)
-    except TypeError as error:
-        raise InputError(f"Can't make {pattern.pattern_name}: {error}. Check --set.") from None
+        earlier = read_artifact(output).report
+    except InputError:
+        earlier = None
+    if not output.exists() or (earlier and not earlier.finished):
+        return output
+    return output.with_suffix(f".partial{output.suffix}")
 
 
-def _check_output(output: Path, inputs: list[Path]) -> None:
-    if output.is_dir():
-        raise InputError(f"{output} is a folder. Give -o a file's name, such as program.json.")
-    if output.resolve() in [path.resolve() for path in inputs]:
-        raise InputError(f"{output} is one of your inputs. Give -o another name.")
-    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise InputError(f"Can't write in {output.parent}. Create it, or give -o another path.")
-
-
-def _untyped_outputs(signature: str) -> list[str]:
-    """DSPy reads `label` and `label: str` alike, so look at what was written."""
-    try:
-        function: Any = ast.parse(f"def f({signature.partition('->')[2]}): pass").body[0]
-    except SyntaxError:
-        return []
-    return [argument.arg for argument in function.args.args if argument.annotation is None]
-
-
-def _with_label_sets(
-    task: type[dspy.Signature], untyped: list[str], files: list[Path]
-) -> type[dspy.Signature]:
-    examples = (
-        [example for file in files for example in read_examples(file, task)] if untyped else []
-    )
-    for name in untyped:
-        if labels := closed_set([example[name].strip() for example in examples]):
-            task = task.with_updated_fields(name, type_=Literal[tuple(labels)])
-            listed = ", ".join(labels[:_LABELS_NAMED]) + (", ..." * (len(labels) > _LABELS_NAMED))
-            tell(
-                f"Treating {name!r} as a closed set of {len(labels)} labels: {listed}. "
-                f"For free text, write '{name}: str'."
-            )
-    return task
+def _write(search: Search, output: Path, page: Path | None, *, as_json: bool) -> None:
+    save(search.best, output)
+    others = {
+        output.with_suffix(f".front-{number}{output.suffix}"): point.program
+        for number, point in enumerate(search.front, 1)
+        if isinstance(search, PatternSearch) and point.program is not search.best
+    }
+    for file, program in others.items():
+        save(program, file)
+    if page:
+        write_report(search, page)
+    written = ", ".join(str(file) for file in (output, *others, page) if file)
+    summary = {"artifact": str(output), "front": list(map(str, others)), "report": search.report}
+    show(f"{search.report}\nWrote {written}.", summary, as_json=as_json)

@@ -5,7 +5,6 @@ from typing import Annotated
 import dspy
 import typer
 
-from stratagem.artifact.parts import roles_of
 from stratagem.cli import options
 from stratagem.cli.output import show, tell
 from stratagem.data.reading import read_examples
@@ -15,6 +14,7 @@ from stratagem.optimizers.evaluation import evaluate
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.errors import InputError
+from stratagem.runtime.parts import roles_of
 
 
 def eval_command(

@@ -1,10 +1,13 @@
 """Results go to stdout and all else to stderr. Text from files and models stays text."""
 
 import json
+import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
+from stratagem.runtime.errors import InputError
 from stratagem.runtime.text import jsonable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -25,3 +28,12 @@ def show(text: str, data: Any, *, as_json: bool) -> None:
         print(printable(shown))
     except UnicodeEncodeError:  # A pipe or a console that doesn't take this script.
         print(json.dumps(jsonable(data), indent=2) if as_json else ascii(shown)[1:-1])
+
+
+def check_writable(file: Path, flag: str, others: list[Path]) -> None:
+    if file.is_dir():
+        raise InputError(f"{file} is a folder. Give {flag} a file's name.")
+    if file.resolve() in [path.resolve() for path in others]:
+        raise InputError(f"{file} is one of your inputs. Give {flag} another name.")
+    if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+        raise InputError(f"Can't write in {file.parent}. Create it, or give {flag} another path.")

@@ -205,7 +205,9 @@ class PatternContract:
 
         student = Outer(self.make(_TASK))
         with dspy.context(lm=ScriptedModel(self.reply)):
-            search = DemoSearch(showed_a_demo, budget=Budget(calls=5000), max_demos=2)
+            search = DemoSearch(
+                showed_a_demo, budget=Budget(calls=5000), max_demos=2, storage=":memory:"
+            )
             compiled = search.compile(student, trainset=_examples(10))
         assert self._prompts(compiled) != self._prompts(student) == self._prompts(self.make(_TASK))
         with tempfile.TemporaryDirectory() as folder:

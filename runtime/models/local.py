@@ -1,19 +1,22 @@
 """llama.cpp, running inside this process."""
 
+import hashlib
 import importlib.util
 import os
 import threading
 import weakref
+from pathlib import Path
 from typing import Any, Literal
 
 import dspy
 
-from stratagem.runtime.errors import InputError, check_count
+from stratagem.runtime.errors import InputError, check_count, missing_extra
 from stratagem.runtime.models.connect import on_endpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 _EXTRA = ("filelock", "gguf", "huggingface_hub", "ml_dtypes", "safetensors", "xllamacpp")
+_PIECES = 2048
 _endpoints: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
@@ -42,10 +45,7 @@ def local(
         **options: Further generation options, as for `dspy.LM`.
     """
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise InputError(
-            f"Embedded models need {', '.join(missing)}. "
-            "In a clone of Stratagem, run: pip install '.[local]'"
-        )
+        raise missing_extra("local", f"Embedded models need {', '.join(missing)}.")
     from stratagem.runtime.models.embedded import Embedded
     from stratagem.runtime.models.weights import find_gguf
 
@@ -55,7 +55,7 @@ def local(
     if quantization not in (None, "Q4_0", "Q8_0", "F16"):
         raise InputError(f"quantization must be Q4_0, Q8_0 or F16, not {quantization!r}.")
     name, path = find_gguf(os.fspath(model), quantization)
-    identity = (str(path), path.stat().st_mtime_ns, context)
+    identity = (_sampled(path), context)
     with _lock:  # Models on the same file share its memory.
         if (endpoint := _endpoints.get((identity, threads))) is None:
             endpoint = _endpoints[identity, threads] = Embedded(path, context, threads)
@@ -71,3 +71,13 @@ def local(
     )
     lm.prices, lm.embedded = (0.0, 0.0), True
     return lm
+
+
+def _sampled(path: Path) -> str:
+    """A digest of pieces from all over the file, so that it is the same on every machine."""
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb") as file:
+        for piece in range(_PIECES):
+            file.seek(size * piece // _PIECES)
+            digest.update(file.read(4096))
+    return f"{size}/{digest.hexdigest()}"

@@ -1,7 +1,6 @@
 """From a model's name to a GGUF file on disk, downloading and converting once."""
 
 import hashlib
-import os
 import re
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
 from stratagem.runtime.errors import InputError
-from stratagem.runtime.files import replacing
+from stratagem.runtime.files import cache_folder, replacing
 from stratagem.runtime.models.convert import CONVERTER_VERSION, Checkpoint, read_config
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?")
@@ -36,7 +35,9 @@ def find_gguf(model: str, quantization: str | None) -> tuple[str, Path]:
     if name is None or name[1].endswith(".gguf"):
         raise InputError(f"There is no model {model!r}. {_FORMS}")
     # The note names the finished file, so that a model that is here needs no network.
-    note = _cache() / f"{name[1].replace('/', '--')}-{_digest(model, quantization)}.txt"
+    note = (
+        cache_folder("models") / f"{name[1].replace('/', '--')}-{_digest(model, quantization)}.txt"
+    )
     if note.is_file() and (path := Path(note.read_text("utf-8"))).is_file():
         return model, path
     path = _from_hub(name[1], name[2], quantization)
@@ -113,7 +114,7 @@ def _converted(folder: Path, name: str, quantization: str | None) -> Path:
         for path in sorted(folder.iterdir())
         if path.suffix in (".safetensors", ".json", ".jinja")
     ]
-    target = _cache() / f"{name}-{quantization}-{_digest(stamps)}.gguf"
+    target = cache_folder("models") / f"{name}-{quantization}-{_digest(stamps)}.gguf"
     with filelock.FileLock(target.with_suffix(".lock")):
         if not target.exists():
             for leftover in target.parent.iterdir():  # Of a conversion that was killed.
@@ -134,16 +135,6 @@ def _checked(path: Path) -> Path:
         if file.read(4) != b"GGUF":
             raise InputError(f"{path} is not a GGUF file. {_FORMS}")
     return path
-
-
-def _cache() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("STRATAGEM_CACHE") or home / "stratagem").absolute() / "models"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Can't create {folder}: {error.strerror}. Set STRATAGEM_CACHE.") from None
-    return folder
 
 
 def _digest(*parts: object) -> str:

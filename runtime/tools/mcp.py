@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, Self
 
-from stratagem.runtime.errors import InputError
+from stratagem.runtime.errors import InputError, missing_extra
 from stratagem.runtime.loops import on_io_loop
 from stratagem.runtime.tools.arguments import SchemaParameters
 from stratagem.runtime.tools.tool import Tool
@@ -30,7 +30,7 @@ def mcp_tools(
         timeout: Seconds for the server to start, and for each call.
     """
     if importlib.util.find_spec("mcp") is None:
-        raise InputError("MCP tools need mcp. In a clone of Stratagem, run: pip install '.[mcp]'")
+        raise missing_extra("mcp", "MCP tools need mcp.")
     if isinstance(command, str) or not command:
         raise InputError("command must be a list, such as ['python', 'server.py'].")
     return McpTools([str(word) for word in command], dict(env or {}), timeout)

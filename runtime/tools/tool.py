@@ -13,6 +13,7 @@ from stratagem.runtime.adapter.schema import Schema
 from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import InputError, check_count
 from stratagem.runtime.loops import off_loop
+from stratagem.runtime.parts import parts_of
 from stratagem.runtime.task import is_optional, own_instructions, signature_of
 from stratagem.runtime.tools.arguments import Parameters, SchemaParameters, parameters_of
 
@@ -151,7 +152,7 @@ def side_effects_of(module: dspy.Module) -> list[str]:
     """The names of the tools with side effects, in a module and all within it."""
     return [
         tool.name
-        for _, part in module.named_sub_modules()
+        for part in parts_of(module, dspy.Module).values()
         if isinstance(tools := getattr(part, "tools", None), Iterable)
         for tool in tools
         if isinstance(tool, Tool) and tool.side_effects

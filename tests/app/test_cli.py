@@ -7,7 +7,7 @@ import pytest
 import stratagem as sg
 from stratagem.cli import main
 from support.agents import act, call, finish
-from support.server import failure
+from support.server import completion, failure
 from support.tasks import copy_from_demos, examples
 
 COMPILE = ["compile", "data.csv", "--signature", "text -> label", "-o", "program.json"]
@@ -178,3 +178,24 @@ def test_an_evaluator_from_a_file_and_a_tree_in_the_trace(cli, server):
     _, out, err = cli("run", "p.json", "question=x", "--evaluator", "check.py:check", "--trace")
     assert out == "answer: 对\n"
     assert "│   └─★ [value 0.33, visits 3] Done. Answer: 错\n│      └─★ [value 1.00" in err
+
+
+def test_auto_races_patterns_and_writes_the_front_and_a_page(cli, server):
+    learner = server.reply
+    server.reply = lambda body: completion(json.dumps(learner(body) | {"reasoning": "."}), usage={})
+    flags = ["--pattern", "few-shot", "--pattern", "chain-of-thought", "--report", "report.html"]
+    status, out, _ = cli(*COMPILE, *flags)
+    assert status == 0
+    assert "Wrote program.json, program.front-1.json" in out
+    assert not sg.load("program.front-1.json").predict.demos
+    assert "Quality against cost" in cli("inspect", "program.json")[1]
+    assert "chain-of-thought" in Path("report.html").read_text("utf-8")
+
+
+def test_compile_builds_on_an_artifact_with_a_teacher(cli, server):
+    learner = server.reply
+    server.reply = lambda body: learner(body) | {"reasoning": body["model"]}
+    sg.save(sg.ChainOfThought("text -> label"), "program.json")
+    assert cli(*COMPILE, "--start", "program.json", "--teacher", "big")[0] == 0
+    assert isinstance(sg.load("program.json"), sg.ChainOfThought)
+    assert {body["model"] for body in server.bodies} == {"m", "big"}

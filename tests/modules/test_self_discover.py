@@ -16,7 +16,7 @@ STEPS = ("已知条件", "What follows")
 
 def replies(request):
     reply = request.valid_reply()
-    return Reply({"outline": STEPS}, seconds=0.02) if "outline" in reply else reply
+    return Reply({"steps": STEPS}, seconds=0.02) if "steps" in reply else reply
 
 
 def test_there_are_39_modules():
@@ -66,7 +66,7 @@ def test_discovery_sees_examples_without_answers_on_its_own_model():
             {"modules": ["nonsense"]},
             {"modules": ["draw it"]},
             {"advice": ["Sketch."]},
-            {"outline": STEPS},
+            {"steps": STEPS},
         ]
     )
     program.discovery.set_lm(strong)

@@ -1,17 +1,9 @@
-import zlib
-
 import dspy
 import pytest
 
 import stratagem as sg
 from stratagem.testing import ScriptedModel
-from support.tasks import LABELS, SIGNATURE, examples, learner
-
-
-def noisy(call):
-    """Right for two prompts in three, whatever their demos."""
-    right = zlib.crc32(call.text.encode()) % 3 > 0
-    return call.valid_reply(label=LABELS[(int(call.last[-1]) + (not right)) % 3])
+from support.tasks import LABELS, SIGNATURE, examples, learner, noisy
 
 
 def search(script=learner, student=None, sets=None, **options):
@@ -127,3 +119,70 @@ def test_a_warm_cache_does_not_mislead_the_plan():
 def test_it_says_when_there_was_nothing_to_gain():
     _, report, _ = search(lambda call: {"label": LABELS[int(call.last[-1])]})
     assert "got all 18 selection examples right" in str(report)
+
+
+def test_a_teacher_makes_the_demos_and_is_not_kept():
+    teacher = ScriptedModel(lambda c: {"reasoning": "Taught.", "label": LABELS[int(c.last[-1])]})
+    program, report, lm = search(student=sg.ChainOfThought(SIGNATURE), teacher=teacher)
+    assert {demo.reasoning for demo in program.predict.demos} == {"Taught."}
+    assert program.predict.lm is None
+    assert report.usage.calls == len(lm.calls) + len(teacher.calls)
+
+
+def test_failed_examples_are_sampled_again_for_demos():
+    def script(call):
+        helped = call.request.config.temperature or len(call.messages) > 2
+        return call.valid_reply(label=LABELS[int(call.last[-1]) - (not helped)])
+
+    _, report, _ = search(script, sg.ChainOfThought(SIGNATURE), budget=sg.Budget(calls=400))
+    assert (report.before.mean, report.after.mean) == (0, 1)
+
+
+def test_errors_propose_demos_for_the_label_that_is_missed():
+    def script(call):
+        """Blue takes four demos, which no even set of six has."""
+        label = LABELS[int(call.last[-1])]
+        return {"label": "red" if label == "blue" and call.text.count('"blue"}') < 4 else label}
+
+    program, report, _ = search(script, max_demos=6)
+    assert [demo.label for demo in program.predict.demos].count("blue") >= 4
+    assert report.after.mean == 1
+
+
+def test_it_builds_on_a_live_classifier_when_a_label_is_added():
+    old = sg.FewShot("text -> label", demos=[*examples(2), {"text": "gone", "label": "mauve"}])
+    old.predict.signature = old.predict.signature.with_instructions("Tuned words.")
+    program, report, lm = search(sets={"trainset": examples(), "start": old})
+    assert report.before.mean == pytest.approx(2 / 3, abs=0.1)
+    assert program.predict.demos[:2] == examples(2)
+    assert [demo.label for demo in program.predict.demos] == LABELS
+    assert "Tuned words." in lm.calls[-1].text
+    assert report.usage.calls < 100
+
+
+def test_a_cap_on_tokens_for_each_input_binds_or_is_an_error():
+    _, report, _ = search(max_tokens_per_input=80)
+    assert report.tokens_per_input[0] < report.tokens_per_input[1] <= 80
+    with pytest.raises(sg.InputError, match="The cheapest took"):
+        search(max_tokens_per_input=5)
+
+
+def test_the_artifact_is_the_same_at_any_concurrency(tmp_path):
+    for concurrency in (1, 8):
+        program, _, _ = search(noisy, sg.ChainOfThought(SIGNATURE), concurrency=concurrency)
+        sg.save(program, tmp_path / str(concurrency))
+    assert (tmp_path / "1").read_bytes() == (tmp_path / "8").read_bytes()
+
+
+def test_no_request_is_sent_twice():
+    _, _, lm = search(noisy)
+    assert len({call.text for call in lm.calls}) == len(lm.calls)
+
+
+def test_a_kept_memory_is_left_out_of_the_search():
+    memory = ["Mine."]
+    student = sg.Reflexion(SIGNATURE, evaluator=lambda *_: False, max_trials=2, memory=memory)
+    program, _, lm = search(None, student, budget=sg.Budget(calls=100))
+    assert not any("Mine." in call.text for call in lm.calls)
+    assert program.memory is memory
+    assert memory == ["Mine."]

@@ -45,6 +45,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.reply = [{"answer": "ok"}]
         self.bodies, self.headers = [], []
+        self._keys = {}
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -55,6 +56,9 @@ class Server(ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+    def key_of(self, body):
+        return self._keys[id(body)]
 
     def answer(self, body):
         if callable(self.reply):
@@ -74,6 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         self.server.headers.append(self.headers)
+        self.server._keys[id(body)] = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if (reply := self.server.answer(body)) is None:
             return  # The connection is dropped.
         content = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()

@@ -1,6 +1,7 @@
 """A classification task, and a model that gets better at it with demos."""
 
 import json
+import zlib
 
 import dspy
 
@@ -25,6 +26,12 @@ def copy_from_demos(texts):
 
 def learner(call):
     return call.valid_reply(label=copy_from_demos([text for _, text in call.messages[1:]]))
+
+
+def noisy(call):
+    """Right for two prompts in three, whatever their demos."""
+    right = zlib.crc32(call.text.encode()) % 3 > 0
+    return call.valid_reply(label=LABELS[(int(call.last[-1]) + (not right)) % 3])
 
 
 def ask(program, lm, **inputs):

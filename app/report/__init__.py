@@ -1,0 +1,1 @@
+"""A search's report as one HTML page."""

@@ -1,0 +1,103 @@
+"""Racing against full evaluation, replayed on the table that `record_outcomes.py` made."""
+
+import asyncio
+import random
+import statistics
+
+from common import RESULTS, parser, record, rows
+
+from stratagem import Usage
+from stratagem.optimizers.racing import Candidate, Race, Rules
+from stratagem.optimizers.running import Outcome
+from stratagem.optimizers.statistics import compare, summarize
+
+
+class Table:
+    """A track on which a candidate is a row of outcomes, and an example is a column."""
+
+    def __init__(self, evaluations):
+        self.left = evaluations
+
+    async def advance(self, candidate, examples):
+        self.left -= len(examples)
+        assert self.left >= 0
+        candidate.outcomes += [candidate.program[at] for at in examples]
+
+    def affords(self, candidate, runs):
+        return runs <= self.left
+
+
+async def raced(table, selection, evaluations):
+    """The loop of a search, with the rows in turn in place of Optuna's proposals."""
+    track, (start, *others) = Table(evaluations), [Candidate(row, "") for row in table]
+    await track.advance(start, selection)
+    race = Race(track, selection, start, Rules())
+    for candidate in others:
+        if not race.has_room():
+            break
+        await race.enter(candidate)
+        while await race.promote():
+            pass
+    await race.finish()
+    return race.winner.program, evaluations - track.left
+
+
+def scores(row, columns):
+    return [row[at].score for at in columns]
+
+
+def in_full(table, selection):
+    return max(table, key=lambda row: sum(scores(row, selection)))
+
+
+def outcome(score, tokens):
+    usage = Usage(calls=1, prompt_tokens=tokens)
+    return Outcome(None, None, float(score), None, usage, usage, 0.0)
+
+
+def halves(rng, count):
+    columns = rng.sample(range(count), count)
+    return columns[: count // 2], columns[count // 2 :]
+
+
+def replay(table, seeds):
+    results = {"every candidate in full": [], "racing": [], "a random quarter in full": []}
+    spent = []
+    for seed in range(seeds):
+        rng = random.Random(seed)
+        (selection, test), order = halves(rng, len(table[0])), rng.sample(table, len(table))
+        winner, used = asyncio.run(raced(order, selection, len(table) * len(selection) // 4))
+        chosen = in_full(order, selection), winner, in_full(order[: len(table) // 4], selection)
+        for means, row in zip(results.values(), chosen, strict=True):
+            means.append(statistics.fmean(scores(row, test)))
+        spent.append(used)
+    full, racing, subset = results.values()
+    return {
+        **{name: str(summarize(means)) for name, means in results.items()},
+        "racing against full": str(compare(full, racing)),
+        "racing against the subset": str(compare(subset, racing)),
+        "evaluations": {"full": len(table) * len(selection), "racing": statistics.fmean(spent)},
+    }
+
+
+def false_gains(searches, candidates=40, examples=120, chance=0.7):
+    """How often a gain is claimed among candidates that are all equally good."""
+    claims = 0
+    for seed in range(searches):
+        rng = random.Random(seed)
+        both = outcome(0, 1), outcome(1, 1)
+        table = [[both[rng.random() < chance] for _ in range(examples)] for _ in range(candidates)]
+        selection, test = halves(rng, examples)
+        winner, _ = asyncio.run(raced(table, selection, candidates * len(selection) // 4))
+        gain = compare(scores(table[0], test), scores(winner, test))
+        claims += gain.mean > 0 and not gain.within_noise
+    return {"searches": searches, "claimed a gain": claims}
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__, data=False)
+    flags.add_argument("--seeds", type=int, default=200)
+    seeds = flags.parse_args().seeds
+    lines = rows(RESULTS / "outcomes.jsonl")
+    table = [list(map(outcome, line["scores"], line["tokens"])) for line in lines]
+    record("replay", replay(table, seeds) | {"equally good": false_gains(5 * seeds)})

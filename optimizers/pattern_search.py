@@ -1,0 +1,170 @@
+"""Searching for the pattern that suits a task best, after AutoPDL (Spiess et al., 2504.04365)."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import dspy
+
+from stratagem.modules.few_shot import FewShot
+from stratagem.modules.react import ReAct
+from stratagem.optimizers.demo_search import search_demos
+from stratagem.optimizers.racing import Candidate, front
+from stratagem.optimizers.search.base import Search
+from stratagem.optimizers.search.fingerprints import digest
+from stratagem.optimizers.search.preparing import discoverers, prepare
+from stratagem.optimizers.structure_search import search_structures
+from stratagem.runtime.errors import (
+    BudgetExceededError,
+    InputError,
+    ModelError,
+    StorageError,
+    check_count,
+)
+from stratagem.runtime.judging import Evaluator
+from stratagem.runtime.pattern import Pattern
+from stratagem.runtime.registry import pattern_named, pattern_names
+from stratagem.runtime.task import signature_of
+from stratagem.runtime.tools.toolbox import Toolbox
+from stratagem.runtime.worked import Worked
+
+if TYPE_CHECKING:
+    from stratagem.optimizers.search.session import Session
+
+logger = logging.getLogger(__name__)
+
+_SURVIVORS = 2
+# Where each phase ends, as a share of what is left when the search begins.
+_SCREENING, _PROMOTING, _TUNING = 0.35, 0.45, 0.8
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class PatternSearch(Search):
+    """Races the patterns that fit a task, and tunes those that survive.
+
+    `compile` takes a signature, or a program to beat. Besides the options of every search, which
+    the manual lists, it takes these.
+
+    Args:
+        tools: For the patterns that take them, as is `evaluator`.
+        patterns: Names or classes. By default every named pattern, your own included.
+        max_demos: The most that one prompt shows.
+    """
+
+    default_calls: ClassVar[int] = 1000
+
+    tools: Iterable[Any] = ()
+    evaluator: Callable[..., Any] | None = None
+    patterns: Sequence[str | type[Pattern]] | None = None
+    max_demos: int = 24
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("max_demos", self.max_demos)
+        self.tools = Toolbox(self.tools)
+        if self.evaluator is not None:
+            Evaluator(self.evaluator)
+        if self.patterns is not None:
+            self._classes()
+
+    def _student(self, student: Any, worked: list[Worked]) -> dspy.Module:
+        if not isinstance(student, dspy.Module):
+            student = FewShot(student)
+        if worked:
+            ReAct(signature_of(student), tools=self.tools, demos=worked)
+        return super()._student(student, [])
+
+    def _writers(self, program: dspy.Module) -> list[str]:
+        own = [tool.name for tool in self.tools if tool.side_effects]
+        return list(dict.fromkeys([*super()._writers(program), *own]))
+
+    def _mark(self, *parts: Any) -> str:
+        names = [kind.pattern_name or kind.__name__ for kind in self._classes()]
+        return "-".join([super()._mark(*parts), digest(names, [t.name for t in self.tools])[:8]])
+
+    async def _explore(self, session: Session, worked: list[Worked]) -> None:
+        race, used = session.race, session.account.share_used
+        start = race.candidates[0]
+
+        def phase(share: float) -> float:
+            return used + (1 - used) * share
+
+        entrants = self._entrants(signature_of(start.program), worked)
+        kinds = {start: type(start.program)}
+        while entrants and session.is_open(phase(_SCREENING)) and not race.leader.is_perfect:
+            program, words = entrants.pop(0)
+            if candidate := await self._screen(session, program, words):
+                kinds.setdefault(candidate, type(program))
+        if entrants and not race.leader.is_perfect:
+            left_out = ", ".join(words for _, words in entrants)
+            session.notes.append(f"The budget left no room to try {left_out}.")
+        while session.account.share_used < phase(_PROMOTING) and await race.promote():
+            pass
+
+        # The start is always tuned: a single call gains the most from demos, and costs the least.
+        ranked = sorted(kinds, key=lambda each: (-round(race.estimate(each), 9), each.price))
+        best_of_kind = {kinds[each]: each for each in reversed(ranked) if race.rules.allow(each)}
+        others = [c for c in ranked if c in best_of_kind.values() and kinds[c] is not kinds[start]]
+        survivors = [start, *others[:_SURVIVORS]]
+        for left, base in zip(range(len(survivors), 0, -1), survivors, strict=True):
+            now = session.account.share_used
+            until = now + (phase(_TUNING) - now) / left
+            for path in discoverers(base.program):
+                base = await search_structures(self, session, base, path, until=(now + until) / 2)
+            if session.is_open(until):
+                await search_demos(self, session, base, worked, most=self.max_demos, until=until)
+        await race.finish()
+        measured = [each for each in race.candidates if each.measured]
+        for point in front(measured, {each: race.estimate(each) for each in measured}):
+            await race.complete(point)
+
+    async def _screen(self, session: Session, program: Pattern, words: str) -> Candidate | None:
+        """A pattern that crashes on this task is out, and takes no other with it."""
+        try:
+            await prepare(session, program, self.teacher)
+            return await session.enter(program, words, promote=False)
+        except (BudgetExceededError, ModelError, StorageError):
+            raise
+        except Exception as error:
+            session.notes.append(f"{words} failed, and was left out: {error}")
+            return None
+
+    def _entrants(self, task: Any, worked: list[Worked]) -> list[tuple[Pattern, str]]:
+        """Each pattern's first setting before any second, the user's own and the small first."""
+        supplies: dict[str, Any] = {
+            "tools": list(self.tools),
+            "evaluator": self.evaluator,
+            "demos": worked,
+        }
+        found = []
+        for kind in self._classes():
+            name = kind.pattern_name or kind.__name__
+            taken = inspect.signature(kind.__init__).parameters
+            given = {k: v for k, v in supplies.items() if v and k in taken}
+            if "tools" not in given:
+                given.pop("demos", None)
+            for turn, settings in enumerate(kind.search_settings):
+                try:
+                    program = kind(task, **settings, **given)
+                except (InputError, TypeError) as error:
+                    logger.debug("%s doesn't fit: %s", name, error)
+                    continue
+                words = ", ".join(f"{key}={value}" for key, value in settings.items())
+                built_in = kind.__module__.startswith("stratagem.")
+                without_tools = bool(self.tools) and "tools" not in given
+                rank = turn, built_in, without_tools, len(program.predictors()), name
+                found.append((rank, program, f"{name} ({words})" if words else name))
+        return [(program, words) for _, program, words in sorted(found, key=lambda item: item[0])]
+
+    def _classes(self) -> list[type[Pattern]]:
+        listed = pattern_names() if self.patterns is None else self.patterns
+        if not isinstance(listed, list | tuple) or not all(
+            isinstance(each, str) or (isinstance(each, type) and issubclass(each, Pattern))
+            for each in listed
+        ):
+            raise InputError(f"patterns must list names or Pattern classes, not {listed!r}.")
+        return [pattern_named(each) if isinstance(each, str) else each for each in listed]

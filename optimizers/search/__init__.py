@@ -1,0 +1,1 @@
+"""What all searches share: their flow, their budget and their storage."""

@@ -1,0 +1,60 @@
+"""A search's budget: what it plans with, and what it is held to."""
+
+import time
+from dataclasses import replace
+
+from stratagem.optimizers.search.store import Store
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.errors import BudgetExceededError
+from stratagem.runtime.ledger import Ledger
+from stratagem.runtime.record import Usage
+
+
+class Account:
+    """Plans go by `used`, which counts a stored reply like a new one, so that a search decides the
+    same when it is replayed. Requests are admitted by the store, which knows what was really paid.
+
+    Attributes:
+        kept_back: The usage and the seconds that requests must leave for the final measurement.
+    """
+
+    def __init__(self, budget: Budget, ledger: Ledger, store: Store) -> None:
+        self.used = Usage()
+        self.kept_back = Usage(), 0.0
+        self.ledger = ledger
+        self.store = store
+        self._budget = budget
+        self._started = time.monotonic()
+
+    @property
+    def share_used(self) -> float:
+        """Of the tightest limit."""
+        pairs = [
+            *self._against(self.used),
+            (time.monotonic() - self._started, self._budget.seconds),
+        ]
+        return max((spent / limit for spent, limit in pairs if limit), default=0.0)
+
+    def affords(self, usage: Usage, seconds: float) -> bool:
+        return self.ledger.affords(usage, seconds) and all(
+            limit is None or spent <= limit for spent, limit in self._against(self.used + usage)
+        )
+
+    def admit(self) -> None:
+        usage, seconds = self.kept_back
+        if usage.calls and not self.ledger.affords(replace(usage, calls=usage.calls + 1), seconds):
+            raise BudgetExceededError("The rest of the budget is kept for the test.")
+        self.ledger.check()
+        if not self.store.admit(*(limit and limit - kept for kept, limit in self._against(usage))):
+            raise BudgetExceededError(
+                "This search has spent its budget. Raise it (--max-calls), and the search goes on."
+            )
+        self.ledger.admit()
+
+    def _against(self, usage: Usage) -> list[tuple[float, float | None]]:
+        budget = self._budget
+        return [
+            (usage.calls, budget.calls),
+            (usage.tokens, budget.tokens),
+            (usage.cost or 0, budget.cost),
+        ]

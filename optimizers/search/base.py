@@ -1,0 +1,196 @@
+"""What the three searches have in common: their options, and the course of `compile`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import dspy
+
+from stratagem.data.splitting import Split, split
+from stratagem.optimizers.demos.sources import carry_over, given_demos
+from stratagem.optimizers.progress import progress_bar
+from stratagem.optimizers.racing import Rules
+from stratagem.optimizers.report import SearchReport
+from stratagem.optimizers.running import Metric, check_metric, checked_examples, models_of
+from stratagem.optimizers.search.findings import Findings, FrontPoint, findings_of
+from stratagem.optimizers.search.fingerprints import digest, function_mark, model_mark, program_mark
+from stratagem.optimizers.search.preparing import prepare, without_memory
+from stratagem.runtime.budget import Budget, check_budget, spending
+from stratagem.runtime.errors import BudgetExceededError, InputError, check_count, check_number
+from stratagem.runtime.loops import run_sync
+from stratagem.runtime.parts import roles_of
+from stratagem.runtime.tools.tool import side_effects_of
+from stratagem.runtime.worked import Worked, as_worked
+
+if TYPE_CHECKING:
+    from stratagem.optimizers.search.session import Session
+
+logger = logging.getLogger(__name__)
+
+_FEWEST_CALLS = 25
+_NO_BEARING = frozenset({"budget", "concurrency", "progress", "storage", "_findings"})
+
+
+@dataclass(eq=False, repr=False)
+class Search:
+    """Proposes programs, races them on the same examples, and tests the winner on others.
+
+    Args:
+        metric: `metric(example, prediction)`, as in DSPy. Higher is better.
+        budget: For the whole search, over all its workers and restarts, the test included.
+        seed: For the split and the proposals.
+        margin: Of the candidates this close to the best mean, the cheapest to run wins.
+        max_tokens_per_input: The most that the winner may take on average.
+        max_calls_per_input: Likewise.
+        teacher: A stronger model to make the demos and the reasoning structures.
+        storage: A file, or a postgresql:// URL for several workers. By default, the user's cache.
+        concurrency: Examples in flight. By default 8, and never more than the model takes.
+        progress: Whether to draw a bar on stderr.
+    """
+
+    default_calls: ClassVar[int] = 300
+
+    metric: Metric
+    _: KW_ONLY
+    budget: Budget | None = None
+    seed: int = 0
+    margin: float = 0.01
+    max_tokens_per_input: int | None = None
+    max_calls_per_input: int | None = None
+    teacher: dspy.BaseLM | None = None
+    storage: str | os.PathLike[str] | None = None
+    concurrency: int | None = None
+    progress: bool = False
+    _findings: Findings | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        check_metric(self.metric)
+        check_budget(self.budget)
+        check_count("seed", self.seed, least=0)
+        check_number("margin", self.margin, least=0)
+        for name in ("max_tokens_per_input", "max_calls_per_input", "concurrency"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if self.teacher is not None and not isinstance(self.teacher, dspy.BaseLM):
+            raise InputError(f"teacher must be a model, as connect returns, not {self.teacher!r}.")
+        if self.budget and (calls := self.budget.calls) is not None and calls < _FEWEST_CALLS:
+            raise InputError(
+                f"A search needs at least {_FEWEST_CALLS} calls, not {calls}. "
+                "A few hundred work well."
+            )
+
+    @property
+    def report(self) -> SearchReport | None:
+        """What the last `compile` found. `save` stores it with the program."""
+        return self._findings.report if self._findings else None
+
+    @property
+    def best(self) -> Any:
+        """The winner, or the best so far if the last `compile` was interrupted or failed."""
+        return self._findings.program if self._findings else None
+
+    @property
+    def front(self) -> list[FrontPoint]:
+        """The programs that no other matched for less, the cheapest first."""
+        return self._findings.front if self._findings else []
+
+    def compile(
+        self,
+        student: Any,
+        *,
+        trainset: Iterable[dspy.Example],
+        valset: Iterable[dspy.Example] | None = None,
+        testset: Iterable[dspy.Example] | None = None,
+        demos: Iterable[Any] = (),
+        start: dspy.Module | None = None,
+    ) -> Any:
+        """Return the best program found, and leave `student` as it is.
+
+        Args:
+            trainset: The source of demos, and of each of the next two sets that isn't given.
+            valset: What candidates are chosen on.
+            testset: What the report's scores are measured on.
+            demos: `Worked` examples or earlier runs, for tool patterns to choose from as well.
+            start: A program compiled earlier. The student takes over what still fits.
+        """
+        from stratagem.optimizers.search.account import Account
+        from stratagem.optimizers.search.session import Session
+        from stratagem.optimizers.search.store import open_store
+
+        self._findings, worked = None, as_worked(demos)
+        given = self._student(student, worked)
+        program = without_memory(given)
+        if start is not None:
+            carry_over(start, program)
+        if writers := self._writers(program):
+            logger.warning("The search will really call %s, many times.", ", ".join(writers))
+        roles = roles_of(program).values()
+        parts = split(
+            checked_examples(trainset, "trainset"),
+            None if valset is None else checked_examples(valset, "valset"),
+            None if testset is None else checked_examples(testset, "testset"),
+            seed=self.seed,
+            shown=[*(demo for role in roles for demo in role.demos), *(w.inputs for w in worked)],
+        )
+        budget = self.budget or Budget(calls=self.default_calls)
+        with (
+            open_store(self.storage, self._mark(program, parts, worked)) as store,
+            spending(budget) as ledger,
+            progress_bar(self.progress, budget.calls) as show,
+        ):
+            account = Account(budget, ledger, store)
+            session = Session(self.metric, account, parts, concurrency=self.concurrency, show=show)
+            finished = False
+            try:
+                run_sync(self._run(session, program, worked))
+                finished = True
+            finally:
+                if session.progress:
+                    self._findings = findings_of(self, session, given, finished=finished)
+        return self.best
+
+    def _student(self, student: Any, worked: list[Worked]) -> dspy.Module:
+        """Refuse what this search can't work on, before anything is paid."""
+        models_of(student)
+        if not student.predictors():
+            raise InputError("The program has no predictor to tune. Add a role.")
+        given_demos(student, worked, strict=True)
+        return student
+
+    def _writers(self, program: dspy.Module) -> list[str]:
+        return side_effects_of(program)
+
+    async def _explore(self, session: Session, worked: list[Worked]) -> None:
+        """Propose candidates until the session has no room for more."""
+        raise NotImplementedError
+
+    async def _run(self, session: Session, program: dspy.Module, worked: list[Worked]) -> None:
+        await prepare(session, program, self.teacher)
+        rules = Rules(self.margin, self.max_tokens_per_input, self.max_calls_per_input)
+        await session.begin(program, rules)
+        race = session.race
+        try:
+            await self._explore(session, worked)
+            await race.finish()
+        except BudgetExceededError:
+            race.too_dear = True
+        if not rules.allow(race.winner):
+            least = min(race.finishers or race.candidates[:1], key=lambda each: each.price)
+            raise InputError(
+                "No candidate kept to the limit for each input. The cheapest took "
+                f"{least.tokens:.0f} tokens and {least.calls:.3g} calls. Raise the limit."
+            )
+        await session.end()
+
+    def _mark(self, program: dspy.Module, parts: Split, worked: list[Worked]) -> str:
+        """Searches with the same mark are one search, on one budget."""
+        options = {k: function_mark(v) for k, v in vars(self).items() if k not in _NO_BEARING}
+        examples = [list(map(dict, part)) for part in (parts.pool, parts.selection, parts.test)]
+        teacher = self.teacher and model_mark(self.teacher)
+        return digest(
+            type(self).__name__, options, teacher, program_mark(program), examples, worked
+        )

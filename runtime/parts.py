@@ -1,0 +1,42 @@
+"""Finding what a program is made of, by path. Frozen (`_compiled`) modules are included."""
+
+from collections import deque
+from typing import Any
+
+import dspy
+
+ROOT = "self"
+# DSPy keeps these on a module: its past calls, and the programs that an optimizer passed over.
+_NOT_PARTS = frozenset(
+    {"history", "callbacks", "demos", "traces", "train"}
+    | {"candidate_programs", "mb_candidate_programs", "trial_logs", "detailed_results"}
+)
+
+
+def parts_of(program: dspy.Module, kind: type | tuple[type, ...]) -> dict[str, Any]:
+    """Outer parts come first. One that several paths lead to is under the shortest."""
+    found, seen, queue = {}, {id(program)}, deque[tuple[str, Any]]([(ROOT, program)])
+    while queue:
+        path, item = queue.popleft()
+        if isinstance(item, kind):
+            found[path.removeprefix(f"{ROOT}.")] = item
+        if isinstance(item, dspy.Module):
+            inside = [(f"{path}.{k}", v) for k, v in vars(item).items() if _may_be_part(k, v)]
+        elif isinstance(item, list | tuple | dict):
+            pairs = item.items() if isinstance(item, dict) else enumerate(item)
+            inside = [(f"{path}[{key}]", value) for key, value in pairs]
+        else:
+            continue
+        for entry in inside:
+            if id(entry[1]) not in seen:
+                seen.add(id(entry[1]))
+                queue.append(entry)
+    return found
+
+
+def roles_of(program: dspy.Module) -> dict[str, dspy.Predict]:
+    return parts_of(program, dspy.Predict)
+
+
+def _may_be_part(name: str, value: Any) -> bool:
+    return name not in _NOT_PARTS or isinstance(value, dspy.Module)
