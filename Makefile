@@ -10,7 +10,7 @@ SOURCES := $(shell find app data modules optimizers runtime signatures \
 	-type f -not -path '*/__pycache__/*' | sort | cksum | cut -d ' ' -f 1)
 INSTALLED := $(VENV)/.installed-$(SOURCES)
 
-.PHONY: install demo test test-model lint pins clean
+.PHONY: install demo test test-model test-installed schema lint pins clean
 
 install: $(INSTALLED)
 
@@ -26,6 +26,13 @@ test: install
 
 test-model: install
 	$(BIN)/pytest -q -m real_model
+
+test-installed: install
+	$(BIN)/pytest -q -m installed
+
+schema: install
+	$(BIN)/python -c 'from stratagem.artifact.format import json_schema; \
+		print(json_schema(), end="")' > docs/artifact.schema.json
 
 lint: install
 	$(BIN)/ruff check .

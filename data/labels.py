@@ -1,10 +1,20 @@
-"""Telling a classification task by its examples."""
+"""Telling a classification task by its examples, and checking their labels."""
 
-from collections import Counter
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from stratagem.runtime.task import label_set
+from stratagem.runtime.text import answer_key, fold, text_of
+
+logger = logging.getLogger(__name__)
 
 _MOST_LABELS = 100
 _MOST_SEEN_ONCE = 0.1
+_MOST_NAMED = 5
 
 
 def closed_set(values: Sequence[str]) -> list[str] | None:
@@ -17,3 +27,68 @@ def closed_set(values: Sequence[str]) -> list[str] | None:
     if 2 <= len(counts) <= _MOST_LABELS and seen_once <= _MOST_SEEN_ONCE * len(values):
         return sorted(counts)
     return None
+
+
+def label_key(label: str) -> str:
+    return label.strip().casefold()
+
+
+def merge_spellings(file: str, rows: Sequence[dict[str, Any]], name: str, field: FieldInfo) -> None:
+    """Give labels that differ only in case or outer spaces the declared or the commonest form."""
+    cells = [row[name] for row in rows if isinstance(row.get(name), str) and row[name].strip()]
+    forms = [label for label in label_set(field) if isinstance(label, str)]
+    if field.annotation is str and _are_labels(list(map(label_key, cells))):
+        counts = Counter(cell.strip() for cell in cells)
+        forms = list({label_key(f): f for f, _ in reversed(counts.most_common())}.values())
+    meant = defaultdict(list)
+    for form in forms:
+        meant[label_key(form)].append(form)
+    merged = {}
+    for row in rows if forms else ():
+        cell = row.get(name)
+        if isinstance(cell, str) and len(found := meant[label_key(cell)]) == 1 and cell != found[0]:
+            merged[cell] = row[name] = found[0]
+    if merged:
+        pairs = _some([f"{cell!r} as {form!r}" for cell, form in merged.items()])
+        logger.warning("%s: in %r, reading %s.", file, name, pairs)
+
+
+def report_doubts(
+    file: str, places: Sequence[str], rows: Sequence[dict[str, Any]], task: Any
+) -> None:
+    """Warn of inputs that stand twice with different answers, and of labels that stand once."""
+    first: dict[tuple[str, ...], int] = {}
+    conflicts = []
+    for at, row in enumerate(rows):
+        other = first.setdefault(tuple(fold(text_of(row[name])) for name in task.input_fields), at)
+        if other != at and any(
+            answer_key(text_of(row[name])) != answer_key(text_of(rows[other][name]))
+            for name in task.output_fields
+        ):
+            conflicts.append(f"{places[other]} and {places[at]}")
+    if conflicts:
+        logger.warning(
+            "%s gives one input different answers, on %s. A search uses the first.",
+            *(file, _some(conflicts)),
+        )
+    for name, field in task.output_fields.items():
+        labels = [text_of(row[name]) for row in rows]
+        if label_set(field) or (field.annotation is str and _are_labels(labels)):
+            counts = Counter(labels)
+            if rare := [
+                f"{v!r} ({p})" for v, p in zip(labels, places, strict=True) if counts[v] == 1
+            ]:
+                logger.warning(
+                    "%s has only one example of %s. Check the spelling, or add some.",
+                    *(file, _some(rare)),
+                )
+
+
+def _are_labels(values: Sequence[str]) -> bool:
+    """Looser than `closed_set`, which a few misspelt labels would fail in a short file."""
+    return len(set(values)) <= min(len(values) / 2, _MOST_LABELS)
+
+
+def _some(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_NAMED
+    return "; ".join(items[:_MOST_NAMED]) + f"; and {more} more" * (more > 0)

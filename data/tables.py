@@ -1,107 +1,152 @@
-"""The rows of a CSV or JSON Lines file."""
+"""The rows of a data file, under the names of the fields that their columns hold."""
 
-import codecs
-import csv
-import io
-import json
-from collections.abc import Iterator, Sequence
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from stratagem.data import formats
 from stratagem.runtime.errors import InputError
+from stratagem.runtime.limits import LARGEST_DATA_FILE, read_bounded
 from stratagem.runtime.text import fold
 
-# Where the row stands, in words, and its cells under the names of the fields.
-Row = tuple[str, dict[str, Any]]
+logger = logging.getLogger(__name__)
 
-_SEPARATORS = ",;\t"
-
-
-def read_rows(path: Path, names: Sequence[str], required: Sequence[str]) -> Iterator[Row]:
-    """Yield each row that isn't empty. Columns that aren't among `names` are left out."""
-    readers = {".csv": _csv, ".tsv": _csv, ".jsonl": _json_lines, ".ndjson": _json_lines}
-    text = _text(path)
-    if (reader := readers.get(path.suffix.lower())) is None:
-        raise InputError(f"Can't tell the format of {path}. Save it as .csv or .jsonl.")
-    return reader(path, text, names, required)
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_ROWS_ABOVE_THE_HEADER = 50
+_OPENING = 200_000  # Characters in which the header is looked for.
 
 
-def _text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8 CSV or JSON Lines."
-        ) from None
+class Row(NamedTuple):
+    """`where` it stands, in words. A row that can't be read has the reason in place of cells."""
+
+    where: str
+    cells: dict[str, Any] | InputError
 
 
-def _csv(path: Path, text: str, names: Sequence[str], required: Sequence[str]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    heading = next((line for line in text.splitlines() if line.strip()), "")
-    separator = max(_SEPARATORS, key=heading.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
-    columns: dict[str, int] | None = None
-    width, line = 0, 1
-    try:
-        for cells in reader:
-            where, line = f"{path}, line {line}", reader.line_num + 1
-            if not any(cell.strip() for cell in cells):
-                continue
-            if columns is None:
-                columns, width = _columns(str(path), cells, names, required), len(cells)
-            elif any(cell.strip() for cell in cells[width:]):
+class Table(NamedTuple):
+    rows: list[Row]
+    separator: str = ""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The title of each field's column, and the fields that must have one."""
+
+    titles: Mapping[str, str]
+    required: Sequence[str]
+
+    def found_in(self, header: Sequence[Any]) -> int:
+        keys = {_key(title) for title in header}
+        return sum(_key(self.titles[name]) in keys for name in self.required or self.titles)
+
+    def positions(self, where: str, header: Sequence[Any]) -> dict[str, int]:
+        """Case, spaces and dashes count only where they tell columns apart."""
+        columns = {}
+        for name, wanted in self.titles.items():
+            found = [at for at, title in enumerate(header) if title == wanted] or [
+                at for at, title in enumerate(header) if _key(title) == _key(wanted)
+            ]
+            if len(found) > 1:
                 raise InputError(
-                    f"{where}, has {len(cells)} cells under {width} columns. "
-                    f"Put quotes around cells that hold {separator!r}."
+                    f"{where} has more than one column {wanted!r}. Remove all but one."
                 )
-            else:
-                yield where, {name: cells[at] for name, at in columns.items() if at < len(cells)}
-    except csv.Error as error:
+            if found:
+                columns[name] = found[0]
+            elif name in self.required:
+                have = ", ".join(repr(str(title)[:40]) for title in header[:20])
+                raise InputError(
+                    f"{where} has no column {wanted!r}, only {have}. Use those names in the "
+                    f"signature, or map them, as with --column {name}=TITLE."
+                )
+        return columns
+
+
+def read_table(path: Path, wanted: Wanted, encoding: str | None = None) -> Table:
+    """Each row that isn't empty. Columns that aren't wanted are left out."""
+    content, suffix = read_bounded(path, LARGEST_DATA_FILE), path.suffix.lower()
+    if suffix in (".xlsx", ".xlsm") or content.startswith(b"PK\x03\x04"):
+        return Table(list(_workbook(path, content, wanted)))
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return Table(list(_records(path, formats.decode(path, content, encoding), wanted)))
+    if suffix not in (".csv", ".tsv", ".tab", ".txt"):
+        raise InputError(f"Can't tell the format of {path}. Save it as .csv, .xlsx or .jsonl.")
+    text = formats.decode(path, content, encoding)
+
+    def fit(separator: str) -> tuple[int, int]:
+        grid = formats.csv_grid(path, text[:_OPENING], separator, strict=False)
+        header = _header(grid, wanted)[1]
+        return wanted.found_in(header), len(header)
+
+    # With one column, a comma is a part of the text.
+    separator = max([_NO_SEPARATOR, *_SEPARATORS], key=fit)
+    line, header = _header(formats.csv_grid(path, text[:_OPENING], separator, strict=False), wanted)
+    text = "\n" * (line - 1) + text.split("\n", line - 1)[-1]  # A title needn't be valid CSV.
+    grid = formats.csv_grid(path, text, separator)
+    return Table(list(_below(f"{path}", "line", grid, line, header, wanted)), separator)
+
+
+def _workbook(path: Path, content: bytes, wanted: Wanted) -> Iterator[Row]:
+    sheets = formats.sheets(path, content)
+    headers = {name: _header(formats.sheet_grid(path, s), wanted) for name, s in sheets.items()}
+    found = {name: wanted.found_in(header) for name, (_, header) in headers.items()}
+    fitting = [name for name in found if found[name] == max(found.values())]
+    if len(fitting) > 1 and found[fitting[0]] >= len(wanted.required):
         raise InputError(
-            f"{path}, line {line}, is not valid CSV: {error}. Check its quotes."
-        ) from None
+            f"{path} has these columns on the sheets {', '.join(map(repr, fitting))}. "
+            "Hide all but one, or save that one as a file of its own."
+        )
+    for name in fitting[:1]:
+        grid = formats.sheet_grid(path, sheets[name])
+        yield from _below(f"{path}, sheet {name!r}", "row", grid, *headers[name], wanted)
 
 
-def _json_lines(
-    path: Path, text: str, names: Sequence[str], required: Sequence[str]
+def _header(grid: formats.Grid, wanted: Wanted) -> tuple[int, list[Any]]:
+    """The first of the opening rows that names the most fields."""
+    filled = ((number, cells) for number, cells in grid if not _is_empty(cells))
+    opening = list(islice(filled, _ROWS_ABOVE_THE_HEADER))
+    return max(opening, key=lambda row: wanted.found_in(row[1]), default=(1, []))
+
+
+def _below(
+    file: str, unit: str, grid: formats.Grid, start: int, header: list[Any], wanted: Wanted
 ) -> Iterator[Row]:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if not line.strip():
+    columns = wanted.positions(file, header) if header else {}
+    for number, cells in grid:
+        where = f"{file}, {unit} {number}"
+        # Files that have been joined repeat their header.
+        if number <= start or _is_empty(cells) or (cells == header and len(header) > 1):
             continue
-        where = f"{path}, line {number}"
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(f"{where}, is not a JSON object. Write one whole object on each line.")
-        cells = list(record.values())
-        columns = _columns(f"{where},", list(record), names, required)
-        yield where, {name: cells[at] for name, at in columns.items()}
+        if unit == "line" and not _is_empty(cells[len(header) :]):
+            remedy = "Put quotes around cells that hold the separator."
+            problem = f"{where}, has {len(cells)} cells under {len(header)} columns. {remedy}"
+            yield Row(where, InputError(problem))
+        else:
+            yield Row(where, {name: cells[at] for name, at in columns.items() if at < len(cells)})
 
 
-def _columns(
-    where: str, header: list[str], names: Sequence[str], required: Sequence[str]
-) -> dict[str, int]:
-    """The position of each field. Case and spaces count only where they tell columns apart."""
-    columns = {}
-    for name in names:
-        found = [at for at, title in enumerate(header) if title == name] or [
-            at for at, title in enumerate(header) if fold(title).replace(" ", "_") == fold(name)
-        ]
-        if len(found) > 1:
-            raise InputError(f"{where} has more than one column {name!r}. Remove all but one.")
-        if found:
-            columns[name] = found[0]
-        elif name in required:
-            have = ", ".join(repr(title[:40]) for title in header[:20])
-            raise InputError(
-                f"{where} has no column {name!r}, only {have}. Use those names in the signature."
-            )
-    return columns
+def _records(path: Path, text: str, wanted: Wanted) -> Iterator[Row]:
+    known: dict[tuple[str, ...], dict[str, int]] = {}
+    for where, record in formats.json_records(path, text):
+        if isinstance(record, InputError):
+            yield Row(where, record)
+        elif record:
+            try:
+                if (keys := tuple(record)) not in known:
+                    known[keys] = wanted.positions(f"{where},", keys)
+            except InputError as error:
+                yield Row(where, error)
+            else:
+                yield Row(where, {name: record[keys[at]] for name, at in known[keys].items()})
+
+
+def _is_empty(cells: Sequence[Any]) -> bool:
+    return not any(str(cell).strip() for cell in cells)
+
+
+def _key(title: Any) -> str:
+    return re.sub(r"[\s_\-\"\ufeff\u200b]", "", fold(str(title)))

@@ -24,7 +24,7 @@ T = TypeVar("T")
 DEFAULT_CONCURRENCY = 8
 _FAILURES_IN_A_ROW = 5
 _SAW_GOLD = "The program's evaluator saw the gold answers, so this score is an upper bound."
-_HOPELESS = (
+HOPELESS = (
     InputError,
     dspy.LMAuthError,
     dspy.LMBillingError,
@@ -78,7 +78,7 @@ class Runner:
         with spending(trace=trace) as ledger:
             try:
                 prediction = await call_module(program, dict(example.inputs().items()))
-            except _HOPELESS:
+            except HOPELESS:
                 raise
             except Exception as failure:
                 error = failure
@@ -95,7 +95,7 @@ class Runner:
             score = await off_loop(
                 lambda: self._score(example, prediction, trace if traced else None)
             )
-        except _HOPELESS:
+        except HOPELESS:
             raise
         except (dspy.LMError, BudgetExceededError) as failure:  # The metric asks a model.
             return replace(outcome, error=failure)

@@ -15,6 +15,8 @@ from dspy.utils.exceptions import is_retryable_lm_error
 from stratagem.runtime.errors import BudgetExceededError, ModelError, model_error
 from stratagem.runtime.ledger import Ledger
 from stratagem.runtime.record import Usage
+from stratagem.runtime.retention import add_to_history, note_cache_key
+from stratagem.runtime.telemetry import Span, describe_chat, span
 
 FIRST_WAIT = 0.5
 LONGEST_WAIT = 30.0
@@ -93,7 +95,8 @@ class Attempts:
             rollout_id=options.pop("rollout_id", None),
             asynchronous=self._asynchronous,
         )
-        return call.cache and dspy.cache.get(call.key(self._lm), IGNORED_CACHE_KEYS) is not None
+        note_cache_key(dspy.cache.cache_key(request := call.key(self._lm), IGNORED_CACHE_KEYS))
+        return call.cache and dspy.cache.get(request, IGNORED_CACHE_KEYS) is not None
 
     @contextmanager
     def next(self, *, cached: bool) -> Iterator[Any]:
@@ -103,20 +106,27 @@ class Attempts:
         entries: list[dict[str, Any]] = []
         lm = self._copy()
         lm.update_history = entries.append  # The only place where DSPy tells a request's cost.
-        try:
-            with dspy.context(disable_history=False):
-                yield lm
-        except dspy.LMError as error:
-            if self._slot and isinstance(error, dspy.ContextWindowExceededError):
-                self._slot.keep(Recording(error, Usage(), cached=False, cut_off=False))
-            self._plan_retry(error)
-            return
+        with span("chat", "gen_ai.request.model", lm.model) as chat:
+            chat.set({"gen_ai.provider.name": _provider(lm), "stratagem.cache_hit": cached})
+            try:
+                with dspy.context(disable_history=False):
+                    yield lm
+            except dspy.LMError as error:
+                chat.fail(error)
+                if self._slot and isinstance(error, dspy.ContextWindowExceededError):
+                    self._slot.keep(Recording(error, Usage(), cached=False, cut_off=False))
+                self._plan_retry(error)
+            else:
+                self._charge(entries, chat, cached=cached)
+
+    def _charge(self, entries: list[dict[str, Any]], chat: Span, *, cached: bool) -> None:
         usage, cut_off = Usage(), False
         for entry in entries:
             cut_off = getattr(entry["response"], "finish_reason", None) == "length"
             usage += (spent := self._usage(entry))
             self.ledger.charge(spent, cached=cached, cut_off=cut_off)
-            self._lm.update_history(entry)
+            add_to_history(self._lm, entry)
+            describe_chat(chat, entry, Usage() if cached else spent)
         if self._slot:
             self._slot.keep(Recording(self._reply, usage, cached, cut_off))
 
@@ -173,6 +183,11 @@ class Attempts:
             entry["cost"] = (prompt * prices[0] + completion * prices[1]) / 1e6
         cached = (reported.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return Usage(0, 0, prompt, completion, cached, entry["cost"], estimated)
+
+
+def _provider(lm: dspy.BaseLM) -> str:
+    """The conventions name a compatible server by the API that it speaks."""
+    return "openai" if getattr(lm, "server_id", None) else str(lm.model.partition("/")[0])
 
 
 def _guess_tokens(texts: list[Any]) -> int:

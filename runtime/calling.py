@@ -19,6 +19,8 @@ async def call_module(module: dspy.Module, inputs: dict[str, Any]) -> dspy.Predi
             "No model is set. Call dspy.configure(lm=...) with stratagem.connect(...), "
             "stratagem.local(...) or any dspy.LM."
         )
+    if compiled_for := getattr(module, "_compiled_for", None):
+        compiled_for.check(module)
     if hasattr(module, "aforward"):
         prediction: dspy.Prediction = await module.acall(**inputs)
         return prediction

@@ -24,6 +24,7 @@ from stratagem.runtime.errors import ReplyError
 from stratagem.runtime.ledger import Ledger
 from stratagem.runtime.loops import in_thread, off_loop
 from stratagem.runtime.notes import with_notes
+from stratagem.runtime.retention import uncached_if_unusable
 from stratagem.runtime.streaming import streamed
 
 T = TypeVar("T")
@@ -79,7 +80,7 @@ class _MeteredAdapter:
     ) -> Any:
         rest: Any = super()
         shown, inputs = with_notes(signature, inputs)
-        with _whole_reply(signature):
+        with uncached_if_unusable(), _whole_reply(signature):
             return rest.__call__(metered(lm), _for_sample(lm, lm_kwargs), shown, demos, inputs)
 
     async def acall(
@@ -87,7 +88,7 @@ class _MeteredAdapter:
     ) -> Any:
         rest: Any = super()
         shown, inputs = with_notes(signature, inputs)
-        with _whole_reply(signature):
+        with uncached_if_unusable(), _whole_reply(signature):
             return await rest.acall(metered(lm), _for_sample(lm, lm_kwargs), shown, demos, inputs)
 
 

@@ -14,8 +14,10 @@ from stratagem.runtime.loops import run_sync
 from stratagem.runtime.metering import chosen_adapter, metered_adapter
 from stratagem.runtime.record import Result
 from stratagem.runtime.registry import register
+from stratagem.runtime.retention import add_to_trace
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike, as_signature, checked_inputs
+from stratagem.runtime.telemetry import span
 from stratagem.runtime.text import is_data
 
 if TYPE_CHECKING:
@@ -104,11 +106,19 @@ class Pattern(dspy.Module):
             example = ", ".join(f"{name}=..." for name in self.signature.input_fields)
             raise InputError(f"Pass the inputs by name: program({example}).")
         inputs = checked_inputs(self.signature, inputs)
-        outer_trace, most = dspy.settings.trace, dspy.settings.max_trace_size
+        name = self.pattern_name or type(self).__name__
+        with span("invoke_agent", "gen_ai.agent.name", name) as agent:
+            outcome, trace = await self._drive(inputs)
+            agent.set_usage(outcome.run.usage)
+            agent.set({"stratagem.stop_reason": outcome.run.stop_reason})
+        add_to_trace(trace)
+        return outcome
+
+    async def _drive(self, inputs: dict[str, Any]) -> tuple[Result, list[Any]]:
         with spending(
             self.budget,
             adapter=chosen_adapter() or _DEFAULT_ADAPTER,
-            warn_on_type_mismatch=False,  # Checked above, and by content.
+            warn_on_type_mismatch=False,  # They have been checked, and by content.
             **opening_settings(),
         ) as ledger:
             ledger.open_run()
@@ -121,14 +131,10 @@ class Pattern(dspy.Module):
                     if run.best is None:
                         raise
                     answer, run.stop_reason = run.best, error.reason
-                outcome, trace = run._finish(answer)
+                return run._finish(answer)
             except StratagemError as error:
                 run.stop_reason = (
                     error.reason if isinstance(error, BudgetExceededError) else "error"
                 )
                 error.run = run._record()
                 raise
-        if outer_trace is not None and most > 0:
-            outer_trace.extend(trace)
-            del outer_trace[:-most]
-        return outcome

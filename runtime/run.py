@@ -27,6 +27,7 @@ from stratagem.runtime.ledger import Ledger, current_ledger
 from stratagem.runtime.notes import noting
 from stratagem.runtime.parts import parts_of
 from stratagem.runtime.record import FINISHED, ModelStep, Result, RunRecord, Step, Verdict, result
+from stratagem.runtime.retention import uncached_if_unusable
 from stratagem.runtime.role import Role
 from stratagem.runtime.streaming import ItemReader
 from stratagem.runtime.text import jsonable
@@ -113,19 +114,20 @@ class Run:
         first. After so many repairs, `ReplyError` is raised.
         """
         turns = history
-        for _ in range(repairs + 1):
-            with self.branch():
-                reply = await self.ask(role, history=turns, **fields)
-            if (problem := objection(reply)) is None:
-                origin = self._origins[id(reply)]
-                origin.trace = [
-                    (role, self._inputs(role, {"history": history, **fields}), origin.raw)
-                ]
-                self.keep(reply)
-                return reply
-            correction = f"That reply can't be used. {problem} Reply again, in full."
-            turns = [*turns, Turn(reply=jsonable(reply), response=correction)]
-        raise unusable(role.signature, str(problem).rstrip("."))
+        with uncached_if_unusable():
+            for _ in range(repairs + 1):
+                with self.branch():
+                    reply = await self.ask(role, history=turns, **fields)
+                if (problem := objection(reply)) is None:
+                    origin = self._origins[id(reply)]
+                    origin.trace = [
+                        (role, self._inputs(role, {"history": history, **fields}), origin.raw)
+                    ]
+                    self.keep(reply)
+                    return reply
+                correction = f"That reply can't be used. {problem} Reply again, in full."
+                turns = [*turns, Turn(reply=jsonable(reply), response=correction)]
+            raise unusable(role.signature, str(problem).rstrip("."))
 
     def streaming(
         self, role: Role, field: str, on_item: Callable[[int, Any], None]

@@ -9,6 +9,7 @@ from typing import Any
 import dspy
 
 from stratagem.runtime.adapter.reply import without_thinking
+from stratagem.runtime.limits import DEEPEST_VALUE, is_deeper
 
 
 class ItemReader:
@@ -39,6 +40,8 @@ class ItemReader:
                     self._text, start_of_item.end()
                 )
             except (ValueError, RecursionError):
+                return
+            if is_deeper(item, DEEPEST_VALUE):
                 return
             self._on_item(self._index, item)
             self._index += 1

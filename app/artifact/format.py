@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from stratagem.optimizers.report import SearchReport
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.errors import InputError, explain
+from stratagem.runtime.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper, read_bounded
 
 FORMAT = 1
 
@@ -88,12 +89,15 @@ class Artifact(_Part):
 
 
 def read_artifact(path: Path) -> Artifact:
+    content, too_deep = read_bounded(path, LARGEST_ARTIFACT), f"over {DEEPEST_ARTIFACT} levels"
     try:
-        data = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError) as error:
+        data = json.loads(content)
+    except RecursionError:
+        raise damaged(path, f"it nests {too_deep}") from None
+    except ValueError as error:
         raise damaged(path, f"it is not valid JSON ({error})") from None
+    if is_deeper(data, DEEPEST_ARTIFACT):
+        raise damaged(path, f"it nests {too_deep}")
     version = data.get("format") if isinstance(data, dict) else None
     if type(version) is not int:
         raise InputError(
@@ -111,3 +115,9 @@ def read_artifact(path: Path) -> Artifact:
 
 def damaged(path: Path, cause: str) -> InputError:
     return InputError(f"{path} is damaged: {cause}. Restore it from a copy, or compile again.")
+
+
+def json_schema() -> str:
+    """As the manual publishes it."""
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(schema | Artifact.model_json_schema(), indent=2, ensure_ascii=False) + "\n"

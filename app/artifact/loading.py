@@ -14,6 +14,7 @@ from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import difference, from_spec, with_wording
 from stratagem.artifact.tools import as_saved, tool_difference, tool_specs, tools_of
 from stratagem.optimizers.report import attach
+from stratagem.runtime.compiled_for import CompiledFor
 from stratagem.runtime.errors import InputError, StratagemError
 from stratagem.runtime.parts import ROOT, roles_of
 from stratagem.runtime.registry import pattern_named
@@ -84,6 +85,10 @@ def load(
         pattern.budget = pattern.budget or artifact.patterns[name].budget
     if artifact.report:
         attach(program, artifact.report)
+        compiled_for = CompiledFor(artifact.report.models)
+        for role in roles.values():
+            role._compiled_for = compiled_for
+            compiled_for.check(role)
     return program
 
 

@@ -16,6 +16,7 @@ from stratagem.optimizers.report import report_of
 from stratagem.runtime.adapter.prompt import is_media
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.files import replacing
+from stratagem.runtime.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
 from stratagem.runtime.parts import roles_of
 from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.text import is_data, jsonable
@@ -41,6 +42,8 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
         )
         data = artifact.model_dump(mode="json", exclude_defaults=True)
         content = (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode()
+        if len(content) > LARGEST_ARTIFACT or is_deeper(data, DEEPEST_ARTIFACT):
+            raise InputError("The program is too large or too deep to load again. Drop some demos.")
         with replacing(Path(path)) as scratch:
             scratch.write_bytes(content)
     except InputError:

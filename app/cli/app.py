@@ -37,8 +37,14 @@ def _top(
 
 
 class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._told: set[str] = set()  # A file may be read twice.
+
     def emit(self, record: logging.LogRecord) -> None:
-        tell(record.getMessage())
+        if (notice := record.getMessage()) not in self._told:
+            self._told.add(notice)
+            tell(notice)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,5 +1,6 @@
 """`stratagem compile`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,6 +66,8 @@ def compile_command(
     teacher_url: Annotated[str | None, _flag("Search", "Its server, if not --base-url.")] = None,
     storage: Annotated[str | None, _flag("Search", "A file, or a postgresql:// URL.")] = None,
     report: Annotated[Path | None, _flag("Search", "An HTML page to write.")] = None,
+    columns: options.Columns = None,
+    encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -75,10 +78,11 @@ def compile_command(
     check_writable(output, "-o", inputs := [*files, *filter(None, [tools]), *code])
     if report:
         check_writable(report, "--report", [*inputs, output, *filter(None, [start])])
-    task = with_label_sets(task, signature, files)
+    read = partial(read_examples, columns=options.column_titles(columns), encoding=encoding)
+    task = with_label_sets(task, signature, (row for file in files for row in read(file, task)))
     if instructions:
         task = task.with_instructions(instructions)
-    trainset, testset = read_examples(data, task), read_examples(test, task) if test else None
+    trainset, testset = read(data, task), read(test, task) if test else None
     split(trainset, None, testset, seed=seed)
 
     supplies: dict[str, Any] = {"tools": tools_in_file(tools)} if tools else {}
@@ -114,8 +118,8 @@ def compile_command(
             search.compile(student, trainset=trainset, testset=testset, start=earlier)
         except (KeyboardInterrupt, ModelError) as ending:
             if isinstance(ending, KeyboardInterrupt) and search.best:
-                save(search.best, partial := _place_for_unfinished(output))
-                tell(f"Wrote the best so far to {partial}.")
+                save(search.best, place := _place_for_unfinished(output))
+                tell(f"Wrote the best so far to {place}.")
             if search.best:
                 tell("Run the same command again to go on. No reply is paid for twice.")
             raise

@@ -1,5 +1,6 @@
 """`stratagem eval`."""
 
+import math
 from typing import Annotated
 
 import dspy
@@ -13,7 +14,7 @@ from stratagem.optimizers import metrics
 from stratagem.optimizers.evaluation import evaluate
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError
+from stratagem.runtime.errors import InputError, StratagemError, check_number
 from stratagem.runtime.parts import roles_of
 
 
@@ -29,12 +30,20 @@ def eval_command(
     max_calls: Annotated[
         int | None, typer.Option(min=1, help="The most requests to the model.")
     ] = None,
+    min_score: Annotated[
+        float | None, typer.Option(help="Exit with 1 below this mean, such as 0.8.")
+    ] = None,
+    columns: options.Columns = None,
+    encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Score a compiled program on labelled examples, by default with the metric of its search."""
     program = options.open_program(file, tools, evaluator, pattern)
-    examples = read_examples(data, program.signature)
+    if min_score is not None:
+        check_number("--min-score", min_score, least=-math.inf)
+    titles = options.column_titles(columns)
+    examples = read_examples(data, program.signature, columns=titles, encoding=encoding)
     metric = metric or _compiled_metric(program)
     scorer = options.metric_named(metric)
     if shown := _count_demos(program, examples):
@@ -56,6 +65,13 @@ def eval_command(
     summary = {"metric": metric, "score": result.score, "usage": result.usage, "failures": failures}
     spent = f"{result.usage.calls:,} calls, {result.usage.tokens:,} tokens"
     show(f"{metric}: {result.score}\n{spent}", summary, as_json=as_json)
+    if min_score is not None:
+        if unmeasured := len(examples) - result.score.n:
+            raise StratagemError(
+                f"{unmeasured} examples weren't measured, so --min-score isn't met."
+            )
+        if result.score.mean < min_score:
+            raise StratagemError(f"The score, {result.score.mean:.4g}, is below {min_score:g}.")
 
 
 def _compiled_metric(program: dspy.Module) -> str:

@@ -17,7 +17,8 @@ from stratagem.runtime.models.local import DEFAULT_MODEL, local
 
 ArtifactFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled program.")]
 DataFile = Annotated[
-    Path, typer.Argument(metavar="DATA", help="Labelled examples, as CSV or JSON Lines.")
+    Path,
+    typer.Argument(metavar="DATA", help="Labelled examples, as CSV, xlsx, JSON or JSON Lines."),
 ]
 ModelName = Annotated[
     str | None,
@@ -62,7 +63,18 @@ PatternFile = Annotated[
     Path | None,
     typer.Option("--pattern", metavar="FILE.py", help="The file that defines your own pattern."),
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="FIELD=TITLE", help="The column that holds a field."),
+]
+Encoding = Annotated[str | None, typer.Option(help="Of the data, if it is detected wrongly.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def column_titles(pairs: list[str] | None) -> dict[str, str]:
+    if bad := [pair for pair in pairs or () if "=" not in pair]:
+        raise InputError(f"Can't use --column {bad[0][:40]!r}. Write it as --column text=Message.")
+    return dict(pair.split("=", 1) for pair in pairs or ())
 
 
 def open_program(

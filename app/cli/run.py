@@ -1,16 +1,20 @@
 """`stratagem run`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import dspy
 import typer
 
 from stratagem.cli import options
-from stratagem.cli.output import show, tell
+from stratagem.cli.batch import Batch
+from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.trace import traced
-from stratagem.data.reading import typed
-from stratagem.runtime.errors import InputError
+from stratagem.data.cells import decimal_mark, typed
+from stratagem.data.reading import read_rows
+from stratagem.optimizers.search.fingerprints import digest
+from stratagem.runtime.errors import InputError, StratagemError
 from stratagem.runtime.record import FINISHED
 from stratagem.runtime.task import checked_inputs
 from stratagem.runtime.text import as_text
@@ -28,10 +32,33 @@ def run_command(
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
     trace: Annotated[bool, typer.Option("--trace", help="Draw each step on stderr.")] = False,
+    rows: Annotated[
+        Path | None, typer.Option("--input", metavar="DATA", help="A file with a row for each run.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="For its results: .jsonl or .csv. A rerun goes on."),
+    ] = None,
+    columns: options.Columns = None,
+    encoding: options.Encoding = None,
+    concurrency: options.Concurrency = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run a compiled program on one input."""
+    """Run a compiled program on one input, or on every row of a file."""
     program = options.open_program(file, tools, evaluator, pattern)
+    if (rows and (inputs or trace)) or (output and not rows):
+        raise InputError("Give either NAME=VALUE inputs and --trace, or --input and -o.")
+    if rows:
+        if output:
+            check_writable(output, "-o", [file, rows, *filter(None, [tools, pattern])])
+        fields, titles = program.signature.input_fields, options.column_titles(columns)
+        table = read_rows(rows, fields, {}, titles, encoding)
+        batch = Batch(program, digest(file.read_bytes().hex())[:8], table, output)
+        with dspy.context(lm=options.open_model(model, base_url, program)):
+            if failed := batch.run(concurrency):
+                again = " Run this again to retry them." * bool(output)
+                raise StratagemError(f"{failed} of {len(table)} rows failed.{again}")
+        return
     values = _values(inputs or [], program.signature)
     with dspy.context(lm=options.open_model(model, base_url, program)):
         prediction = traced(program, values) if trace else program(**values)
@@ -58,5 +85,7 @@ def _values(arguments: list[str], signature: type[dspy.Signature]) -> dict[str, 
             expected = " ".join(f"{field}=..." for field in fields)
             raise InputError(f"Can't use {argument[:40]!r}. Give each input once: {expected}")
         text = sys.stdin.read().removesuffix("\n") if text == "-" else text
-        values[name] = typed(text, fields[name], f"The input {name!r}")
+        values[name] = typed(
+            text, fields[name], f"The input {name!r}", decimal_mark([text], fields[name], "")
+        )
     return checked_inputs(signature, values)

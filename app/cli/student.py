@@ -3,14 +3,13 @@
 import ast
 import inspect
 import json
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import dspy
 
 from stratagem.cli.output import tell
-from stratagem.data.labels import closed_set
-from stratagem.data.reading import read_examples
+from stratagem.data.labels import closed_set, label_key
 from stratagem.runtime.errors import InputError
 
 _LABELS_NAMED = 12
@@ -57,14 +56,14 @@ def _untyped_outputs(signature: str) -> list[str]:
 
 
 def with_label_sets(
-    task: type[dspy.Signature], written: str, files: list[Path]
+    task: type[dspy.Signature], written: str, rows: Iterable[dspy.Example]
 ) -> type[dspy.Signature]:
     untyped = _untyped_outputs(written)
-    examples = (
-        [example for file in files for example in read_examples(file, task)] if untyped else []
-    )
+    examples = list(rows) if untyped else []
     for name in untyped:
-        if labels := closed_set([example[name].strip() for example in examples]):
+        # Each file has its spellings merged, but two files may still differ.
+        forms = {label_key(each[name]): each[name].strip() for each in reversed(examples)}
+        if labels := closed_set([forms[label_key(each[name])] for each in examples]):
             task = task.with_updated_fields(name, type_=Literal[tuple(labels)])
             listed = ", ".join(labels[:_LABELS_NAMED]) + (", ..." * (len(labels) > _LABELS_NAMED))
             tell(

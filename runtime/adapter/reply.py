@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from stratagem.runtime.adapter.schema import canonical, response_format
 from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.errors import InputError, explain
+from stratagem.runtime.limits import DEEPEST_VALUE, LONGEST_REPLY, is_deeper
 from stratagem.runtime.task import is_optional
 
 _CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -53,6 +54,8 @@ class ReplyForm:
 
     def read(self, text: str) -> dict[str, Any]:
         """The typed fields. Prose and fences around the object are ignored; nothing is mended."""
+        if len(text) > LONGEST_REPLY:
+            raise UnreadableError(f"it is longer than {LONGEST_REPLY:,} characters")
         source = self._find_object(without_thinking(text))
         try:
             values = self._reader.validate_json(source)
@@ -82,6 +85,8 @@ class ReplyForm:
                 problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
                 first = None
                 break
+            if is_deeper(found, DEEPEST_VALUE):
+                raise UnreadableError(f"it nests over {DEEPEST_VALUE} levels deep")
             if found.keys() & self._fields.keys():
                 return text[start.start() : position]
             first = first or text[start.start() : position]

@@ -18,7 +18,9 @@ _ABOUT_FORMAT = re.compile(
 )
 # A server that says this takes schemas, but not this one.
 _ABOUT_THIS_SCHEMA = re.compile(
-    r"invalid (json )?schema|schema conversion|parse grammar|json schema contains", re.I
+    r"invalid (json )?schema|schema conversion|parse grammar|json schema contains"
+    r"|grammar error",
+    re.I,
 )
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|must be verified|unrecognized|unknown|not permitted", re.I

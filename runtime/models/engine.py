@@ -97,9 +97,11 @@ class Endpoint:
             http_client=_http_client(asyncio.get_running_loop(), _is_loopback(self.url)),
         )
         keyless = not self.key and "authorization" not in map(str.lower, self.headers)
-        self._options: openai.RequestOptions = (
-            {"headers": {"Authorization": openai.omit}} if keyless else {}
-        )
+        left_out = ["Authorization"] * keyless
+        if not (urlsplit(self.url).hostname or "").endswith(".openai.com"):
+            # The SDK fills these in from the environment, and they are no other server's business.
+            left_out += {"OpenAI-Organization", "OpenAI-Project"} - self.headers.keys()
+        self._options: openai.RequestOptions = {"headers": dict.fromkeys(left_out, openai.omit)}
         self._loop = asyncio.get_running_loop()
 
 

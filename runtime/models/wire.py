@@ -33,6 +33,9 @@ def response(body: Any, model: str) -> lm15.Response:
         raise BadReplyError("its reply is not JSON")
     if not body.get("choices"):
         raise BadReplyError(str(body.get("error") or "its reply has no choices"))
+    # vLLM ends a reply so when it has given up on it.
+    if (ending := body["choices"][0].get("finish_reason")) in ("abort", "error"):
+        raise BadReplyError(f"its reply ended in {ending!r}")
     return lm15.response_from_openai_chat(body, model=model)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import dspy
 
 from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError, check_count
+from stratagem.runtime.errors import InputError, check_count, check_number
+from stratagem.runtime.limits import LONGEST_PLAN
 from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.plans.checking import as_shown, step_type
 from stratagem.runtime.plans.executor import PlanExecutor
@@ -38,6 +39,7 @@ class PlanningPattern(Pattern):
     ) -> None:
         super().__init__(signature, budget=budget)
         check_count("max_steps", max_steps)
+        check_number("max_steps", max_steps, least=1, most=LONGEST_PLAN)
         check_count("repairs", repairs, least=0)
         self.repairs = repairs
         self.tools = Toolbox(tools)

@@ -15,6 +15,7 @@ from stratagem.runtime.budget import spending
 from stratagem.runtime.errors import BudgetExceededError, InputError
 from stratagem.runtime.record import ToolStep, Usage
 from stratagem.runtime.run import Run
+from stratagem.runtime.telemetry import span
 from stratagem.runtime.text import shorten, text_of
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.writes import write_log
@@ -82,7 +83,8 @@ class Toolbox:
         """
         step = ToolStep(role=call.tool, args=call.args, purpose=purpose)
         started, value, written = time.monotonic(), None, None
-        with spending() as ledger:
+        name = call.tool if call.tool in self else "unknown"  # Any other is the model's own text.
+        with spending() as ledger, span("execute_tool", "gen_ai.tool.name", name) as traced:
             try:
                 args = self._arguments(call)
                 tool = self[call.tool]
@@ -100,10 +102,13 @@ class Toolbox:
                 if isinstance(error, BudgetExceededError) and ledger.starved:
                     run.stop_reason = error.reason
                 step = replace(step, error=_brief(error))
+                traced.fail(error)
             finally:
                 usage = Usage() if function else ledger.usage  # A role's steps record their own.
                 step = replace(step, usage=usage, seconds=time.monotonic() - started)
                 run.record(step)
+                said = {"arguments": step.args, "result": step.observation}
+                traced.set_content(lambda: {f"gen_ai.tool.call.{k}": v for k, v in said.items()})
                 if written is not None:
                     write_log().add(step, written, value)
         return step, value

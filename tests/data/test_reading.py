@@ -33,7 +33,9 @@ def test_any_text_survives_a_csv(tmp_path_factory, texts):
     csv.writer(file := io.StringIO()).writerows(
         [("text", "label"), *((text, "a") for text in texts)]
     )
-    assert [row["text"] for row in read(tmp_path_factory.getbasetemp(), file.getvalue())] == texts
+    assert [row["text"] for row in read(tmp_path_factory.getbasetemp(), file.getvalue())] == [
+        text.replace("\r\n", "\n").replace("\r", "\n") for text in texts
+    ]
 
 
 def test_values_take_their_fields_types(tmp_path):
@@ -55,7 +57,12 @@ def test_values_take_their_fields_types(tmp_path):
         ("a.csv", "text,label\na", "line 2, column 'label', is empty"),
         ("a.csv", "text,label\na,b,1", "line 2, has 3 cells under 2 columns"),
         ("a.csv", 'text,label\n"a,1\nb,2', "line 2, is not valid CSV"),
-        ("a.csv", b"text,label\n\xff,1", "line 2, is not UTF-8"),
+        ("a.csv", b"text,label\n" + bytes(range(128, 256)), "not text in a usual encoding"),
+        ("a.json", '[{"text": "a", "label": 1},', "not valid JSON"),
+        ("a.json", '[{"text": "a", "label": 1}, 2]', "item 2, is not a JSON object"),
+        ("a.jsonl", '{"label": 1, "text": ' + "[" * 60 + "]" * 60 + "}", "over 50 levels"),
+        ("a.json", "[" * 100_000, "over 50 levels"),
+        ("a.xlsx", "text,label", "not a whole xlsx"),
         ("a.csv", "text,label\n", "holds no examples"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text"', "line 2, is not a JSON object"),
         ("a.jsonl", '{"text": "\\ud800", "label": 1}', "not valid Unicode"),

@@ -45,7 +45,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.reply = [{"answer": "ok"}]
         self.bodies, self.headers = [], []
-        self._keys = {}
+        self._handlers = {}
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -58,7 +58,10 @@ class Server(ThreadingHTTPServer):
         self.server_close()
 
     def key_of(self, body):
-        return self._keys[id(body)]
+        return self._handlers[id(body)].headers.get("Authorization", "").removeprefix("Bearer ")
+
+    def connection_of(self, body):
+        return self._handlers[id(body)].connection
 
     def answer(self, body):
         if callable(self.reply):
@@ -78,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         self.server.headers.append(self.headers)
-        self.server._keys[id(body)] = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        self.server._handlers[id(body)] = self
         if (reply := self.server.answer(body)) is None:
             return  # The connection is dropped.
         content = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()

@@ -278,3 +278,9 @@ def test_a_role_with_its_own_model_is_copied_and_saved_without_the_key(server, t
 def test_bad_options_are_refused(server, options):
     with pytest.raises(sg.InputError):
         sg.connect("m", **{"base_url": server.url, **options})
+
+
+def test_an_openai_account_is_not_named_to_another_server(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-mine")
+    sg.connect("m", base_url=server.url)("Hi")
+    assert ["OpenAI-Organization" in headers for headers in server.headers] == [False]

@@ -1,0 +1,153 @@
+"""`stratagem run --input`: many rows at once, written as they end."""
+
+import csv
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import dspy
+
+from stratagem.cli.output import printable, tell
+from stratagem.data.tables import Row
+from stratagem.optimizers.progress import progress_bar
+from stratagem.optimizers.running import HOPELESS, all_of, concurrency_for
+from stratagem.optimizers.search.fingerprints import digest
+from stratagem.runtime.calling import call_module
+from stratagem.runtime.errors import InputError
+from stratagem.runtime.files import replacing
+from stratagem.runtime.loops import run_sync
+from stratagem.runtime.task import unused_name
+from stratagem.runtime.text import jsonable, text_of
+
+Line = dict[str, Any]
+
+_UNREACHED_IN_A_ROW = 20
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
+
+
+class Batch:
+    """The results stand in a journal of JSON Lines, from which a CSV file is made if one is wanted.
+
+    A line's `id` is made from the program and the row's inputs, so rows may be added or moved.
+    """
+
+    def __init__(self, program: Any, mark: str, rows: list[Row], output: Path | None) -> None:
+        self._program, self._mark, self._output = program, mark, output
+        as_csv = output is not None and output.suffix.lower() == ".csv"
+        self._journal = output.with_name(f"{output.name}.jsonl") if output and as_csv else output
+        self._lines = self._read_journal()
+        self._rows: dict[str, tuple[int, Row]] = {}
+        seen = Counter[str]()
+        for number, row in enumerate(rows, 1):
+            seen[key := digest(text_of(row.cells))[:16]] += 1
+            self._rows[f"{mark}-{key}-{seen[key]}"] = number, row
+
+    def run(self, concurrency: int | None) -> int:
+        """Return how many rows failed."""
+        waiting = [key for key in self._rows if key not in self._lines]
+        if done := len(self._rows) - len(waiting):
+            tell(f"{done} of {len(self._rows)} rows are done already.")
+        queue, unreached = iter(waiting), 0
+        with self._writing() as write, progress_bar(bool(self._output), len(waiting)) as show:
+
+            async def work() -> None:
+                nonlocal unreached
+                for key in queue:
+                    self._lines[key], error = await self._answer(key)
+                    write(self._lines[key])
+                    show("Rows", len(self._lines) - done)
+                    unreached = unreached + 1 if isinstance(error, dspy.LMTransportError) else 0
+                    if error and unreached == _UNREACHED_IN_A_ROW:
+                        raise error
+
+            run_sync(all_of(work() for _ in range(concurrency_for(self._program, concurrency))))
+        return sum("error" in line for line in self._lines.values())
+
+    async def _answer(self, key: str) -> tuple[Line, Exception | None]:
+        number, (where, inputs) = self._rows[key]
+        line: Line = {"row": number, "id": key}
+        try:
+            if isinstance(inputs, InputError):
+                raise inputs
+            line["inputs"] = jsonable(inputs)
+            out = await call_module(self._program, inputs)
+            ending = {"stop_reason": out.run.stop_reason} if hasattr(out, "run") else {}
+            return line | {"outputs": jsonable(dict(out.items()))} | ending, None
+        except Exception as error:
+            if isinstance(error, HOPELESS) and not isinstance(error, InputError):
+                raise
+            said = str(error) or repr(error)
+            tell(said if said.startswith(where) else f"{where}, failed: {said}")
+            return line | {"error": said}, error
+
+    @contextmanager
+    def _writing(self) -> Iterator[Callable[[Line], object]]:
+        if self._journal is None:
+            yield lambda line: print(_as_json(line), end="", flush=True)
+            return
+        self._rewrite(self._journal)
+        try:
+            with self._journal.open("a", encoding="utf-8", buffering=1) as file:
+                yield lambda line: file.write(_as_json(line))
+        finally:
+            self._rewrite(self._journal)
+            if self._output and self._output != self._journal:
+                self._write_csv(self._output)
+
+    def _ordered(self) -> list[Line]:
+        """The results of rows that have left the input come last, without a number."""
+        rows = self._rows
+        lines = [self._lines[key] | {"row": rows[key][0]} for key in rows if key in self._lines]
+        return lines + [line | {"row": None} for k, line in self._lines.items() if k not in rows]
+
+    def _rewrite(self, journal: Path) -> None:
+        with replacing(journal) as scratch, scratch.open("w", encoding="utf-8") as file:
+            file.writelines(map(_as_json, self._ordered()))
+
+    def _write_csv(self, output: Path) -> None:
+        lines = [line for line in self._ordered() if line["row"]]
+        fields = [line.get("inputs", {}) | line.get("outputs", {}) for line in lines]
+        names = list(dict.fromkeys(name for each in fields for name in each))
+        ours = ("row", "stop_reason", "error")
+        with (
+            replacing(output) as scratch,
+            # Without the mark at its start, Excel would misread Chinese.
+            scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
+        ):
+            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+            writer.writerow(map(_cell, [*names, *(unused_name(name, names) for name in ours)]))
+            for line, values in zip(lines, fields, strict=True):
+                writer.writerow(map(_cell, [*map(values.get, names), *map(line.get, ours)]))
+
+    def _read_journal(self) -> dict[str, Line]:
+        """The rows that succeeded. A last line without its end was cut off by a crash."""
+        if self._journal is None or not self._journal.exists():
+            return {}
+        *whole, rest = self._journal.read_bytes().split(b"\n")
+        try:
+            lines = {line["id"]: line for line in map(json.loads, whole)}
+            is_ours = all(key.startswith(self._mark) for key in lines)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            is_ours = False
+        if not (is_ours and b'{"row": '.startswith(rest[:8])):
+            raise InputError(
+                f"{self._journal} holds something other than this program's results. "
+                "Move it away, or give -o another name."
+            )
+        return {key: line for key, line in lines.items() if "error" not in line}
+
+
+def _as_json(line: Line) -> str:
+    return printable(json.dumps(line, ensure_ascii=False)) + "\n"
+
+
+def _cell(value: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from taking text for a formula."""
+    if value is None or type(value) in (int, float):
+        return value
+    return f"'{text}" if _FORMULA.match(text := text_of(value)) else text

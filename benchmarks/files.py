@@ -1,0 +1,70 @@
+"""How long an artifact takes to load, and how reading a data file grows with its rows."""
+
+import csv
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import openpyxl
+from common import record
+
+import stratagem as sg
+from stratagem.data import atlas, tickets
+
+MEASURE = """
+import json, resource, sys, time
+import stratagem as sg
+{prepare}
+memory, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+{work}
+seconds = time.perf_counter() - started
+print(json.dumps([seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024]))
+"""
+
+
+def measured(prepare, work):
+    """Seconds and added megabytes, in a new process after its imports."""
+    command = [sys.executable, "-c", MEASURE.format(prepare=prepare, work=work)]
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def write(file, count):
+    known = tickets()
+    rows = [["text", "price", "label"]]
+    rows += [[f"{n} {known[n % 200].text}", n / 4, known[n % 200].label] for n in range(count)]
+    if file.suffix == ".xlsx":
+        sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet()
+        for row in rows:
+            sheet.append(row)
+        book.save(file)
+    elif file.suffix == ".csv":
+        with file.open("w", encoding="utf-8", newline="") as out:
+            csv.writer(out).writerows(rows)
+    else:
+        file.write_text("\n".join(json.dumps(dict(zip(rows[0], r, strict=True))) for r in rows[1:]))
+
+
+with tempfile.TemporaryDirectory() as folder:
+    loading, reading, file = {}, {}, Path(folder, "program.json")
+    agent = sg.ReAct("question -> answer", tools=[atlas().look_up], demos=atlas().solutions[:4])
+    for name, program, prepare in (
+        ("FewShot, 24 demos", sg.FewShot("text -> label", demos=tickets()[:24]), "tools = []"),
+        ("ReAct, 4 demos", agent, "from stratagem.data import atlas; tools = [atlas().look_up]"),
+    ):
+        sg.save(program, file)
+        times = [measured(prepare, f"sg.load({str(file)!r}, tools=tools)")[0] for _ in range(5)]
+        loading[name] = round(1000 * statistics.median(times), 1)
+    for suffix in (".csv", ".jsonl", ".xlsx"):
+        figures = []
+        for count in (10_000, 100_000):
+            write(file := Path(folder, f"data{suffix}"), count)
+            work = f"sg.read_examples({str(file)!r}, 'text, price: float -> label')"
+            figures.append(measured("import openpyxl", work))
+        reading[suffix] = {
+            unit: [round(small, 2), round(large, 2), round(large / max(small, 0.01), 1)]
+            for unit, small, large in zip(("seconds", "megabytes"), *figures, strict=True)
+        }
+record("files", {"milliseconds to load": loading, "10,000 rows, 100,000, and the ratio": reading})

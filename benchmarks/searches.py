@@ -1,0 +1,41 @@
+"""StructureSearch on a BIG-Bench Hard task and PatternSearch on banking77, once each."""
+
+import logging
+import random
+from typing import Literal
+
+import dspy
+from common import BANKING_LABELS, SMALL_MODEL, banking, open_model, parser, record, rows
+
+import stratagem as sg
+
+flags = parser(__doc__, SMALL_MODEL)
+flags.add_argument("search", choices=["structure", "pattern"])
+flags.add_argument("--calls", type=int, default=300)
+flags.add_argument("--report", help="an HTML page to write")
+args = flags.parse_args()
+logging.getLogger("stratagem").setLevel(logging.INFO)
+logging.getLogger("stratagem").addHandler(logging.StreamHandler())
+
+if args.search == "structure":
+    task = dspy.Signature("question -> answer: bool", "Evaluate the Boolean expression.")
+    listed = rows(args.data / "bbh" / "boolean_expressions.jsonl")
+    listed = [{"question": row["question"], "answer": row["answer"] == "True"} for row in listed]
+    listed, kind, student = (
+        random.Random(0).sample(listed, 60),
+        sg.StructureSearch,
+        sg.SelfDiscover(task),
+    )
+else:
+    task = dspy.Signature("text -> label").with_updated_fields("label", Literal[BANKING_LABELS])
+    listed, kind, student = banking(args.data, "train")[:80], sg.PatternSearch, task
+
+examples = [dspy.Example({name: row[name] for name in task.fields}) for row in listed]
+search = kind(sg.metrics.exact_match, budget=sg.Budget(calls=args.calls))
+with dspy.context(lm=open_model(args, max_tokens=300, seed=0)):
+    search.compile(student, trainset=[each.with_inputs(*task.input_fields) for each in examples])
+print(search.report)
+if args.report:
+    sg.write_report(search, args.report)
+# A note may quote a reply, and so the data.
+record(f"{args.search}_search", search.report.model_dump(mode="json", exclude={"notes"}))

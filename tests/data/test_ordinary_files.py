@@ -1,0 +1,153 @@
+"""Files as people and spreadsheets save them give the same examples as the clean one."""
+
+import csv
+import datetime
+import io
+import json
+
+import openpyxl
+import pytest
+
+import stratagem as sg
+
+TASK = "customer_text, price: float -> label"
+HEADER = ["customer_text", "price", "label"]
+ROWS = [
+    ['我的快递还没有到，请帮我查一下; "加急"', 1234.5, "物流"],
+    ["第一行\n第二行, 请退款", 0.25, "退款"],
+    ["007", 3.0, "NA"],
+]
+CLEAN = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+
+
+def as_csv(rows, **dialect):
+    csv.writer(file := io.StringIO(), **{"lineterminator": "\n", **dialect}).writerows(rows)
+    return file.getvalue()
+
+
+def as_xlsx(*sheets, formats=()):
+    book = openpyxl.Workbook()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    for place, shown in dict(formats).items():
+        sheet[place].number_format = shown
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def read(folder, name, content, task=TASK, **options):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [dict(example) for example in sg.read_examples(folder / name, task, **options)]
+
+
+TEXT = as_csv([HEADER, *ROWS])
+WITH_COMMAS = [
+    [text, price, label]
+    for (text, _, label), price in zip(ROWS, ["1.234,5", "0,250", "3"], strict=True)
+]
+UNTIDY = [['Tickets, "May', ""], [], [" Customer Text ", "ID", "PRICE", "Label"], [""] * 4]
+UNTIDY += [[text, 1, *rest] for text, *rest in ROWS]
+FILES = {
+    **{f"{ord(mark)}.csv": as_csv([HEADER, *ROWS], delimiter=mark) for mark in ",;\t|"},
+    **{f"{code}.csv": TEXT.encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-le", "gbk")},
+    "crlf.csv": TEXT.replace("\n", "\r\n"),
+    "cr.txt": TEXT.replace("\n", "\r"),
+    "title.csv": '"May" tickets, all of them\n' + TEXT,
+    "untidy.csv": as_csv(UNTIDY),
+    "joined.csv": as_csv([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+    "commas.csv": "sep=;\n" + as_csv([HEADER, *WITH_COMMAS], delimiter=";"),
+    "list.json": json.dumps(CLEAN, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": CLEAN}),
+    "lines.json": "\n".join(map(json.dumps, CLEAN)),
+    "gbk.jsonl": "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in CLEAN).encode("gbk"),
+    "plain.xlsx": as_xlsx([HEADER, *ROWS]),
+    "untidy.xlsx": as_xlsx([["Notes"]], UNTIDY),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_it_reads_like_the_clean_file(name, tmp_path):
+    assert read(tmp_path, name, FILES[name]) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [("Müller möchte ein Café", "cp1252"), ("我的包裹還沒有到，請幫我查詢", "big5")],
+)
+def test_other_windows_encodings(text, code, tmp_path):
+    content = f"text,label\n{text},a\n".encode(code)
+    assert read(tmp_path, "a.csv", content, "text -> label")[0]["text"] == text
+    assert read(tmp_path, "a.csv", content, "text -> label", encoding=code)[0]["text"] == text
+
+
+def test_what_a_spreadsheet_retyped_reads_as_it_looks(tmp_path):
+    cells = [7, 1.5, 0.05, 12, datetime.datetime(2024, 5, 1), True]
+    rows, looks = (
+        [["text", "label"], *([c, "a"] for c in cells)],
+        {"A2": "000", "A3": "0.00", "A4": "0%"},
+    )
+    found = read(tmp_path, "a.xlsx", as_xlsx(rows, formats=looks), "text -> label")
+    assert [row["text"] for row in found] == ["007", "1.50", "5%", "12", "2024-05-01", "TRUE"]
+    assert read(tmp_path, "a.jsonl", '{"text": 1.50, "label": 2.0}', "text -> label: int") == [
+        {"text": "1.50", "label": 2}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "expected"),
+    [
+        (["1,234", "2,5"], "float", [1.234, 2.5]),
+        (["1,234", "2.5"], "float", [1234, 2.5]),
+        (["1.234", "2,5", "−1 000,5"], "float", [1234, 2.5, -1000.5]),
+        (["1.234", "1e3"], "float", [1.234, 1000]),
+        (["1,000", "1.000", "12.0"], "int", [1000, 1000, 12]),
+        (["5", "1,234"], "float", "line 3, column 'n', holds '1,234', which may be 1234 or 1.234"),
+        (["nan"], "float", "no finite number"),
+    ],
+)
+def test_a_column_shows_its_decimal_mark(cells, kind, expected, tmp_path):
+    content, task = as_csv([["text", "n"], *(["a", c] for c in cells)]), f"text -> n: {kind}"
+    if isinstance(expected, str):
+        with pytest.raises(sg.InputError, match=expected):
+            read(tmp_path, "a.csv", content, task)
+    else:
+        assert [row["n"] for row in read(tmp_path, "a.csv", content, task)] == expected
+
+
+def test_columns_can_be_mapped(tmp_path):
+    found = read(
+        tmp_path,
+        "a.csv",
+        "内容,label,类别\na,x,b\n",
+        "text -> label",
+        columns={"text": "内容", "label": "类别"},
+    )
+    assert found == [{"text": "a", "label": "b"}]
+    with pytest.raises(sg.InputError, match="no field '内容'"):
+        read(tmp_path, "a.csv", "内容\n", "text -> label", columns={"内容": "text"})
+
+
+def test_two_sheets_that_fit_are_ambiguous(tmp_path):
+    with pytest.raises(sg.InputError, match="'Sheet1', 'Sheet2'"):
+        read(tmp_path, "a.xlsx", as_xlsx([HEADER, *ROWS], [HEADER, *ROWS]))
+
+
+@pytest.mark.parametrize("kind", ["str", "Literal['refund', 'parcel', 'rare']"])
+def test_labels_are_merged_and_doubts_are_told(kind, tmp_path, caplog):
+    labels = ["refund", "Refund ", "refund", "parcel", "parcel", "rare"]
+    content = as_csv([["text", "label"], *zip("abcdAf", labels, strict=True)])
+    found = read(tmp_path, "a.csv", content, f"text -> label: {kind}")
+    assert [row["label"] for row in found] == ["refund", "refund", *labels[2:]]
+    for told in (
+        "'Refund ' as 'refund'",
+        "line 2 and line 6",
+        "only one example of 'rare' (line 7)",
+    ):
+        assert told in caplog.text
+
+
+def test_free_text_answers_are_left_as_typed(tmp_path, caplog):
+    found = read(tmp_path, "a.csv", "q,a\n1,Polish\n2,polish \n3,x\n4,y\n", "q -> a")
+    assert ([row["a"] for row in found][:2], caplog.messages) == (["Polish", "polish "], [])
