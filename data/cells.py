@@ -36,7 +36,10 @@ def typed(cell: Any, field: FieldInfo, where: str, decimal_mark: str | None) -> 
     check_text(where, cell)
     readings = _readings(cell, field)
     if numbers := _numbers(cell, field):
-        if len(set(numbers.values())) > 1 and decimal_mark is None:
+        is_open = len(set(numbers.values())) > 1 and decimal_mark is None
+        if is_open and _kinds(field) == {int}:  # A whole number has no three decimals.
+            numbers = {mark: plain for mark, plain in numbers.items() if "." not in plain}
+        elif is_open:
             raise InputError(
                 f"{where} holds {cell!r}, which may be {' or '.join(numbers.values())}. "
                 "Write it without a thousands separator, and with two or four decimals."
@@ -65,7 +68,7 @@ def decimal_mark(cells: Iterable[Any], field: FieldInfo, separator: str) -> str 
     if len(shown) == 1:
         return shown.pop()
     # Those who write decimal commas separate their cells with semicolons.
-    return None if shown or has_commas or separator == ";" else "."
+    return None if shown or has_commas or separator == ";" or _kinds(field) == {int} else "."
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,14 +81,12 @@ def _kinds(field: FieldInfo) -> frozenset[Any]:
 
 def _numbers(cell: Any, field: FieldInfo) -> dict[str, str]:
     """In a number field, what the cell means under each decimal mark that it can be read with."""
-    if not (isinstance(cell, str) and (kinds := _kinds(field))):
+    if not (isinstance(cell, str) and _kinds(field)):
         return {}
     text, found = unicodedata.normalize("NFKC", cell).strip().replace("−", "-"), {}
     for mark, number in _NUMBERS.items():
         if number.fullmatch(text):
             found[mark] = re.sub(rf"[^\d{mark}eE+-]", "", text).replace(mark, ".")
-    if kinds == {int} and len(set(found.values())) > 1:  # A whole number has no three decimals.
-        return {mark: plain for mark, plain in found.items() if "." not in plain}
     return found
 
 

@@ -1,10 +1,9 @@
-"""Files as grids of cells or as records: text in any encoding, CSV, xlsx and JSON."""
+"""Files as grids of cells or as records: CSV, xlsx and JSON."""
 
 import csv
 import datetime
 import io
 import json
-import logging
 import re
 import warnings
 import zipfile
@@ -16,12 +15,8 @@ from typing import Any
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
 
-logger = logging.getLogger(__name__)
-
 # Each row's number, counted as the file's editor would, and its cells.
 Grid = Iterator[tuple[int, list[Any]]]
-
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp950", "cp1252"]
 
 
 @dataclass(frozen=True)
@@ -35,35 +30,10 @@ class Typed:
         return self.text
 
 
-def decode(path: Path, content: bytes, encoding: str | None) -> str:
-    """The text, with every line end as a line feed."""
-    try:
-        text = content.decode(encoding or "utf-8")
-    except LookupError:
-        raise InputError(f"There is no encoding {encoding!r}. Try utf-8 or gb18030.") from None
-    except UnicodeDecodeError:
-        text = None
-    if encoding is None and (text is None or "\0" in text[:4]):
-        from charset_normalizer import from_bytes
-
-        if guess := from_bytes(content, cp_isolation=_ENCODINGS).best():
-            text = str(guess)
-            if not guess.bom:
-                logger.warning(
-                    "Reading %s as %s. If it isn't, name its encoding.", path, guess.encoding
-                )
-    if text is None:
-        raise InputError(
-            f"{path} is not text in {encoding or 'a usual encoding'}. "
-            "Save it as UTF-8, or name its encoding (--encoding)."
-        )
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def csv_grid(path: Path, text: str, separator: str, *, strict: bool = True) -> Grid:
+def csv_grid(path: Path, text: str, separator: str, **dialect: Any) -> Grid:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = (match[0] for match in re.finditer(r".*\n|.+", text))
-    reader, line = csv.reader(lines, delimiter=separator, strict=strict), 1
+    reader, line = csv.reader(lines, delimiter=separator, **dialect), 1
     try:
         for cells in reader:
             yield line, cells

@@ -86,7 +86,7 @@ def report_doubts(
 
 def _are_labels(values: Sequence[str]) -> bool:
     """Looser than `closed_set`, which a few misspelt labels would fail in a short file."""
-    return len(set(values)) <= min(len(values) / 2, _MOST_LABELS)
+    return len(set(values)) <= min(0.7 * len(values), _MOST_LABELS)
 
 
 def _some(items: Sequence[str]) -> str:

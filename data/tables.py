@@ -1,6 +1,6 @@
 """The rows of a data file, under the names of the fields that their columns hold."""
 
-import logging
+import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stratagem.data import formats
+from stratagem.data.decoding import decode
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.limits import LARGEST_DATA_FILE, read_bounded
 from stratagem.runtime.text import fold
-
-logger = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
@@ -72,22 +71,40 @@ def read_table(path: Path, wanted: Wanted, encoding: str | None = None) -> Table
     if suffix in (".xlsx", ".xlsm") or content.startswith(b"PK\x03\x04"):
         return Table(list(_workbook(path, content, wanted)))
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return Table(list(_records(path, formats.decode(path, content, encoding), wanted)))
+        return Table(list(_records(path, decode(path, content, encoding), wanted)))
     if suffix not in (".csv", ".tsv", ".tab", ".txt"):
         raise InputError(f"Can't tell the format of {path}. Save it as .csv, .xlsx or .jsonl.")
-    text = formats.decode(path, content, encoding)
+    text = decode(path, content, encoding)
 
     def fit(separator: str) -> tuple[int, int]:
-        grid = formats.csv_grid(path, text[:_OPENING], separator, strict=False)
+        grid = formats.csv_grid(path, text[:_OPENING], separator)
         header = _header(grid, wanted)[1]
         return wanted.found_in(header), len(header)
 
     # With one column, a comma is a part of the text.
     separator = max([_NO_SEPARATOR, *_SEPARATORS], key=fit)
-    line, header = _header(formats.csv_grid(path, text[:_OPENING], separator, strict=False), wanted)
+    line, header = _header(formats.csv_grid(path, text[:_OPENING], separator), wanted)
     text = "\n" * (line - 1) + text.split("\n", line - 1)[-1]  # A title needn't be valid CSV.
-    grid = formats.csv_grid(path, text, separator)
+    # A space after each separator in the header is the writer's habit, and no part of the cells.
+    spaced = len(header) > 1 and all(title.startswith(" ") for title in header[1:])
+    quoting = csv.QUOTE_NONE if _has_bare_quotes(path, text, separator) else csv.QUOTE_MINIMAL
+    dialect = {"strict": True, "skipinitialspace": spaced, "quoting": quoting}
+    grid = formats.csv_grid(path, text, separator, **dialect)
     return Table(list(_below(f"{path}", "line", grid, line, header, wanted)), separator)
+
+
+def _has_bare_quotes(path: Path, text: str, separator: str) -> bool:
+    """Whether each line is a row, in which a quote is only a quote, as many tools write TSV."""
+    if separator not in ("\t", _NO_SEPARATOR) or '"' not in text:
+        return False
+    tabs = [line.count(separator) for line in text.split("\n") if line]
+    if len(set(tabs)) > 1:
+        return False
+    try:
+        rows = sum(bool(cells) for _, cells in formats.csv_grid(path, text, separator, strict=True))
+    except InputError:
+        return True
+    return tabs[0] > 0 and rows < len(tabs)
 
 
 def _workbook(path: Path, content: bytes, wanted: Wanted) -> Iterator[Row]:
@@ -109,18 +126,29 @@ def _header(grid: formats.Grid, wanted: Wanted) -> tuple[int, list[Any]]:
     """The first of the opening rows that names the most fields."""
     filled = ((number, cells) for number, cells in grid if not _is_empty(cells))
     opening = list(islice(filled, _ROWS_ABOVE_THE_HEADER))
-    return max(opening, key=lambda row: wanted.found_in(row[1]), default=(1, []))
+    if not (found := max((wanted.found_in(cells) for _, cells in opening), default=0)):
+        return opening[0] if opening else (1, [])
+    if found == 1:  # One name may be a mere value, below a header that is as wide.
+        widest = max(_width(cells) for _, cells in opening if wanted.found_in(cells))
+        return next(row for row in opening if _width(row[1]) >= widest)
+    return next(row for row in opening if wanted.found_in(row[1]) == found)
 
 
 def _below(
     file: str, unit: str, grid: formats.Grid, start: int, header: list[Any], wanted: Wanted
 ) -> Iterator[Row]:
     columns = wanted.positions(file, header) if header else {}
+    titles = list(map(_key, header))
     for number, cells in grid:
         where = f"{file}, {unit} {number}"
-        # Files that have been joined repeat their header.
-        if number <= start or _is_empty(cells) or (cells == header and len(header) > 1):
+        if number <= start or _is_empty(cells):
             continue
+        if len(titles) > 1 and all(_key(cell) in titles for cell in cells if cell != ""):
+            again = list(map(_key, cells))
+            if again == titles:  # Files that have been joined repeat their header.
+                continue
+            if sorted(again) == sorted(titles):
+                raise InputError(f"{where}, is the header in another order. Make the two agree.")
         if unit == "line" and not _is_empty(cells[len(header) :]):
             remedy = "Put quotes around cells that hold the separator."
             problem = f"{where}, has {len(cells)} cells under {len(header)} columns. {remedy}"
@@ -142,6 +170,10 @@ def _records(path: Path, text: str, wanted: Wanted) -> Iterator[Row]:
                 yield Row(where, error)
             else:
                 yield Row(where, {name: record[keys[at]] for name, at in known[keys].items()})
+
+
+def _width(cells: Sequence[Any]) -> int:
+    return sum(bool(str(cell).strip()) for cell in cells)
 
 
 def _is_empty(cells: Sequence[Any]) -> bool:

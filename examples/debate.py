@@ -30,17 +30,17 @@ class Debate(sg.Pattern, name="debate"):
         self.judge = sg.Role(self.signature, Decide, answers=True)
 
     async def solve(self, run):
-        async def speak(agent, others):
-            (reply,) = await run.sample(agent, 1, others=others)
-            return reply
+        async def speak(agent):
+            others = [case for speaker, case in cases.items() if speaker is not agent]
+            with run.branch(fresh=True):
+                return agent, await run.ask(agent, others=others)
 
-        replies, cases = [], []
+        replies, cases = {}, {}
         async with run.reserve(calls=1, findings=cases):
             for _ in range(self.rounds):
-                turns = [speak(a, cases[:at] + cases[at + 1 :]) for at, a in enumerate(self.agents)]
-                replies = await run.gather(*turns)
-                cases[:] = [f"{reply.case} So: {run.outputs(reply)}" for reply in replies]
-        decision = await run.ask(self.judge, cases=cases)
+                replies.update(await run.survivors(*map(speak, self.agents)))
+                cases.update({a: f"{r.case} So: {run.outputs(r)}" for a, r in replies.items()})
+        decision = await run.ask(self.judge, cases=list(cases.values()))
         # Only those who ended up on the winning side can become demos.
-        run.keep(*(reply for reply in replies if run.outputs(reply) == run.outputs(decision)))
+        run.keep(*(r for r in replies.values() if run.outputs(r) == run.outputs(decision)))
         return decision

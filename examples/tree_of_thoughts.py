@@ -46,14 +46,14 @@ class TreeOfThoughts(sg.Pattern, name="tree-of-thoughts"):
         async def children(_, thoughts, replies):
             sampled = await run.sample(self.propose, self.samples, thoughts=thoughts)
             new = {reply.thought: reply for reply in sampled}
-            return await run.gather(*(rated([*thoughts, t], [*replies, r]) for t, r in new.items()))
+            return await run.survivors(*(rated([*thoughts, t], [*replies, new[t]]) for t in new))
 
         beam = [(0, [], [])]  # A rating, the thoughts so far, and the replies that made them.
-        async with run.reserve(calls=1):
+        async with run.reserve(calls=1, findings=beam):
             for _ in range(self.depth):
-                families = await run.gather(*(children(*node) for node in beam))
+                families = await run.survivors(*(children(*node) for node in beam))
                 nodes = [node for family in families for node in family]
-                beam = sorted(nodes, key=lambda node: -node[0])[: self.beam]
+                beam[:] = sorted(nodes, key=lambda node: -node[0])[: self.beam]
         _, thoughts, replies = beam[0]
         run.keep(*replies)  # Only the winning path can become demos.
         return await run.ask(self.conclude, thoughts=thoughts)

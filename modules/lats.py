@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import dspy
 
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.calling import Hook
-from stratagem.runtime.errors import InputError, check_count, check_number
+from stratagem.runtime.errors import InputError, ReplyError, check_count, check_number
 from stratagem.runtime.judging import Evaluator
 from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.record import FINISHED, Node, ToolStep, TreeRecord, Verdict
@@ -188,7 +189,7 @@ class _Search:
                     return
                 if self.root.exhausted:
                     break
-                if left and lats.max_lessons:
+                if left and lats.max_lessons and (verdict or end.content.answer is None):
                     await self._reflect(end)
         if run.stop_reason == FINISHED:
             run.stop_reason = "exhausted" if self.root.exhausted else "rollout_limit"
@@ -243,9 +244,10 @@ class _Search:
         """Make the step's calls, or have its answer judged."""
         lats, run, step = self._lats, self._run, node.content
         if step.answer is not None:
-            step.verdict = await self._judge(node, step.answer)
-            step.score, node.value = step.verdict.score, self._reward(step.verdict)
-            self._offer(node)
+            with suppress(ReplyError):  # It stays unjudged, and the search goes on.
+                step.verdict = await self._judge(node, step.answer)
+                step.score, node.value = step.verdict.score, self._reward(step.verdict)
+                self._offer(node)
         elif step.asks_for:
             thought = Thought(text=step.reply.thought, calls=step.asks_for)
             with run.branch():
@@ -253,8 +255,9 @@ class _Search:
 
     async def _estimate(self, node: Tree[_Step]) -> None:
         if self._lats.score_weight:
-            node.content.score = (await self._score(self._lats.value, node)).score / TOP_SCORE
-            node.value += self._lats.score_weight * node.content.score
+            with suppress(ReplyError):  # It then has its self-consistency alone.
+                node.content.score = (await self._score(self._lats.value, node)).score / TOP_SCORE
+                node.value += self._lats.score_weight * node.content.score
 
     async def _judge(self, node: Tree[_Step], answer: dspy.Prediction) -> Verdict:
         if self._lats.evaluator:

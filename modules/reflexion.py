@@ -21,6 +21,8 @@ from stratagem.runtime.task import SignatureLike, signature_of
 from stratagem.runtime.text import text_of
 from stratagem.signatures.reflexion import Reflect
 
+# An actor that has used up its own retries has still made a whole attempt.
+_WHOLE = frozenset({FINISHED, "round_limit", "trial_limit", "rollout_limit", "exhausted"})
 _memory_lock = threading.Lock()
 
 
@@ -86,6 +88,7 @@ class Reflexion(Pattern, name="reflexion"):
         memory = self.memory if self.memory is not None and self.reflector else []
         for trial in range(1, self.max_trials + 1):
             if trial > 1 and self._reset:
+                run.check_budget()  # Or the last answer would be undone for nothing.
                 await self._reset()
             lessons, failure = list(memory)[-self.max_lessons :], None
             try:
@@ -102,14 +105,14 @@ class Reflexion(Pattern, name="reflexion"):
                 record = getattr(answer, "run", None)
                 ending = record.stop_reason if isinstance(record, RunRecord) else FINISHED
                 verdict = await self.evaluator.judge(run, answer)
-                verdict = replace(verdict, passed=verdict.passed and ending == FINISHED)
+                verdict = replace(verdict, passed=verdict.passed and ending in _WHOLE)
                 run.offer(answer, (verdict.passed, verdict.score), verdict)
                 if verdict.passed:
                     return answer
                 attempt = _calls(record) + [f"{k}: {text_of(v)}" for k, v in answer.items()]
                 said = verdict.feedback or "It did not pass."
             if trial < self.max_trials and self.reflector:
-                said += f" It was cut short: {ending}." * (ending != FINISHED)
+                said += f" It was cut short: {ending}." * (ending not in _WHOLE)
                 with run.noting(lessons=lessons):
                     reply = await run.ask(self.reflector, attempt=run.fitted(attempt), verdict=said)
                 self._remember(memory, str(reply.reflection))

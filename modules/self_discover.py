@@ -11,7 +11,7 @@ from dspy.predict.parameter import Parameter
 from stratagem.runtime.adapter.lean import unusable
 from stratagem.runtime.adapter.prompt import task_in_words
 from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError, explain
+from stratagem.runtime.errors import BudgetExceededError, InputError, explain
 from stratagem.runtime.once import Once
 from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.role import Role
@@ -68,13 +68,15 @@ class SelfDiscover(Pattern, name="self-discover"):
 
     @property
     def structure(self) -> ReasoningStructure | None:
-        """Assign to it to edit it, or None to have it discovered again."""
+        """Assign to it to edit it, or None to drop it and its demos."""
         return self.discovered.structure
 
     @structure.setter
     def structure(self, structure: ReasoningStructure | Iterable[str] | None) -> None:
         if structure is not None and self.per_input:
             raise InputError("With per_input=True, no structure is kept. Leave one of them out.")
+        if structure is None:
+            self.solver.demos = []
         self.discovered.load_state(structure)
 
     def settings(self) -> dict[str, Any]:
@@ -105,7 +107,11 @@ class SelfDiscover(Pattern, name="self-discover"):
 
         async def discover_for_all() -> None:
             with run.branch(), dspy.context(stratagem_notes=None):  # Notes are one caller's.
-                self.structure = self._structure_of_demos() or await discover()
+                try:
+                    self.structure = self._structure_of_demos() or await discover()
+                except BudgetExceededError as limit:
+                    remedy = "First use takes three more calls, unless discover() has been called."
+                    raise BudgetExceededError(f"{limit} {remedy}", limit.reason) from None
 
         if self.per_input:
             structure = await discover(run.inputs)

@@ -29,7 +29,8 @@ _NO_FEEDBACK = "None. Make it better."
 class SelfRefine(Pattern, name="self-refine"):
     """Drafts, gets feedback and revises, until a draft passes. Returns the best draft.
 
-    If none passes, the stop reason is `round_limit`, `bad_reply`, or that of the budget.
+    If none passes, the stop reason is `round_limit` (with `fixed_rounds`, `finished`), `bad_reply`,
+    or that of the budget.
 
     Args:
         signature: A signature, or a module that writes the first draft.
@@ -96,7 +97,7 @@ class SelfRefine(Pattern, name="self-refine"):
     async def solve(self, run: Run) -> dspy.Prediction:
         drafts: list[str] = []
         verdicts: dict[str, Verdict | None] = {}
-        aids: dict[str, str] = {}
+        own: list[dspy.Prediction] = []  # The critic's own answer, once it has one.
         repeated = False
         for left in range(self.max_rounds, -1, -1):
             # A draft is a demo only if it is returned. After a repeat, the next one is sampled.
@@ -109,7 +110,7 @@ class SelfRefine(Pattern, name="self-refine"):
             run.offer(draft)
             text = fields_text(run.outputs(draft))
             if not (repeated := text in verdicts):
-                verdicts[text] = await self._review(run, draft, aids, last=not left)
+                verdicts[text] = await self._review(run, draft, own, last=not left)
             if (verdict := verdicts[text]) and verdict.passed and not self.fixed_rounds:
                 break
             drafts.append(f"{_in_words(run, draft)}\nFeedback: {self._feedback(verdict)}")
@@ -119,23 +120,23 @@ class SelfRefine(Pattern, name="self-refine"):
         return run.best
 
     async def _review(
-        self, run: Run, draft: dspy.Prediction, aids: dict[str, str], *, last: bool
+        self, run: Run, draft: dspy.Prediction, own: list[dspy.Prediction], *, last: bool
     ) -> Verdict | None:
         """Score a draft and offer it. The critic is asked only if its words can matter."""
         if self.evaluator is None:
             if self.critic is None:
                 return None
-            verdict = await self._criticise(run, self.critic, draft, aids)
+            verdict = await self._criticise(run, self.critic, draft, own)
             run.offer(draft, verdict.score, verdict)
             return verdict
 
         outside = await self.evaluator.judge(run, draft)
         whole = replace(outside, passed=outside.passed and not self.criteria)
-        run.offer(draft, (outside.passed, outside.score), whole)
+        run.offer(draft, (whole.passed, outside.passed, outside.score), whole)
         goes_on = not last and (self.fixed_rounds or not outside.passed)
         if self.critic is None or not (self.criteria or goes_on):
             return outside
-        inside = await self._criticise(run, self.critic, draft, aids, outside.feedback)
+        inside = await self._criticise(run, self.critic, draft, own, outside.feedback)
         whole = replace(
             outside,
             passed=outside.passed and (inside.passed or not self.criteria),
@@ -143,17 +144,24 @@ class SelfRefine(Pattern, name="self-refine"):
             criteria=inside.criteria,
         )
         tie_break = [inside.score] * bool(self.criteria)
-        run.offer(draft, (outside.passed, outside.score, *tie_break), whole)
+        run.offer(draft, (whole.passed, outside.passed, outside.score, *tie_break), whole)
         return whole
 
     async def _criticise(
-        self, run: Run, critic: Role, draft: dspy.Prediction, aids: dict[str, str], found: str = ""
+        self,
+        run: Run,
+        critic: Role,
+        draft: dspy.Prediction,
+        own: list[dspy.Prediction],
+        found: str = "",
     ) -> Verdict:
         text = _in_words(run, draft)
         # The critic's helpers run on its model, unless they have been given another.
         with dspy.context(lm=critic.lm or dspy.settings.lm):
-            if self.critic_solver and "your_answer" not in aids:
-                aids["your_answer"] = _in_words(run, await run.ask(self.critic_solver))
+            if self.critic_solver and not own:
+                with run.branch():
+                    own.append(await run.ask(self.critic_solver))
+            aids = {"your_answer": _in_words(run, own[0])} if own else {}
             if self.fact_checker:
                 checked = await run.ask(self.fact_checker, **{self._names["draft"]: text})
                 aids["facts"] = checked[self._names["facts"]]
@@ -173,6 +181,8 @@ class SelfRefine(Pattern, name="self-refine"):
             ]
             feedback = bulleted(unmet) or " ".join(check.comment for check in checks.values())
         passed = score >= (1 if self.evaluator else self.threshold)
+        if passed and own and run.outputs(own[0]) == run.outputs(draft):
+            run.keep(own[0])
         if passed and self.evaluator and not self.fixed_rounds:
             feedback = ""  # Beside the evaluator's objection, praise would mislead the reviser.
         verdict = Verdict(

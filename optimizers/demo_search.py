@@ -60,7 +60,7 @@ async def search_demos(
     """Race the base with other demos, until this share of the budget is used."""
     race, used = session.race, session.account.share_used
     has_demos = any(role.demos for role in base.program.predictors())
-    if race.leader.is_perfect and not has_demos:
+    if race.is_unbeatable and not has_demos:
         return
     pools, without = await gather_pools(
         session,
@@ -73,7 +73,7 @@ async def search_demos(
     prefix = "" if base is race.candidates[0] else f"{base.summary} with "
     if without:
         session.notes.append(
-            f"No run that passed the metric gave a demo for {', '.join(without)}"
+            f"No run that scored {GOOD_ENOUGH} or more gave a demo for {', '.join(without)}"
             f"{f' in {base.summary}' * bool(prefix)}. Check the metric, name a stronger teacher, "
             "label all of the role's fields, or give a tool pattern worked examples."
         )
@@ -82,7 +82,7 @@ async def search_demos(
 
     async def estimate(sets: _Sets) -> float:
         leader = race.leader
-        if leader.is_perfect and leader in family and _size(sets) >= _size(family[leader]):
+        if race.is_unbeatable and leader in family and _size(sets) >= _size(family[leader]):
             return 0.0  # It could at best tie, at a higher price.
         candidate = await session.enter(_with(base.program, sets), prefix + _in_words(sets))
         family.setdefault(candidate, sets)
@@ -96,7 +96,7 @@ async def search_demos(
     patience = _AFTER_A_PERFECT_SCORE
     with study(search.seed, opening) as proposals:
         for turn in range(_MOST_PROPOSALS if pools else 0):
-            patience -= race.leader.is_perfect
+            patience -= race.is_unbeatable
             if patience < 0 or not session.is_open(until):
                 break
             if turn >= _OPENING and turn % 2 == 0:

@@ -93,13 +93,16 @@ class PatternSearch(Search):
         def phase(share: float) -> float:
             return used + (1 - used) * share
 
+        def is_settled() -> bool:
+            return race.is_unbeatable and race.leader.calls <= 1
+
         entrants = self._entrants(signature_of(start.program), worked)
         kinds = {start: type(start.program)}
-        while entrants and session.is_open(phase(_SCREENING)) and not race.leader.is_perfect:
+        while entrants and session.is_open(phase(_SCREENING)) and not is_settled():
             program, words = entrants.pop(0)
             if candidate := await self._screen(session, program, words):
                 kinds.setdefault(candidate, type(program))
-        if entrants and not race.leader.is_perfect:
+        if entrants and not is_settled():
             left_out = ", ".join(words for _, words in entrants)
             session.notes.append(f"The budget left no room to try {left_out}.")
         while session.account.share_used < phase(_PROMOTING) and await race.promote():

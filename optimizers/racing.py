@@ -93,13 +93,22 @@ class Race:
     def __init__(
         self, track: Track, examples: Sequence[dspy.Example], start: Candidate, rules: Rules
     ) -> None:
-        self.examples = examples
         self.candidates = [start]
         self.rules = rules
         self.too_dear = False
         self._track = track
+        self.set_examples(examples)
+
+    def set_examples(self, examples: Sequence[dspy.Example]) -> None:
+        """They must begin with those that it had."""
+        self.examples = examples
         self._rungs = [_LAP * 2**n for n in range(20) if _LAP * 2**n <= 0.75 * len(examples)]
         self._rungs.append(len(examples))
+
+    @property
+    def is_unbeatable(self) -> bool:
+        """Whether a newcomer could win only by being cheaper."""
+        return (leader := self.leader).is_perfect and self.rules.allow(leader)
 
     @property
     def finishers(self) -> list[Candidate]:
@@ -156,7 +165,7 @@ class Race:
                 above = sum((m > means[each]) + (m >= means[each]) for m in means.values()) / 2
                 if above > max(len(means) / _ONE_IN, 1):
                     break
-                if len(each.outcomes) == rung and await self._run(each, goal, leader):
+                if await self._run(each, goal, leader):
                     return True
         return False
 

@@ -84,19 +84,17 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         if self.after:
             yield f"Held-out {self.metric} on {', '.join(self.models)}"
             yield from (f"  {name:<8}{getattr(self, name)}" for name in ("before", "after", "gain"))
+        elif self.finished:
+            yield "The budget ran out before the test, so there is no held-out score. Raise it."
         else:
-            why = "The budget ran out" if self.finished else "The search was cut off"
-            yield f"{why} before the test, so there is no held-out score. Run it again to go on."
-        yield f"Chose {self.chosen}, out of {self.candidates} candidates."
+            yield "The search was cut off, so there is no held-out score. Run it again to go on."
+        yield f"Chose {self.chosen}. Candidates raced: {self.candidates}."
         yield (
             f"Examples: {counts.get('demos')} for demos, {counts.get('selection')} for selection, "
             f"{counts.get('test')} held out."
         )
-        (tokens, more_tokens), (calls, more_calls) = self.tokens_per_input, self.calls_per_input
-        yield (
-            f"For each input: {tokens:,.0f} tokens in {calls:g} calls before, "
-            f"{more_tokens:,.0f} in {more_calls:g} after."
-        )
+        yield "Tokens for each input: {:,.0f} before, {:,.0f} after.".format(*self.tokens_per_input)
+        yield "Calls for each input: {:g} before, {:g} after.".format(*self.calls_per_input)
         usage = self.usage
         dollars = f", ${usage.cost:,.2f}" if usage.cost else ""
         yield f"The search took {usage.calls:,} calls and {usage.tokens:,} tokens{dollars}."
@@ -110,7 +108,9 @@ class SearchReport(pydantic.BaseModel, frozen=True):
                 str(each) for each in self.modules if each.in_best and not each.earned_its_place
             ]
             yield f"Modules that earned their place in selection: {', '.join(earned) or 'none'}."
-            yield from [f"Also in the best structure: {', '.join(rest)}."] * bool(rest)
+            yield from [
+                f"In the best structure raced, with no gain shown: {', '.join(rest)}."
+            ] * bool(rest)
         yield from self.notes
 
 

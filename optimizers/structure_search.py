@@ -15,7 +15,7 @@ from stratagem.optimizers.report import ModuleEffect
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.search.preparing import discover, discoverers
 from stratagem.optimizers.studies import study
-from stratagem.runtime.errors import BudgetExceededError, InputError, StratagemError
+from stratagem.runtime.errors import InputError, ReplyError
 from stratagem.runtime.parts import ROOT
 from stratagem.runtime.worked import Worked
 from stratagem.signatures.self_discover import MOST_MODULES, ReasoningStructure
@@ -71,10 +71,8 @@ async def search_structures(
         if not modules or frozenset(modules) not in tried:
             try:
                 structure = await discover(session, part, search.teacher, modules)
-            except StratagemError as error:
-                if isinstance(error, BudgetExceededError | InputError):
-                    raise
-                tried[frozenset(modules)] = None
+            except ReplyError:
+                tried.setdefault(frozenset(modules), None)
             else:
                 modules, words = structure.modules, ", ".join(structure.modules)
                 tried[frozenset(modules)] = await enter(structure, f"self-discover on {words}")
@@ -97,7 +95,7 @@ async def search_structures(
     names = list(part.discovery.modules)
     with study(search.seed) as proposals:
         for turn in range(_MOST_PROPOSALS):
-            if race.leader.is_perfect or not session.is_open(until):
+            if race.is_unbeatable or not session.is_open(until):
                 break
             # Leaving one out of the best subset shows what that module is worth.
             fewer = [less for m in sorted(best()) if (less := best() - {m}) and less not in tried]

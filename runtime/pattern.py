@@ -127,10 +127,10 @@ class Pattern(dspy.Module):
                 try:
                     async with ledger.on_time():
                         answer = await self.solve(run)
-                except (BudgetExceededError, ReplyError) as error:
+                except (BudgetExceededError, ReplyError, dspy.ContextWindowExceededError) as error:
                     if run.best is None:
                         raise
-                    answer, run.stop_reason = run.best, error.reason
+                    answer, run.stop_reason = run.best, getattr(error, "reason", "context_limit")
                 return run._finish(answer)
             except StratagemError as error:
                 run.stop_reason = (

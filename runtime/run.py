@@ -180,16 +180,27 @@ class Run:
         """
         check_count("The number of samples", n)
 
-        async def one() -> dspy.Prediction | Exception:
+        async def one() -> dspy.Prediction:
+            with self.branch(fresh=True):
+                return await self.ask(role, **fields)
+
+        return await self.survivors(*(one() for _ in range(n)))
+
+    async def survivors(self, *work: Awaitable[T]) -> list[T]:
+        """As `gather`, but leave out whatever the model fails or the budget refuses.
+
+        If that is everything, the first error is raised.
+        """
+
+        async def tried(awaitable: Awaitable[T]) -> T | Exception:
             try:
-                with self.branch(fresh=True):
-                    return await self.ask(role, **fields)
+                return await awaitable
             except (DSPyError, BudgetExceededError) as error:
                 return error
 
-        outcomes = await self.gather(*(one() for _ in range(n)))
+        outcomes = await self.gather(*map(tried, work))
         errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
-        if len(errors) == n:
+        if errors and len(errors) == len(work):
             raise errors[0]
         for error in errors:
             if isinstance(error, BudgetExceededError):
@@ -295,6 +306,10 @@ class Run:
             self.stop_reason = error.reason
         finally:
             ledger.grant(held)
+
+    def check_budget(self) -> None:
+        """Raise `BudgetExceededError` if no further request can be paid for."""
+        self._ledger.check()
 
     def record(self, step: Step) -> None:
         """Add a step of the pattern's own to the run record."""

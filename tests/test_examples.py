@@ -136,3 +136,9 @@ def test_the_served_program_answers_and_streams_its_steps():
         finally:
             web.should_exit = True
             thread.join()
+
+
+def test_the_tutors_metric_tells_chinese_from_japanese():
+    example, metric = dspy.Example(intent="word"), tutor["metric_for"]("Chinese")
+    replies = "「勉強」的意思是学习。例：勉強します。", "「勉強」は学習するという意味の言葉です。"
+    assert [metric(example, dspy.Prediction(intent="word", reply=r)) for r in replies] == [1, 0]

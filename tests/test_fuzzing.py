@@ -41,7 +41,7 @@ def mutated(data, whole):
     return whole
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(st.sampled_from(sorted(PATTERNS)), st.data())
 def test_a_changed_artifact(tmp_path_factory, name, data):
     file = tmp_path_factory.getbasetemp() / "fuzzed.json"

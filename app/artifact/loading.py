@@ -20,8 +20,10 @@ from stratagem.runtime.parts import ROOT, roles_of
 from stratagem.runtime.registry import pattern_named
 from stratagem.runtime.retrieval import Embedder
 from stratagem.runtime.role import Role
+from stratagem.runtime.task import validator
 from stratagem.runtime.text import is_data, jsonable
 from stratagem.runtime.tools.toolbox import Toolbox
+from stratagem.signatures.turns import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -178,6 +180,9 @@ def _changes(role: dspy.Predict, spec: RoleSpec) -> dict[str, Any]:
     for number, demo in enumerate(spec.demos, 1):
         if not demo.keys() <= fields.keys():
             raise ValueError(f"demo {number} has the unknown fields {demo.keys() - fields.keys()}")
+        for name in demo:
+            if fields[name].annotation in (list[Turn], dspy.History) and demo[name] is not None:
+                validator(fields[name]).validate_python(demo[name])  # The adapter looks inside.
     changes: dict[str, Any] = {
         "signature": with_wording(role.signature, spec.signature),
         "demos": [dspy.Example(demo).with_inputs(*inputs) for demo in spec.demos],

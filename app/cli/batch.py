@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +25,7 @@ from stratagem.runtime.text import jsonable, text_of
 
 Line = dict[str, Any]
 
+_UNREACHED = (dspy.LMTransportError, dspy.LMAuthError)
 _UNREACHED_IN_A_ROW = 20
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
@@ -33,13 +33,15 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 class Batch:
     """The results stand in a journal of JSON Lines, from which a CSV file is made if one is wanted.
 
-    A line's `id` is made from the program and the row's inputs, so rows may be added or moved.
+    A line's `id` is made from the program, the model and the row's inputs, so rows may move.
     """
 
     def __init__(self, program: Any, mark: str, rows: list[Row], output: Path | None) -> None:
         self._program, self._mark, self._output = program, mark, output
         as_csv = output is not None and output.suffix.lower() == ".csv"
         self._journal = output.with_name(f"{output.name}.jsonl") if output and as_csv else output
+        if output and self._journal and output.exists() and not self._journal.exists():
+            raise InputError(f"{output} exists, and is no batch's result. Give -o another name.")
         self._lines = self._read_journal()
         self._rows: dict[str, tuple[int, Row]] = {}
         seen = Counter[str]()
@@ -61,7 +63,7 @@ class Batch:
                     self._lines[key], error = await self._answer(key)
                     write(self._lines[key])
                     show("Rows", len(self._lines) - done)
-                    unreached = unreached + 1 if isinstance(error, dspy.LMTransportError) else 0
+                    unreached = unreached + 1 if isinstance(error, _UNREACHED) else 0
                     if error and unreached == _UNREACHED_IN_A_ROW:
                         raise error
 
@@ -79,7 +81,9 @@ class Batch:
             ending = {"stop_reason": out.run.stop_reason} if hasattr(out, "run") else {}
             return line | {"outputs": jsonable(dict(out.items()))} | ending, None
         except Exception as error:
-            if isinstance(error, HOPELESS) and not isinstance(error, InputError):
+            # Some servers answer 403 to one text that they dislike.
+            is_the_rows = isinstance(error, InputError) or getattr(error, "status", 0) == 403
+            if isinstance(error, HOPELESS) and not is_the_rows:
                 raise
             said = str(error) or repr(error)
             tell(said if said.startswith(where) else f"{where}, failed: {said}")
@@ -88,7 +92,7 @@ class Batch:
     @contextmanager
     def _writing(self) -> Iterator[Callable[[Line], object]]:
         if self._journal is None:
-            yield lambda line: print(_as_json(line), end="", flush=True)
+            yield _print
             return
         self._rewrite(self._journal)
         try:
@@ -136,10 +140,17 @@ class Batch:
             is_ours = False
         if not (is_ours and b'{"row": '.startswith(rest[:8])):
             raise InputError(
-                f"{self._journal} holds something other than this program's results. "
+                f"{self._journal} holds something other than this program's results on this model. "
                 "Move it away, or give -o another name."
             )
         return {key: line for key, line in lines.items() if "error" not in line}
+
+
+def _print(line: Line) -> None:
+    try:
+        print(_as_json(line), end="", flush=True)
+    except UnicodeEncodeError:  # A pipe that doesn't take this script.
+        print(json.dumps(line), flush=True)
 
 
 def _as_json(line: Line) -> str:

@@ -1,5 +1,6 @@
 """`stratagem compile`."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -169,6 +170,10 @@ def _write(search: Search, output: Path, page: Path | None, *, as_json: bool) ->
     }
     for file, program in others.items():
         save(program, file)
+    ours = re.compile(rf"{re.escape(output.stem)}\.front-\d+{re.escape(output.suffix)}")
+    for file in sorted(output.parent.iterdir()):
+        if ours.fullmatch(file.name) and file not in others:
+            tell(f"{file} is from an earlier search.")
     if page:
         write_report(search, page)
     written = ", ".join(str(file) for file in (output, *others, page) if file)

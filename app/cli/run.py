@@ -49,13 +49,17 @@ def run_command(
     if (rows and (inputs or trace)) or (output and not rows):
         raise InputError("Give either NAME=VALUE inputs and --trace, or --input and -o.")
     if rows:
+        if output and output.suffix.lower() in (".xlsx", ".tsv"):
+            raise InputError(f"Can't write {output.suffix}. Give -o a .csv or a .jsonl.")
         if output:
             check_writable(output, "-o", [file, rows, *filter(None, [tools, pattern])])
         fields, titles = program.signature.input_fields, options.column_titles(columns)
         table = read_rows(rows, fields, {}, titles, encoding)
-        batch = Batch(program, digest(file.read_bytes().hex())[:8], table, output)
-        with dspy.context(lm=options.open_model(model, base_url, program)):
-            if failed := batch.run(concurrency):
+        if not table:
+            raise InputError(f"{rows} holds no rows. Add one for each run, below the header.")
+        with dspy.context(lm=(lm := options.open_model(model, base_url, program))):
+            mark = digest(file.read_bytes().hex(), lm.model)[:8]
+            if failed := Batch(program, mark, table, output).run(concurrency):
                 again = " Run this again to retry them." * bool(output)
                 raise StratagemError(f"{failed} of {len(table)} rows failed.{again}")
         return

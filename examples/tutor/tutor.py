@@ -47,6 +47,7 @@ ONE_LANGUAGE = (
     "a Japanese sentence with Chinese characters is one language, not two."
 )
 SCRIPTS = {"English": r"\p{Latin}", "Chinese": r"\p{Han}"}
+JAPANESE = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]*[\p{Hiragana}\p{Katakana}]\p{Han}*"  # Has kana.
 
 
 class Tutor(sg.Pattern, name="language-tutor"):
@@ -89,6 +90,8 @@ class Tutor(sg.Pattern, name="language-tutor"):
             raise sg.BudgetExceededError(
                 "The budget ran out in routing. Raise it.", run.stop_reason
             )
+        if routed.run.stop_reason != "finished":  # The critic hasn't agreed to this route.
+            run.stop_reason = routed.run.stop_reason
         answer = await run.ask(self.replies[routed.intent])
         return answer.copy(intent=routed.intent)
 
@@ -101,7 +104,7 @@ def examples(main="English"):
 
 def metric_for(main):
     def routed_and_readable(example, prediction, trace=None):
-        in_script = len(regex.findall(SCRIPTS[main], prediction.reply))
+        in_script = len(regex.findall(SCRIPTS[main], regex.sub(JAPANESE, "", prediction.reply)))
         return prediction.intent == example.intent and in_script > len(prediction.reply) / 4
 
     return routed_and_readable

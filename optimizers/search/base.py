@@ -17,7 +17,13 @@ from stratagem.optimizers.racing import Rules
 from stratagem.optimizers.report import SearchReport
 from stratagem.optimizers.running import Metric, check_metric, checked_examples, models_of
 from stratagem.optimizers.search.findings import Findings, FrontPoint, findings_of
-from stratagem.optimizers.search.fingerprints import digest, function_mark, model_mark, program_mark
+from stratagem.optimizers.search.fingerprints import (
+    code_mark,
+    digest,
+    function_mark,
+    model_mark,
+    program_mark,
+)
 from stratagem.optimizers.search.preparing import prepare, without_memory
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.errors import BudgetExceededError, InputError, check_count, check_number
@@ -169,22 +175,27 @@ class Search:
         raise NotImplementedError
 
     async def _run(self, session: Session, program: dspy.Module, worked: list[Worked]) -> None:
-        await prepare(session, program, self.teacher)
         rules = Rules(self.margin, self.max_tokens_per_input, self.max_calls_per_input)
-        await session.begin(program, rules)
-        race = session.race
-        try:
-            await self._explore(session, worked)
-            await race.finish()
-        except BudgetExceededError:
-            race.too_dear = True
+        for _ in session.account.stages():
+            if not session.progress:
+                await prepare(session, program, self.teacher)
+                await session.begin(program, rules)
+            else:
+                await session.go_on()
+            race = session.race
+            try:
+                await self._explore(session, worked)
+                await race.finish()
+            except BudgetExceededError:
+                race.too_dear = True
+            await session.end()
+        session.account.store.publish([(each, race.estimate(each)) for each in race.candidates])
         if not rules.allow(race.winner):
             least = min(race.finishers or race.candidates[:1], key=lambda each: each.price)
             raise InputError(
                 "No candidate kept to the limit for each input. The cheapest took "
                 f"{least.tokens:.0f} tokens and {least.calls:.3g} calls. Raise the limit."
             )
-        await session.end()
 
     def _mark(self, program: dspy.Module, parts: Split, worked: list[Worked]) -> str:
         """Searches with the same mark are one search, on one budget."""
@@ -192,5 +203,11 @@ class Search:
         examples = [list(map(dict, part)) for part in (parts.pool, parts.selection, parts.test)]
         teacher = self.teacher and model_mark(self.teacher)
         return digest(
-            type(self).__name__, options, teacher, program_mark(program), examples, worked
+            type(self).__name__,
+            options,
+            teacher,
+            program_mark(program),
+            code_mark(program),
+            examples,
+            worked,
         )

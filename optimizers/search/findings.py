@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ from stratagem.runtime.errors import StorageError
 if TYPE_CHECKING:
     from stratagem.optimizers.search.base import Search
     from stratagem.optimizers.search.session import Session
+
+_URL = re.compile(r"\w+://\S+")  # A note may quote an error, and an artifact names no server.
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ def findings_of(
     models = models_of(program)
     runs = [*session.before, *(session.after * (winner is not start))]
     runs += [outcome for each in race.candidates for outcome in each.outcomes]
+    notes = [*session.notes, *_endings(session) * finished, *caveats(runs)]
     report = SearchReport(
         optimizer=type(search).__name__,
         metric=metric_name(search.metric),
@@ -97,7 +101,7 @@ def findings_of(
         front=[points[each] for each in edge],
         modules=session.modules,
         usage=usage,
-        notes=[*session.notes, *_endings(session) * finished, *caveats(runs)],
+        notes=[_URL.sub("(a server)", note) for note in notes],
     )
     attach(program, report)
     programs = [program if each is winner else with_memory(each.program, given) for each in edge]
@@ -124,6 +128,13 @@ def _point(candidate: Candidate) -> Point:
 
 def _endings(session: Session) -> list[str]:
     race = session.race
+    if any(not 0 <= (o.score or 0) <= 1 for each in race.candidates for o in each.outcomes):
+        return ["The metric gave scores outside 0 to 1, which the search misreads. Scale it."]
+    if session.account.refused:
+        return [
+            "The budget ran out sooner than planned, as it does after failed requests or earlier "
+            "runs. Raise it to go on."
+        ]
     if race.winner is not race.candidates[0]:
         return []
     if race.winner.is_perfect:

@@ -2,10 +2,12 @@
 
 import functools
 import hashlib
+import inspect
 import json
 import secrets
 import types
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import dspy
@@ -18,6 +20,9 @@ from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.text import is_data, text_of
 
 _NO_BEARING = frozenset({"api_key", "timeout"})
+_LOOPS = ("forward", "aforward", "solve")
+_PROCESS = secrets.token_hex(16)
+_kept: dict[int, object] = {}  # So that no id is used again.
 _strangers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -38,10 +43,6 @@ def model_mark(lm: Any) -> str:
     return digest(lm.model, lm.model_type, server, options)
 
 
-_PROCESS = secrets.token_hex(16)
-_kept: dict[int, object] = {}
-
-
 def program_mark(program: dspy.Module) -> str:
     """All that a search may change in a program, and the models that it runs on."""
     parts: list[Any] = []
@@ -59,22 +60,54 @@ def program_mark(program: dspy.Module) -> str:
     return digest(parts)
 
 
+def code_mark(program: dspy.Module) -> Any:
+    """The loops and the plain attributes of the user's own modules."""
+    return [
+        [_scalars(vars(part).values()), *(_code(vars(type(part)).get(name)) for name in _LOOPS)]
+        for part in parts_of(program, dspy.Module).values()
+        if not type(part).__module__.startswith(("dspy.", "stratagem."))
+    ]
+
+
 def function_mark(function: Any) -> Any:
-    """Its name, its own code, and the plain values that it holds."""
+    """Its name, its own code, and the plain values that it holds or names.
+
+    A change that this misses makes nothing stale. The search only stays on its old budget.
+    """
     if is_data(function):
         return function
     if isinstance(function, functools.partial):
         given = [*enumerate(function.args), *function.keywords.items()]
         return function_mark(function.func), [(k, function_mark(v)) for k, v in given]
-    if isinstance(function, types.CodeType):
-        constants = [function_mark(constant) for constant in function.co_consts]
-        return function.co_qualname, function.co_code.hex(), function.co_names, constants
     if isinstance(function, types.FunctionType):
-        # Only what can't change while it runs: a list or a dict might be a tally.
         held = [cell.cell_contents for cell in function.__closure__ or ()]
         held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        return function_mark(function.__code__), [v for v in held if isinstance(v, str | float)]
-    return getattr(function, "__qualname__", type(function).__qualname__)
+        held += map(function.__globals__.get, function.__code__.co_names)
+        return _code(function), _scalars(held), [_code(value) for value in held]
+    owner = getattr(function, "__self__", function)
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    if isinstance(owner, dspy.BaseLM) or not callable(function):
+        return name
+    code = _code(getattr(function, "__func__", type(function).__call__))
+    return name, code, _scalars(getattr(owner, "__dict__", {}).values())
+
+
+def _code(function: Any) -> Any:
+    """Its source where there is one, since bytecode differs between versions of Python."""
+    if not isinstance(function, types.FunctionType):
+        return None
+    code = function.__code__
+    if (function.__module__ or "").startswith("stratagem."):
+        return code.co_qualname
+    try:
+        return code.co_names, inspect.getsource(code)
+    except (OSError, SyntaxError):
+        return code.co_names, code.co_code.hex(), _scalars(code.co_consts)
+
+
+def _scalars(values: Iterable[Any]) -> list[Any]:
+    """Not lists and dicts, which may be tallies that change as it runs."""
+    return [value for value in values if isinstance(value, str | int | float)]
 
 
 def _shape(signature: Any) -> str:

@@ -9,6 +9,7 @@ import dspy
 
 from stratagem.modules.reflexion import Reflexion
 from stratagem.modules.self_discover import SelfDiscover
+from stratagem.runtime.errors import ReplyError
 from stratagem.runtime.parts import parts_of
 from stratagem.signatures.self_discover import ReasoningStructure
 
@@ -55,5 +56,7 @@ async def discover(
     example = dspy.Example(brief).with_inputs(*brief)
     (outcome,) = await session.bench.run(discovery, [example], purpose="outputs")
     if outcome.prediction is None:
-        raise outcome.error or AssertionError
+        # Another worker's error is known by its words alone, and a score of 0 marks a bad reply.
+        assert outcome.error is not None
+        raise outcome.error if outcome.score is None else ReplyError(str(outcome.error))
     return ReasoningStructure.model_validate(outcome.prediction.structure)

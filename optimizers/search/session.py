@@ -47,7 +47,7 @@ class Session:
         show: Callable[[str, int], None],
     ) -> None:
         self.account = account
-        self.parts = parts
+        self.parts = self._all = parts
         self.bench = Bench(metric, account, concurrency, lambda: self._show(show))
         self.doing = "Starting"
         self.notes: list[str] = []
@@ -62,16 +62,37 @@ class Session:
         """Fit the sets to the budget, and measure the program as given on both."""
         start = self._entered[program_mark(program)] = Candidate(program, "the program as given")
         start.outcomes = _measured(await self.bench.run(program, self.parts.selection[:2]))
-        runs = self._runs_afforded(start)
-        selection = self.parts.selection[: max(round(runs * _SELECTION_SHARE), 2)]
-        self.parts = Split(self.parts.pool, selection, self.parts.test[: round(runs * _TEST_SHARE)])
-        self.doing = "Measuring the program as given"
-        self.before = _measured(await self.bench.run(program, self.parts.test, purpose="test"))
-        start.outcomes += await self.bench.run(program, selection[len(start.outcomes) :])
-        self.race = Race(self, selection, start, rules)
+        if (runs := self._runs_afforded(start)) < _FEWEST_RUNS:
+            raise BudgetExceededError(
+                f"The budget pays for about {runs} more runs of the program, and a search needs "
+                f"at least {_FEWEST_RUNS}. Raise it; a few hundred runs work well."
+            )
+        self.parts = Split(self.parts.pool, self.parts.selection[:2], [])
+        await self._measure_start(start, runs)
+        self.race = Race(self, self.parts.selection, start, rules)
         self.progress.append((self.account.used.calls, start.mean))
         self._keep_back(start)
         logger.info("The program as given scores %.0f%% in selection.", 100 * start.mean)
+
+    async def go_on(self) -> None:
+        """After the budget has been raised, grow the sets as far as what is left allows."""
+        race, self.notes, self.modules, self.after = self.race, [], [], []
+        start, winner, race.too_dear = race.candidates[0], race.winner, False
+        await self._measure_start(start, min(map(self._runs_afforded, (start, winner))))
+        winner.outcomes += await self.bench.run(
+            winner.program, self.parts.selection[len(winner.outcomes) :]
+        )
+        race.set_examples(self.parts.selection)
+        self._keep_back(winner)
+
+    async def _measure_start(self, start: Candidate, runs: int) -> None:
+        """On as many examples as suit a budget of so many runs, and no fewer than before."""
+        pool, selection, test = self._all.pool, self._all.selection, self._all.test
+        selection = selection[: max(round(runs * _SELECTION_SHARE), len(self.parts.selection))]
+        test = test[: max(round(runs * _TEST_SHARE), len(self.parts.test))]
+        self.parts, self.doing = Split(pool, selection, test), "Measuring the program as given"
+        self.before = _measured(await self.bench.run(start.program, test, purpose="test"))
+        start.outcomes += await self.bench.run(start.program, selection[len(start.outcomes) :])
 
     def is_open(self, until: float) -> bool:
         """Whether a newcomer is welcome in a phase that ends at this share of the budget."""
@@ -119,7 +140,6 @@ class Session:
         """Measure the winner on the held-out examples."""
         self.doing, self.account.kept_back = "Measuring the winner", (Usage(), 0.0)
         self.after = await self.bench.run(self.race.winner.program, self.parts.test, purpose="test")
-        self.account.store.publish([(c, self.race.estimate(c)) for c in self.race.candidates])
 
     def _test(self, candidate: Candidate) -> tuple[Usage, float]:
         """What the test will take, if this candidate or the present winner comes first."""
@@ -152,11 +172,6 @@ class Session:
             usage = replace(usage, prompt_tokens=usage.tokens * _GROWTH, cost=cost)
             runs += step * self.account.affords(usage, seconds)
             step //= 2
-        if runs < _FEWEST_RUNS:
-            raise BudgetExceededError(
-                f"The budget pays for about {runs} more runs of the program, and a search needs "
-                f"at least {_FEWEST_RUNS}. Raise it; a few hundred runs work well."
-            )
         return runs
 
     def _show(self, show: Callable[[str, int], None]) -> None:

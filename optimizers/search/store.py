@@ -16,6 +16,7 @@ from typing import Any
 import sqlalchemy
 
 from stratagem.optimizers.racing import Candidate
+from stratagem.runtime.budget import Budget
 from stratagem.runtime.errors import StorageError
 from stratagem.runtime.files import cache_folder
 from stratagem.runtime.record import Usage
@@ -26,6 +27,7 @@ FORMAT = 1
 _TABLES = (
     "stratagem_format (format INTEGER PRIMARY KEY)",
     "stratagem_replies (request TEXT PRIMARY KEY, reply TEXT NOT NULL)",
+    "stratagem_budgets (search TEXT, budget TEXT, PRIMARY KEY (search, budget))",
     """stratagem_spending (search TEXT PRIMARY KEY, calls BIGINT DEFAULT 0,
     prompt_tokens BIGINT DEFAULT 0, completion_tokens BIGINT DEFAULT 0,
     cached_tokens BIGINT DEFAULT 0, nanodollars BIGINT DEFAULT 0,
@@ -112,6 +114,15 @@ class Store:
             cost=None if row.unpriced else row.nanodollars / 1e9,
             estimated=bool(row.estimated),
         )
+
+    def budgets(self) -> list[Budget]:
+        """Those that the search has been seen through on."""
+        rows = self._execute("SELECT budget FROM stratagem_budgets WHERE search = :search")
+        return [Budget(**json.loads(row.budget)) for row in rows]
+
+    def add_budget(self, budget: Budget) -> None:
+        statement = "INSERT INTO stratagem_budgets VALUES (:search, :budget) ON CONFLICT DO NOTHING"
+        self._execute(statement, budget=json.dumps(vars(budget)))
 
     @contextmanager
     def claim(self, run: str) -> Iterator[bool]:

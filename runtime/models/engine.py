@@ -82,8 +82,8 @@ class Endpoint:
                 async for event in wire.stream_events(chunks, body["model"]):
                     emit(event)
             else:  # The server can't stream, and sent the reply whole.
-                reply = wire.response(json.loads(await chunks.response.aread()), body["model"])
-                for event in response_to_events(reply):
+                whole = json.loads(await chunks.response.aread())
+                for event in response_to_events(wire.response(whole, body["model"], streamed=True)):
                     emit(event)
 
     def _open(self) -> None:

@@ -28,7 +28,7 @@ def request_body(request: lm15.Request) -> dict[str, Any]:
     return body
 
 
-def response(body: Any, model: str) -> lm15.Response:
+def response(body: Any, model: str, *, streamed: bool = False) -> lm15.Response:
     if not isinstance(body, dict):
         raise BadReplyError("its reply is not JSON")
     if not body.get("choices"):
@@ -36,22 +36,28 @@ def response(body: Any, model: str) -> lm15.Response:
     # vLLM ends a reply so when it has given up on it.
     if (ending := body["choices"][0].get("finish_reason")) in ("abort", "error"):
         raise BadReplyError(f"its reply ended in {ending!r}")
+    if streamed and (body["choices"][0].get("message") or {}).get("refusal"):
+        # DSPy's stream events have no refusal, so it is passed on as the filter's.
+        message = {"role": "assistant", "content": ""}
+        body = body | {"choices": [{"message": message, "finish_reason": "content_filter"}]}
     return lm15.response_from_openai_chat(body, model=model)
 
 
 async def stream_events(chunks: AsyncIterable[Any], model: str) -> AsyncIterator[Any]:
     yield lm15.StreamStartEvent(model=model)
-    ending = usage = None
+    ending = usage = refusal = None
     async for chunk in chunks:
         usage = chunk.get("usage") or usage
         for choice in (chunk.get("choices") or [])[:1]:
             ending = choice.get("finish_reason") or ending
+            refusal = (choice.get("delta") or {}).get("refusal") or refusal
             for delta in _deltas(choice.get("delta") or {}):
                 yield lm15.StreamDeltaEvent(delta)
     if ending is None:
         raise BadReplyError("its stream stopped before the reply was whole")
-    last = {"message": {"role": "assistant", "content": ""}, "finish_reason": ending}
-    summary = response({"choices": [last], "usage": usage}, model)
+    message = {"role": "assistant", "content": "", "refusal": refusal}
+    last = {"choices": [{"message": message, "finish_reason": ending}], "usage": usage}
+    summary = response(last, model, streamed=True)
     yield lm15.StreamEndEvent(finish_reason=summary.finish_reason, usage=summary.usage)
 
 

@@ -105,3 +105,25 @@ def test_min_score_gates(cli, server):
     server.reply = lambda body: failure(400, "No.") if "第4" in str(body) else echo(body)
     status, _, err = cli("eval", "in.csv", "--min-score", "0.5")
     assert (status, "1 examples weren't measured" in err) == (1, True)
+
+
+def test_a_table_of_the_users_and_another_models_results_are_refused(cli):
+    Path("mine.csv").write_text("a,b")
+    assert (cli("run", "--input", "in.csv", "-o", "mine.csv")[0], Path("mine.csv").read_text()) == (
+        2,
+        "a,b",
+    )
+    assert cli("run", "--input", "in.csv", "-o", "out.jsonl")[0] == 0
+    assert cli("run", "--input", "in.csv", "-o", "out.jsonl", "--model", "other")[0] == 2
+
+
+def test_a_forbidden_row_costs_no_other(cli, server):
+    echo = server.reply
+    server.reply = lambda body: failure(403, "Flagged.") if "第2" in str(body) else echo(body)
+    assert "1 of 6 rows failed" in cli("run", "--input", "in.csv", "--concurrency", "1")[2]
+
+
+def test_a_value_is_not_taken_for_the_header(cli):
+    sg.save(sg.ZeroShot("text -> echo"), "p.json")
+    Path("in.csv").write_text("id,message,type\n1,hi,text\n2,yo,video\n")
+    assert "no column 'text'" in cli("run", "--input", "in.csv")[2]

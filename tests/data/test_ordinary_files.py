@@ -52,11 +52,12 @@ UNTIDY += [[text, 1, *rest] for text, *rest in ROWS]
 FILES = {
     **{f"{ord(mark)}.csv": as_csv([HEADER, *ROWS], delimiter=mark) for mark in ",;\t|"},
     **{f"{code}.csv": TEXT.encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-le", "gbk")},
+    "spaced.csv": "\n".join(", ".join(as_csv([[c]]).strip() for c in r) for r in [HEADER, *ROWS]),
     "crlf.csv": TEXT.replace("\n", "\r\n"),
     "cr.txt": TEXT.replace("\n", "\r"),
     "title.csv": '"May" tickets, all of them\n' + TEXT,
     "untidy.csv": as_csv(UNTIDY),
-    "joined.csv": as_csv([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+    "joined.csv": as_csv([HEADER, ROWS[0]]) + "\ufeff" + as_csv([HEADER, *ROWS[1:]]),
     "commas.csv": "sep=;\n" + as_csv([HEADER, *WITH_COMMAS], delimiter=";"),
     "list.json": json.dumps(CLEAN, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": CLEAN}),
@@ -74,7 +75,14 @@ def test_it_reads_like_the_clean_file(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "code"),
-    [("Müller möchte ein Café", "cp1252"), ("我的包裹還沒有到，請幫我查詢", "big5")],
+    [
+        ("Müller möchte ein Café", "cp1252"),
+        ("我的包裹還沒有到，請幫我查詢", "big5"),
+        ("It’s late", "cp1252"),
+        ("informação", "cp1252"),
+        ("退款", "gbk"),
+        ("是", "gbk"),
+    ],
 )
 def test_other_windows_encodings(text, code, tmp_path):
     content = f"text,label\n{text},a\n".encode(code)
@@ -102,7 +110,8 @@ def test_what_a_spreadsheet_retyped_reads_as_it_looks(tmp_path):
         (["1,234", "2.5"], "float", [1234, 2.5]),
         (["1.234", "2,5", "−1 000,5"], "float", [1234, 2.5, -1000.5]),
         (["1.234", "1e3"], "float", [1.234, 1000]),
-        (["1,000", "1.000", "12.0"], "int", [1000, 1000, 12]),
+        (["1,000", "2.000"], "int", [1000, 2000]),
+        (["1.000", "0.000"], "int", [1, 0]),
         (["5", "1,234"], "float", "line 3, column 'n', holds '1,234', which may be 1234 or 1.234"),
         (["nan"], "float", "no finite number"),
     ],
@@ -151,3 +160,22 @@ def test_labels_are_merged_and_doubts_are_told(kind, tmp_path, caplog):
 def test_free_text_answers_are_left_as_typed(tmp_path, caplog):
     found = read(tmp_path, "a.csv", "q,a\n1,Polish\n2,polish \n3,x\n4,y\n", "q -> a")
     assert ([row["a"] for row in found][:2], caplog.messages) == (["Polish", "polish "], [])
+
+
+def test_a_quote_in_a_plain_tsv_is_only_a_quote(tmp_path):
+    texts = ['"Great" he said', '"unclosed', "plain", 'screen 5"']
+    for some in (texts, texts[1:]):
+        content = "text\tlabel\n" + "".join(f"{text}\ta\n" for text in some)
+        assert [row["text"] for row in read(tmp_path, "a.tsv", content, "text -> label")] == some
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("text,label\na,b\nlabel,text\nb,a\n", "line 3, is the header in another order"),
+        ("text,label\nOù est l’été?,a\nDéjà vu à côté,a\n".encode() + b"caf\xe9,b\n", "line 4"),
+    ],
+)
+def test_files_joined_badly_are_refused(content, cause, tmp_path):
+    with pytest.raises(sg.InputError, match=cause):
+        read(tmp_path, "a.csv", content, "text -> label")

@@ -57,7 +57,7 @@ def test_values_take_their_fields_types(tmp_path):
         ("a.csv", "text,label\na", "line 2, column 'label', is empty"),
         ("a.csv", "text,label\na,b,1", "line 2, has 3 cells under 2 columns"),
         ("a.csv", 'text,label\n"a,1\nb,2', "line 2, is not valid CSV"),
-        ("a.csv", b"text,label\n" + bytes(range(128, 256)), "not text in a usual encoding"),
+        ("a.csv", b"text,label\n" + bytes(range(128, 256)), "line 2, is not utf-8 text"),
         ("a.json", '[{"text": "a", "label": 1},', "not valid JSON"),
         ("a.json", '[{"text": "a", "label": 1}, 2]', "item 2, is not a JSON object"),
         ("a.jsonl", '{"label": 1, "text": ' + "[" * 60 + "]" * 60 + "}", "over 50 levels"),

@@ -159,3 +159,10 @@ def test_side_effects_need_hooks_and_each_branch_has_its_own_world(tmp_path):
     out = ask(sg.load(tmp_path / "p", **supplies), lm)
     assert [step.result for step in out.run.steps if step.role == "write"] == ["a", "b", "ba", "bb"]
     assert world == ["b", "a"]
+
+
+def test_one_unreadable_score_does_not_end_the_search():
+    thought = {"thought": "First add.", "action": "go on"}
+    lm = ScriptedModel([thought, "?", "?", "?", finish("right")])
+    out = ask(sg.LATS(TASK, evaluator=is_right, samples=1), lm)
+    assert (out.run.stop_reason, tree(out).children[0].score) == ("finished", None)

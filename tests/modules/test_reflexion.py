@@ -144,3 +144,14 @@ def test_a_broken_evaluator_is_an_error_that_keeps_the_record(evaluator):
 def test_it_needs_an_evaluator():
     with pytest.raises(sg.InputError, match="evaluator="):
         sg.Reflexion(TASK)
+
+
+def test_nothing_is_reset_for_a_trial_that_cannot_be_paid():
+    resets, options = [], {"reflect": False, "budget": sg.Budget(calls=1)}
+    program = sg.Reflexion(TASK, evaluator=is_right, reset=lambda: resets.append(1), **options)
+    assert (ask(program, ScriptedModel([tried("a")])).run.stop_reason, resets) == ("call_limit", [])
+
+
+def test_an_actor_that_has_used_up_its_own_rounds_can_pass():
+    program = sg.Reflexion(sg.SelfRefine(TASK, max_rounds=0), evaluator=lambda *_: True)
+    assert ask(program, ScriptedModel()).run.verdict.passed

@@ -173,3 +173,22 @@ def test_a_module_writes_the_first_draft_and_loads_with_it(tmp_path):
 def test_bad_options_are_refused(options):
     with pytest.raises(sg.InputError):
         sg.SelfRefine(TASK, **options)
+
+
+def test_a_draft_that_passes_everything_beats_a_higher_score():
+    lm = ScriptedModel([draft("a"), checks(False), draft("b"), checks(True)])
+    program = sg.SelfRefine(TASK, evaluator=scored(a=0.9, b=0.6), threshold=0.5, criteria=["Kind."])
+    assert ask(program, lm).answer == "b"
+
+
+def test_a_critics_wrong_answer_is_no_demo():
+    lm = ScriptedModel([draft("right"), {"reasoning": "Hm.", "answer": "wrong"}, checks(True)])
+    with dspy.context(trace=(trace := [])):
+        ask(sg.SelfRefine(TASK, solve_first=True), lm)
+    assert [out.answer for _, _, out in trace if "answer" in out] == ["right"]
+
+
+def test_an_overflow_loses_no_draft():
+    lm = ScriptedModel([draft("a"), dspy.ContextWindowExceededError()])
+    out = ask(sg.SelfRefine(TASK), lm)
+    assert (out.answer, out.run.stop_reason) == ("a", "context_limit")

@@ -89,7 +89,7 @@ def test_a_role_that_labels_cannot_fill_gets_traces_of_right_runs():
 
 def test_it_says_when_no_run_succeeds():
     _, report, _ = search(None, sg.ChainOfThought("text -> label"))
-    assert "No run that passed the metric gave a demo for predict" in str(report)
+    assert "No run that scored 0.8 or more gave a demo for predict" in str(report)
 
 
 def test_it_compiles_a_plain_predictor():

@@ -88,3 +88,13 @@ def test_a_small_budget_says_what_was_not_tried():
 def test_bad_patterns_are_refused(patterns):
     with pytest.raises(sg.InputError):
         sg.PatternSearch(sg.metrics.exact_match, patterns=patterns)
+
+
+@pytest.mark.parametrize("cap", [None, 1])
+def test_a_perfect_program_gives_way_to_a_cheaper_one(cap):
+    def right(request):
+        return request.valid_reply(label=LABELS[int(request.last[-1])])
+
+    student = sg.SelfConsistency(SIGNATURE)
+    optimizer = search(right, student, 300, ["few-shot"], max_calls_per_input=cap)
+    assert optimizer.report.calls_per_input == (3, 1)

@@ -65,3 +65,11 @@ def test_it_finds_the_pattern_inside_another_module():
 def test_it_needs_a_self_discover():
     with pytest.raises(sg.InputError, match="SelfDiscover"):
         search(ScriptedModel([]), sg.FewShot(SIGNATURE))
+
+
+def test_a_handwritten_structure_stands_if_discovery_fails():
+    def reply(call):
+        return call.valid_reply() if "label" in call.outputs else "?"
+
+    _, report = search(ScriptedModel(reply), sg.SelfDiscover(SIGNATURE, structure=["Think"]))
+    assert report.candidates == 2

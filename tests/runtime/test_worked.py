@@ -102,7 +102,8 @@ def test_they_are_a_pool_for_a_search_and_never_tested_on():
     with dspy.context(lm=(lm := ScriptedModel(script))):
         program = search.compile(student, trainset=world.examples, demos=world.solutions[:6])
     given = {worked.inputs["question"] for worked in world.solutions[:6]}
-    assert {demo.question for demo in program.act.demos} <= given
+    assert {demo.question for demo in program.act.demos if demo.history} <= given
+    assert given & {text for call in lm.calls for _, text in call.messages[:-1]}
     assert not given & {call.last for call in lm.calls[-search.report.after.n :]}
     assert search.report.after.mean == 1
 

@@ -57,6 +57,30 @@ def test_a_raised_budget_goes_on_and_is_the_total(raised):
     assert second.report.after.n >= first.report.after.n
 
 
+def test_raising_it_again_and_again_loses_nothing():
+    lm, data, candidates = ScriptedModel(noisy), examples(120), []
+    for calls in (100, 120, 150, 300):
+        report = search(lm, calls, data=data).report
+        assert report.chosen != "the program as given"
+        assert (report.notes, report.after.n >= 18) == ([], True)
+        candidates.append(report.candidates)
+    assert candidates == sorted(candidates) != candidates[:1] * 4
+    paid = len(lm.calls)
+    assert (search(lm, 300, data=data).report, len(lm.calls)) == (report, paid)
+
+
+def test_an_edited_module_has_a_budget_of_its_own():
+    class Mine(dspy.Module):
+        def __init__(self, prefix):
+            self.prefix, self.inner = prefix, sg.FewShot(SIGNATURE)
+
+        def forward(self, text):
+            return self.inner(text=self.prefix + text)
+
+    lm = ScriptedModel(noisy)
+    assert all(search(lm, 50, student=Mine(prefix)).report.after for prefix in "ab")
+
+
 def test_a_changed_metric_scores_anew_even_if_its_code_is_the_same():
     wanted = {"equal": True}
 
