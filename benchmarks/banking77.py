@@ -30,7 +30,7 @@ with tempfile.TemporaryDirectory() as folder:
     ):
         path.write_text("".join(json.dumps(row) + "\n" for row in part))
     options = ["--signature", "text -> label", "--max-calls", "400", "--seed", str(args.seed)]
-    compiled = stratagem("compile", train, *options, "-o", program)
+    compiled = stratagem("compile", train, *options, "--storage", ":memory:", "-o", program)
     del compiled["artifact"]
     tested = stratagem("eval", program, test)
 record(f"banking77-seed{args.seed}", {"compile": compiled, "test": tested})

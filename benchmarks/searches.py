@@ -22,7 +22,7 @@ if args.search == "structure":
     listed = rows(args.data / "bbh" / "boolean_expressions.jsonl")
     listed = [{"question": row["question"], "answer": row["answer"] == "True"} for row in listed]
     listed, kind, student = (
-        random.Random(0).sample(listed, 60),
+        random.Random(0).sample(listed, 48),
         sg.StructureSearch,
         sg.SelfDiscover(task),
     )

@@ -43,7 +43,7 @@ def _detect(path: Path, content: bytes) -> str:
         found = _WESTERN
     else:
         found = _CHINESE[0] if is_gb2312 else _likeliest(content, [*_CHINESE, _WESTERN])
-    if found != "utf-8":
+    if found != "utf-8":  # Otherwise nothing fits, and decoding will say where.
         sample = re.search(r".{0,10}[^\0-\x7f].{0,10}", content.decode(found, "replace"))
         said = "Reading %s as %s, which gives %r. If that is wrong, name its encoding."
         logger.warning(said, path, found, sample[0] if sample else "")

@@ -17,13 +17,14 @@ from stratagem.runtime.pattern import Pattern
 from stratagem.runtime.role import Role
 from stratagem.runtime.run import Run
 from stratagem.runtime.task import SignatureLike, description
-from stratagem.runtime.text import fields_text, shorten
+from stratagem.runtime.text import fields_text, shorten, words
 from stratagem.signatures import self_discover as roles
 from stratagem.signatures.reasoning_modules import REASONING_MODULES
 from stratagem.signatures.self_discover import ReasoningStructure
 
 _MOST_EXAMPLES = 3
 _LONGEST_EXAMPLE = 2000
+_QUOTED = 4  # Words in a row that make a quotation.
 
 
 class SelfDiscover(Pattern, name="self-discover"):
@@ -60,7 +61,7 @@ class SelfDiscover(Pattern, name="self-discover"):
         ):
             raise InputError(f"extra_modules must be {{name: description}}, not {extra_modules!r}.")
         self.per_input = per_input
-        self.discovery = _Discovery({**REASONING_MODULES, **(extra_modules or {})})
+        self.discovery = _Discovery({**REASONING_MODULES, **(extra_modules or {})}, per_input=per_input)
         self.solver = Role(self.signature, roles.Follow, answers=True)
         self.discovered = _Kept()
         self.structure = structure
@@ -133,20 +134,30 @@ class SelfDiscover(Pattern, name="self-discover"):
 class _Discovery(Pattern):
     """Select, adapt and implement. Given `chosen` modules, it skips the first."""
 
-    def __init__(self, modules: dict[str, str]) -> None:
+    def __init__(self, modules: dict[str, str], *, per_input: bool) -> None:
         super().__init__(_Discover)
         self.modules = modules
+        self.per_input = per_input
         self.select = dspy.Predict(roles.select(modules))
         self.adapt = dspy.Predict(roles.Adapt)
         self.implement = dspy.Predict(roles.Implement)
 
     async def solve(self, run: Run) -> dspy.Prediction:
         names = tuple(dict.fromkeys(run.inputs["chosen"] or (await run.ask(self.select)).modules))
-        adapted = await run.ask(self.adapt, modules=[self.modules[name] for name in names])
-        outline = (await run.ask(self.implement, advice=adapted.advice)).steps
+        modules = [self.modules[name] for name in names]
+        advice = (await run.ask(self.adapt, modules=modules)).advice
+        if not self.per_input:  # A small model tends to solve the examples instead.
+            quotes = _phrases("\n".join(run.inputs["examples"] or ())) - _phrases(run.inputs["task"])
+            advice = [line for line in advice if not _phrases(line) & quotes] or modules
+        outline = (await run.ask(self.implement, advice=advice)).steps
         if not any(map(str.strip, outline)):
             raise unusable(self.implement.signature, "the outline is blank")
         return dspy.Prediction(structure=ReasoningStructure(steps=outline, modules=names))
+
+
+def _phrases(text: str) -> set[tuple[str, ...]]:
+    found = words(text)
+    return {tuple(found[at : at + _QUOTED]) for at in range(len(found) - _QUOTED + 1)}
 
 
 class _Discover(dspy.Signature):

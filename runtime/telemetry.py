@@ -46,7 +46,8 @@ _NO_SPAN = Span()
 @contextmanager
 def span(operation: str, name_attribute: str, name: str) -> Iterator[Span]:
     # Whoever wants spans has imported this to set a provider. Others pay nothing.
-    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+    trace: Any = sys.modules.get("opentelemetry.trace")
+    if not hasattr(trace, "get_tracer"):
         yield _NO_SPAN
         return
     with trace.get_tracer("stratagem").start_as_current_span(

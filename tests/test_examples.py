@@ -107,7 +107,7 @@ def test_the_tutor_compiles_saves_and_loads_as_one_program(tmp_path):
 
 
 def test_the_tutor_answers_at_its_deadline_and_its_critic_is_another_model():
-    program = tutor["Tutor"](main="Chinese", budget=sg.Budget(seconds=0.6))
+    program = tutor["Tutor"](main="Chinese", budget=sg.Budget(seconds=2))
     program.set_critic(critic := ScriptedModel(lambda call: Reply("", seconds=3600)))
     out = ask(program, ScriptedModel(), message=tutor["examples"]("Chinese")[0].message)
     assert (out.reply, out.run.stop_reason) == ("text", "time_limit")

@@ -33,9 +33,8 @@ def cli(*arguments):
 def test_compile_save_and_load_in_a_new_process(tmp_path):
     file = tmp_path / "tickets.json"
     data = SETS / "tickets_en.csv"
-    report = cli("compile", data, "--signature", "text -> label", "--max-calls", "60", "-o", file)[
-        "report"
-    ]
+    flags = ("--max-calls", "60", "--storage", tmp_path / "store.db", "-o", file)
+    report = cli("compile", data, "--signature", "text -> label", *flags)["report"]
     assert report["usage"]["calls"] <= 60
     assert report["candidates"] > 1
     assert report["notes"] == []

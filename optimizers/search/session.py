@@ -27,7 +27,7 @@ _SELECTION_SHARE = 0.13  # For one candidate that runs on all the selection exam
 
 
 class Session:
-    """It is also the race's track.
+    """Runs and pays for the candidates, as the race's track.
 
     Attributes:
         parts: The examples, with selection and test cut to the budget once it has begun.

@@ -119,3 +119,10 @@ def test_demos_from_dspy_bring_their_structure():
         compiled = dspy.BootstrapFewShot().compile(sg.SelfDiscover(TASK), trainset=examples)
     assert ask(compiled, ScriptedModel()).run.usage.calls == 1
     assert compiled.structure.steps == STEPS
+
+
+def test_advice_that_solves_an_example_does_not_reach_the_outline():
+    advice = {"advice": ["The robin is the second bird.", "Order the things."]}
+    with dspy.context(lm=(lm := ScriptedModel([{"modules": ["simplify"]}, advice, {"steps": STEPS}]))):
+        sg.SelfDiscover(TASK).discover([{"question": "(A) The robin is the second from the left"}])
+    assert ("robin" in lm.calls[2].text, "Order the things." in lm.calls[2].text) == (False, True)

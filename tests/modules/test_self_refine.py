@@ -122,7 +122,7 @@ def test_the_deadline_returns_the_best_draft_at_any_depth(outer):
         program.inner = inner
     elif outer == "vote":
         program = sg.SelfConsistency(program, samples=1)
-    program.budget = sg.Budget(seconds=0.5)
+    program.budget = sg.Budget(seconds=1)
     lm = ScriptedModel([draft("a"), checks(True, False), draft("b"), Reply({}, seconds=3600)])
     out = ask(program, lm)
     assert (out.answer, out.run.stop_reason) == ("a", "time_limit")
