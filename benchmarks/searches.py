@@ -12,6 +12,9 @@ import stratagem as sg
 flags = parser(__doc__, SMALL_MODEL)
 flags.add_argument("search", choices=["structure", "pattern"])
 flags.add_argument("--calls", type=int, default=300)
+flags.add_argument("--max-tokens", type=int, default=300, help="of a reply")
+flags.add_argument("--teacher", help="a stronger embedded model")
+flags.add_argument("--storage", help="as for any search")
 flags.add_argument("--report", help="an HTML page to write")
 args = flags.parse_args()
 logging.getLogger("stratagem").setLevel(logging.INFO)
@@ -31,11 +34,13 @@ else:
     listed, kind, student = banking(args.data, "train")[:80], sg.PatternSearch, task
 
 examples = [dspy.Example({name: row[name] for name in task.fields}) for row in listed]
-search = kind(sg.metrics.exact_match, budget=sg.Budget(calls=args.calls))
-with dspy.context(lm=open_model(args, max_tokens=300, seed=0)):
+search = kind(sg.metrics.exact_match, budget=sg.Budget(calls=args.calls), storage=args.storage)
+search.teacher = sg.local(args.teacher, max_tokens=300) if args.teacher else None
+with dspy.context(lm=open_model(args, max_tokens=args.max_tokens, seed=0)):
     search.compile(student, trainset=[each.with_inputs(*task.input_fields) for each in examples])
 print(search.report)
 if args.report:
     sg.write_report(search, args.report)
-# A note may quote a reply, and so the data.
-record(f"{args.search}_search", search.report.model_dump(mode="json", exclude={"notes"}))
+# A note may quote the data, and the usage depends on what the store held already.
+found = search.report.model_dump(mode="json", exclude={"notes", "usage"})
+record(f"{args.search}_search", {"budget": args.calls, "teacher": args.teacher, **found})

@@ -121,7 +121,7 @@ class PatternSearch(Search):
             if session.is_open(until):
                 await search_demos(self, session, base, worked, most=self.max_demos, until=until)
         await race.finish()
-        measured = [each for each in race.candidates if each.measured]
+        measured = [each for each in race.candidates if len(each.measured) > 1]
         for point in front(measured, {each: race.estimate(each) for each in measured}):
             await race.complete(point)
 
@@ -129,12 +129,16 @@ class PatternSearch(Search):
         """A pattern that crashes on this task is out, and takes no other with it."""
         try:
             await prepare(session, program, self.teacher)
-            return await session.enter(program, words, promote=False)
+            candidate = await session.enter(program, words, promote=False)
         except (BudgetExceededError, ModelError, StorageError):
             raise
         except Exception as error:
             session.notes.append(f"{words} failed, and was left out: {error}")
             return None
+        if len(candidate.outcomes) == 1:
+            session.notes.append(f"{words} takes more than the budget could see through.")
+            return None
+        return candidate
 
     def _entrants(self, task: Any, worked: list[Worked]) -> list[tuple[Pattern, str]]:
         """Each pattern's first setting before any second, the user's own and the small first."""

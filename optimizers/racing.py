@@ -151,9 +151,16 @@ class Race:
         return self._track.affords(self.leader, len(self.examples))
 
     async def enter(self, candidate: Candidate) -> None:
-        """Run a newcomer on the first examples."""
+        """Run a newcomer on the first examples.
+
+        One run goes ahead. It warms the cache, and shows whether the rest could be paid for.
+        """
         self.candidates.append(candidate)
-        await self._track.advance(candidate, self.examples[: self._rungs[0]])
+        await self._track.advance(candidate, self.examples[:1])
+        if self._track.affords(candidate, self.left(candidate)):
+            await self._track.advance(candidate, self.examples[1 : self._rungs[0]])
+        else:
+            self.too_dear = True
 
     async def promote(self) -> bool:
         """Take one candidate on to the next rung, if any has earned that."""
