@@ -6,7 +6,6 @@ import multiprocessing
 import random
 import resource
 import tempfile
-import time
 from pathlib import Path
 
 import dspy
@@ -95,7 +94,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         sg.save(sg.ReAct("question -> answer: int", tools=[add]), file := Path(folder, "p.json"))
         program = sg.load(file, tools=[add])
-    started = time.monotonic()
     result = asyncio.run(drive(program, args.n, args.at_once))
     requests = {"requests": sum(counts), "failed_requests": counts[1]}
-    record("load", vars(args) | result | requests | {"seconds": round(time.monotonic() - started)})
+    record("load", vars(args) | result | requests)

@@ -61,7 +61,9 @@ class SelfDiscover(Pattern, name="self-discover"):
         ):
             raise InputError(f"extra_modules must be {{name: description}}, not {extra_modules!r}.")
         self.per_input = per_input
-        self.discovery = _Discovery({**REASONING_MODULES, **(extra_modules or {})}, per_input=per_input)
+        self.discovery = _Discovery(
+            {**REASONING_MODULES, **(extra_modules or {})}, per_input=per_input
+        )
         self.solver = Role(self.signature, roles.Follow, answers=True)
         self.discovered = _Kept()
         self.structure = structure
@@ -147,7 +149,9 @@ class _Discovery(Pattern):
         modules = [self.modules[name] for name in names]
         advice = (await run.ask(self.adapt, modules=modules)).advice
         if not self.per_input:  # A small model tends to solve the examples instead.
-            quotes = _phrases("\n".join(run.inputs["examples"] or ())) - _phrases(run.inputs["task"])
+            quotes = _phrases("\n".join(run.inputs["examples"] or ())) - _phrases(
+                run.inputs["task"]
+            )
             advice = [line for line in advice if not _phrases(line) & quotes] or modules
         outline = (await run.ask(self.implement, advice=advice)).steps
         if not any(map(str.strip, outline)):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _OPENING = 4  # Candidates in the likeliest forms, before Optuna and the errors have a say.
 _MOST_PROPOSALS = 60
+_MOST_TOO_DEAR = 4  # Sets that the budget can't see through. The opening's last is the smallest.
 _BOOTSTRAP_SHARE = 0.3
 _AFTER_A_PERFECT_SCORE = 6  # Proposals in which to look for a cheaper set that is as good.
 
@@ -97,7 +98,8 @@ async def search_demos(
     with study(search.seed, opening) as proposals:
         for turn in range(_MOST_PROPOSALS if pools else 0):
             patience -= race.is_unbeatable
-            if patience < 0 or not session.is_open(until):
+            too_dear = sum(len(each.outcomes) == 1 for each in family) >= _MOST_TOO_DEAR
+            if patience < 0 or too_dear or not session.is_open(until):
                 break
             if turn >= _OPENING and turn % 2 == 0:
                 best = max(family, key=lambda each: (len(each.outcomes), race.estimate(each)))

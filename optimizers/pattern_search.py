@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 _SURVIVORS = 2
 # Where each phase ends, as a share of what is left when the search begins.
-_SCREENING, _PROMOTING, _TUNING = 0.35, 0.45, 0.8
+_OPENING, _SCREENING, _PROMOTING, _TUNING = 0.25, 0.55, 0.6, 0.85
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -96,6 +96,8 @@ class PatternSearch(Search):
         def is_settled() -> bool:
             return race.is_unbeatable and race.leader.calls <= 1
 
+        # Demos for the start go first: they gain the most for the fewest calls.
+        await self._tune(session, start, worked, until=phase(_OPENING))
         entrants = self._entrants(signature_of(start.program), worked)
         kinds = {start: type(start.program)}
         while entrants and session.is_open(phase(_SCREENING)) and not is_settled():
@@ -108,22 +110,32 @@ class PatternSearch(Search):
         while session.account.share_used < phase(_PROMOTING) and await race.promote():
             pass
 
-        # The start is always tuned: a single call gains the most from demos, and costs the least.
         ranked = sorted(kinds, key=lambda each: (-round(race.estimate(each), 9), each.price))
         best_of_kind = {kinds[each]: each for each in reversed(ranked) if race.rules.allow(each)}
-        others = [c for c in ranked if c in best_of_kind.values() and kinds[c] is not kinds[start]]
-        survivors = [start, *others[:_SURVIVORS]]
+        others = [
+            each
+            for each in ranked
+            if each in best_of_kind.values()
+            and each is not start
+            and session.affords(each, len(race.examples))
+        ]
+        survivors = [*others[:_SURVIVORS], start]
         for left, base in zip(range(len(survivors), 0, -1), survivors, strict=True):
             now = session.account.share_used
-            until = now + (phase(_TUNING) - now) / left
-            for path in discoverers(base.program):
-                base = await search_structures(self, session, base, path, until=(now + until) / 2)
-            if session.is_open(until):
-                await search_demos(self, session, base, worked, most=self.max_demos, until=until)
+            await self._tune(session, base, worked, until=now + (phase(_TUNING) - now) / left)
         await race.finish()
         measured = [each for each in race.candidates if len(each.measured) > 1]
         for point in front(measured, {each: race.estimate(each) for each in measured}):
             await race.complete(point)
+
+    async def _tune(
+        self, session: Session, base: Candidate, worked: list[Worked], *, until: float
+    ) -> None:
+        for path in discoverers(base.program):
+            halfway = (session.account.share_used + until) / 2
+            base = await search_structures(self, session, base, path, until=halfway)
+        if session.is_open(until):
+            await search_demos(self, session, base, worked, most=self.max_demos, until=until)
 
     async def _screen(self, session: Session, program: Pattern, words: str) -> Candidate | None:
         """A pattern that crashes on this task is out, and takes no other with it."""

@@ -98,7 +98,7 @@ async def gather_pools(
         found[name] = [*own[name], *(Demo(label_of(d), d) for d in given[name]), *labelled]
         lacking += [name] * (not labelled)
 
-    session.doing, successes, left = "Collecting demos", 0, list(examples)
+    session.doing, successes, failures, left = "Collecting demos", 0, 0, list(examples)
     for attempt in range(_PASSES if lacking else 0):
         # Those that failed are sampled again, while successes are scarce.
         if attempt and successes >= min(most, _ENOUGH_TO_STOP_SAMPLING):
@@ -114,7 +114,8 @@ async def gather_pools(
                 sample=f"demos {attempt}" if attempt else None,
             ):
                 passed = (outcome.score or 0) >= GOOD_ENOUGH
-                successes, left = successes + passed, left + [outcome.example] * (not passed)
+                successes, failures = successes + passed, failures + (not passed)
+                left += [outcome.example] * (not passed)
                 for name, fields in outcome.demos if passed else ():
                     if name in lacking:
                         found[name].append(
@@ -133,7 +134,7 @@ async def gather_pools(
         for name, role in roles.items()
         if found[name]
     ]
-    return pools, [name for name in roles if not (found[name] or successes)]
+    return pools, [name for name in roles if failures and not (found[name] or successes)]
 
 
 def _maker(program: dspy.Module, found: dict[str, list[Demo]], teacher: Any) -> dspy.Module:

@@ -101,7 +101,7 @@ def findings_of(
         front=[points[each] for each in edge],
         modules=session.modules,
         usage=usage,
-        notes=[_URL.sub("(a server)", note) for note in notes],
+        notes=[_URL.sub("(a server)", note) for note in dict.fromkeys(notes)],
     )
     attach(program, report)
     programs = [program if each is winner else with_memory(each.program, given) for each in edge]

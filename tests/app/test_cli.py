@@ -189,7 +189,7 @@ def test_auto_races_patterns_and_writes_the_front_and_a_page(cli, server):
     assert "Wrote program.json, program.front-1.json" in out
     assert not sg.load("program.front-1.json").predict.demos
     assert "Quality against cost" in cli("inspect", "program.json")[1]
-    assert "chain-of-thought" in Path("report.html").read_text("utf-8")
+    assert "PatternSearch" in Path("report.html").read_text("utf-8")
 
 
 def test_compile_builds_on_an_artifact_with_a_teacher(cli, server):

@@ -123,6 +123,8 @@ def test_demos_from_dspy_bring_their_structure():
 
 def test_advice_that_solves_an_example_does_not_reach_the_outline():
     advice = {"advice": ["The robin is the second bird.", "Order the things."]}
-    with dspy.context(lm=(lm := ScriptedModel([{"modules": ["simplify"]}, advice, {"steps": STEPS}]))):
+    with dspy.context(
+        lm=(lm := ScriptedModel([{"modules": ["simplify"]}, advice, {"steps": STEPS}]))
+    ):
         sg.SelfDiscover(TASK).discover([{"question": "(A) The robin is the second from the left"}])
     assert ("robin" in lm.calls[2].text, "Order the things." in lm.calls[2].text) == (False, True)

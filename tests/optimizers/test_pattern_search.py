@@ -101,13 +101,10 @@ def test_a_perfect_program_gives_way_to_a_cheaper_one(cap):
 
 
 def test_a_pattern_that_is_too_dear_leaves_the_budget_to_the_others():
-    def script(request):
-        is_direct = request.outputs == ["label"] and "drafts" not in request.last
-        return learner(request) if is_direct else request.valid_reply()
-
     class Dear(sg.SelfRefine):
         search_settings = ({"max_rounds": 30, "fixed_rounds": True},)
 
-    report = search(script, calls=250, patterns=[Dear]).report
+    report = search(None, calls=300, patterns=[Dear, "chain-of-thought"]).report
     assert "takes more than the budget could see through" in str(report)
-    assert report.after.mean == 1
+    assert not any("chain-of-thought." in note for note in report.notes)
+    assert report.after.n == 15
