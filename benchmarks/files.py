@@ -15,13 +15,16 @@ import stratagem as sg
 from stratagem.data import atlas, tickets
 
 MEASURE = """
-import json, resource, sys, time
+import json, time
 import stratagem as sg
 {prepare}
-memory, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+
+def peak():  # Linux's own figure: getrusage would start from the parent's.
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) / 1024
+
+memory, started = peak(), time.perf_counter()
 {work}
-seconds = time.perf_counter() - started
-print(json.dumps([seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024]))
+print(json.dumps([time.perf_counter() - started, peak() - memory]))
 """
 
 
@@ -49,22 +52,24 @@ def write(file, count):
 
 with tempfile.TemporaryDirectory() as folder:
     loading, reading, file = {}, {}, Path(folder, "program.json")
-    agent = sg.ReAct("question -> answer", tools=[atlas().look_up], demos=atlas().solutions[:4])
+    agent = sg.ReAct(
+        "question -> answer", tools=[atlas().look_up, sg.calculator], demos=atlas().solutions[:4]
+    )
     for name, program, prepare in (
         ("FewShot, 24 demos", sg.FewShot("text -> label", demos=tickets()[:24]), "tools = []"),
-        ("ReAct, 4 demos", agent, "from stratagem.data import atlas; tools = [atlas().look_up]"),
+        ("ReAct, 4 demos", agent, "tools = [sg.data.atlas().look_up, sg.calculator]"),
     ):
         sg.save(program, file)
-        times = [measured(prepare, f"sg.load({str(file)!r}, tools=tools)")[0] for _ in range(5)]
+        times = [measured(prepare, f"sg.load({str(file)!r}, tools=tools)")[0] for _ in range(3)]
         loading[name] = round(1000 * statistics.median(times), 1)
     for suffix in (".csv", ".jsonl", ".xlsx"):
         figures = []
         for count in (10_000, 100_000):
             write(file := Path(folder, f"data{suffix}"), count)
             work = f"sg.read_examples({str(file)!r}, 'text, price: float -> label')"
-            figures.append(measured("import openpyxl", work))
+            figures.append(measured("import dspy, openpyxl; sg.ZeroShot('a -> b')", work))
         reading[suffix] = {
-            unit: [round(small, 2), round(large, 2), round(large / max(small, 0.01), 1)]
+            unit: [round(small, 2), round(large, 2), round(large / small, 1)]
             for unit, small, large in zip(("seconds", "megabytes"), *figures, strict=True)
         }
 record("files", {"milliseconds to load": loading, "10,000 rows, 100,000, and the ratio": reading})

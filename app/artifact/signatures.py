@@ -98,7 +98,9 @@ def _dspy_type(annotation: Any) -> dict[str, Any] | None:
     if get_origin(annotation) is list and get_args(annotation):
         node = _dspy_type(get_args(annotation)[0])
         return {**node, "list": True} if node and "list" not in node else None
-    return next(({"dspy": name} for name in _DSPY_TYPES if annotation is getattr(dspy, name)), None)
+    # By its name first: merely naming one of DSPy's media types imports its libraries.
+    name = getattr(annotation, "__name__", "")
+    return {"dspy": name} if name in _DSPY_TYPES and annotation is getattr(dspy, name) else None
 
 
 def _annotation(node: dict[str, Any], builder: TypeBuilder) -> Any:

@@ -32,7 +32,7 @@ used, network = [], ("socket.connect", "socket.getaddrinfo")
 sys.addaudithook(lambda event, _: event in network and used.append(event))
 import stratagem
 stratagem.load({str(GOLDEN / "few-shot.json")!r})
-heavy = "optuna typer rich scipy sqlalchemy matplotlib openpyxl openai bm25s".split()
+heavy = "optuna typer rich scipy sqlalchemy matplotlib openpyxl openai bm25s requests PIL".split()
 print(used + [name for name in heavy if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).stdout.strip() == b"[]"
