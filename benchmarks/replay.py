@@ -36,8 +36,6 @@ async def raced(table, selection, evaluations):
         if not race.has_room():
             break
         await race.enter(candidate)
-        while await race.promote():
-            pass
     await race.finish()
     return race.winner.program, evaluations - track.left
 

@@ -1,8 +1,8 @@
 """Racing candidates on the same examples, so that losers are dropped early.
 
-It is successive halving without batches (Li et al., arXiv 1810.05934): a candidate goes on to twice
-the examples only while it is in the best third of those that have come as far. So the order of the
-work doesn't depend on the budget, which only decides where it stops.
+Every newcomer runs one lap, and goes on at once only while it is clearly ahead. What is left at the
+end goes lap by lap to whichever could still turn out best (an upper confidence bound), and paired
+tests against the leader drop the rest.
 """
 
 import math
@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import dspy
 
 from stratagem.optimizers.running import Outcome
+from stratagem.optimizers.standings import standings
 
 _LAP = 8  # Examples between looks at the standings, whatever the concurrency.
-_ONE_IN = 3
-_ERRORS_BEHIND = 1.5
+_OPTIMISM = 1.5  # In standard errors.
 _TINY = 1e-9
 
 
@@ -87,6 +87,7 @@ class Race:
 
     Attributes:
         candidates: In the order in which they entered. The first is the program as given.
+        examples: More may be added at the end.
         too_dear: Whether one was held back only for want of budget.
     """
 
@@ -94,16 +95,10 @@ class Race:
         self, track: Track, examples: Sequence[dspy.Example], start: Candidate, rules: Rules
     ) -> None:
         self.candidates = [start]
+        self.examples = examples
         self.rules = rules
         self.too_dear = False
         self._track = track
-        self.set_examples(examples)
-
-    def set_examples(self, examples: Sequence[dspy.Example]) -> None:
-        """They must begin with those that it had."""
-        self.examples = examples
-        self._rungs = [_LAP * 2**n for n in range(20) if _LAP * 2**n <= 0.75 * len(examples)]
-        self._rungs.append(len(examples))
 
     @property
     def is_unbeatable(self) -> bool:
@@ -150,65 +145,69 @@ class Race:
         """Whether a newcomer that costs as much as the leader could be seen through."""
         return self._track.affords(self.leader, len(self.examples))
 
-    async def enter(self, candidate: Candidate) -> None:
-        """Run a newcomer on the first examples.
+    async def enter(self, candidate: Candidate, *, promote: bool = True) -> None:
+        """Run a newcomer for one lap, and with `promote` for as long as it stands out.
 
         One run goes ahead. It warms the cache, and shows whether the rest could be paid for.
         """
         self.candidates.append(candidate)
         await self._track.advance(candidate, self.examples[:1])
-        if self._track.affords(candidate, self.left(candidate)):
-            await self._track.advance(candidate, self.examples[1 : self._rungs[0]])
-        else:
-            self.too_dear = True
+        if self._can_finish(candidate):
+            await self._lap(candidate)
+            while promote and self._stands_out(candidate) and self._can_finish(candidate):
+                await self._lap(candidate)
 
     async def promote(self) -> bool:
-        """Take one candidate on to the next rung, if any has earned that."""
+        """Give a lap to the most promising candidate. Return whether any was worth one."""
         leader = self.leader
-        for rung, goal in zip(self._rungs[-2::-1], self._rungs[::-1], strict=False):
-            field = [each for each in self.candidates if len(each.outcomes) >= rung]
-            means = {each: _mean(each.outcomes[:rung]) for each in field if self.rules.allow(each)}
-            for each in sorted(means, key=lambda each: (-means[each], each.price)):
-                above = sum((m > means[each]) + (m >= means[each]) for m in means.values()) / 2
-                if above > max(len(means) / _ONE_IN, 1):
-                    break
-                if await self._run(each, goal, leader):
-                    return True
-        return False
+        hopefuls = [c for c in self.candidates if self._may_win(c, leader) and self._can_finish(c)]
+        if not hopefuls:
+            return False
+        scores = [[outcome.score for outcome in each.outcomes] for each in self.candidates]
+        table = dict(zip(self.candidates, standings(scores, len(self.examples)), strict=True))
+        hopefuls.sort(key=lambda each: each.price)
+        likeliest = max(hopefuls, key=lambda each: table[each].strength)
+        boldest = max(hopefuls, key=lambda c: table[c].strength + _OPTIMISM * table[c].error)
+        # Only a finisher can win, so a gamble must leave enough to see the likeliest through.
+        must_finish = table[likeliest].strength > table[leader].strength and not (
+            self._track.affords(likeliest, self.left(likeliest) + _LAP)
+        )
+        await self._lap(likeliest if must_finish else boldest)
+        return True
 
     async def finish(self) -> None:
-        """Spend what is left on those that are level with the leader, or nearly."""
-        while True:
-            leader = self.leader
-            hopefuls = [each for each in self.candidates if self.left(each)]
-            hopefuls.sort(key=lambda each: -sum(_changes(each, leader)) / (len(each.outcomes) + 4))
-            for each in hopefuls:
-                if await self._run(each, len(self.examples), leader, errors=0.5):
-                    break
-            else:
-                return
+        """Spend what is left, until the budget ends or nobody can catch the leader."""
+        while await self.promote():
+            pass
 
     async def complete(self, candidate: Candidate) -> None:
         """Run it on all the examples, whatever its chances, if the budget allows."""
         if self._track.affords(candidate, self.left(candidate)):
             await self._track.advance(candidate, self.examples[len(candidate.outcomes) :])
 
-    async def _run(
-        self, candidate: Candidate, goal: int, leader: Candidate, errors: float = _ERRORS_BEHIND
-    ) -> bool:
-        """Go on to the goal while it may win. Return whether it ran at all."""
-        before = len(candidate.outcomes)
-        while (done := len(candidate.outcomes)) < goal and self._may_win(candidate, leader, errors):
-            if not self._track.affords(candidate, self.left(candidate)):
-                self.too_dear = True
-                break
-            lap = self.examples[done : min(done + max(_LAP, done // 4), goal)]
-            await self._track.advance(candidate, lap)
-        return len(candidate.outcomes) > before
+    async def _lap(self, candidate: Candidate) -> None:
+        done = len(candidate.outcomes)
+        await self._track.advance(candidate, self.examples[done : (done // _LAP + 1) * _LAP])
 
-    def _may_win(self, candidate: Candidate, leader: Candidate, errors: float) -> bool:
-        """Unless it trails by so many standard errors, or by more than it can make up."""
-        if not (self.rules.allow(candidate) and candidate.measured):
+    def _can_finish(self, candidate: Candidate) -> bool:
+        affordable = self._track.affords(candidate, self.left(candidate))
+        self.too_dear |= not affordable
+        return affordable
+
+    def _stands_out(self, candidate: Candidate) -> bool:
+        """Whether nobody did better this far, and it leads by more than a standard error."""
+        leader, done = self.leader, len(candidate.outcomes)
+        rivals = [c for c in self.candidates if len(c.outcomes) >= done and self.rules.allow(c)]
+        if not self._may_win(candidate, leader) or any(
+            _mean(each.outcomes[:done]) > candidate.mean for each in rivals
+        ):
+            return False
+        changes = _changes(candidate, leader)
+        return sum(changes) > math.hypot(*changes) + _TINY or not self.rules.allow(leader)
+
+    def _may_win(self, candidate: Candidate, leader: Candidate) -> bool:
+        """Unless it trails by more than a standard error, or by more than it can make up."""
+        if not (self.left(candidate) and candidate.measured and self.rules.allow(candidate)):
             return False
         if not self.rules.allow(leader):
             return True
@@ -217,7 +216,7 @@ class Race:
         ceiling = max([1, *(o.score or 0 for o in (*leader.outcomes, *candidate.outcomes))])
         slack = self.rules.margin * len(self.examples) if candidate.price < leader.price else -_TINY
         within_reach = sum(changes) + ceiling * len(rest) - sum(rest) + slack >= 0
-        return within_reach and -sum(changes) <= errors * math.hypot(*changes) + max(slack, 0)
+        return within_reach and -sum(changes) <= math.hypot(*changes) + max(slack, 0)
 
     @staticmethod
     def _lead(candidate: Candidate, other: Candidate) -> float:

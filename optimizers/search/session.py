@@ -82,7 +82,7 @@ class Session:
         winner.outcomes += await self.bench.run(
             winner.program, self.parts.selection[len(winner.outcomes) :]
         )
-        race.set_examples(self.parts.selection)
+        race.examples = self.parts.selection
         self._keep_back(winner)
 
     async def _measure_start(self, start: Candidate, runs: int) -> None:
@@ -103,9 +103,7 @@ class Session:
         if (mark := program_mark(program)) in self._entered:
             return self._entered[mark]
         candidate = self._entered[mark] = Candidate(program, summary)
-        await self.race.enter(candidate)
-        while promote and await self.race.promote():
-            pass
+        await self.race.enter(candidate, promote=promote)
         logger.info(
             "Candidate %d, %s, scores %.0f%% on %d%s.",
             *(len(self.race.candidates), summary, 100 * candidate.mean, len(candidate.outcomes)),
