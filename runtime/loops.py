@@ -3,7 +3,9 @@
 import asyncio
 import atexit
 import contextvars
+import functools
 import os
+import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
@@ -11,11 +13,13 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Inbox = queue.SimpleQueue[Callable[[], None]]
 
 _SECONDS_TO_CANCEL = 5
 _MOST_IDLE = 16
 # Event loops are lent out again, not closed, since a stock LM keeps its connections in one.
 _idle: list[asyncio.Runner] = []
+_idle_threads: list[_Inbox] = []
 _io_loop: asyncio.AbstractEventLoop | None = None
 _io_lock = threading.Lock()
 
@@ -73,8 +77,22 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    try:
+        inbox = _idle_threads.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+    inbox.put(functools.partial(contextvars.copy_context().run, work))
     return future
+
+
+def _serve(inbox: _Inbox) -> None:
+    """A thread is used again, since starting one costs more than most tools do."""
+    while True:
+        inbox.get()()
+        if len(_idle_threads) >= _MOST_IDLE:
+            return
+        _idle_threads.append(inbox)
 
 
 async def off_loop(function: Callable[[], T]) -> T:
@@ -114,6 +132,7 @@ def _forget_parent() -> None:
     global _io_loop, _io_lock
     _inherited.extend([*_idle, _io_loop])
     _idle.clear()
+    _idle_threads.clear()
     _io_loop, _io_lock = None, threading.Lock()
 
 

@@ -12,11 +12,12 @@ from dspy.clients.requests import build_request
 
 from stratagem.runtime.errors import InputError, check_count
 from stratagem.runtime.metering import MeteredLM
+from stratagem.runtime.models.direct import DirectLM
 
 _OPENAI = "https://api.openai.com/v1"
 
 
-class Model(MeteredLM, dspy.LM):
+class Model(MeteredLM, DirectLM):
     """A model of ours. It answers to the budget wherever it is called.
 
     Attributes:

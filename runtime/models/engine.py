@@ -7,13 +7,13 @@ connection pool, one limit on requests in flight, and one implementation.
 import asyncio
 import functools
 import ipaddress
-import json
 import queue
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx2
 import openai
 from dspy.lm15 import Request, Response, response_to_events
 
@@ -64,51 +64,60 @@ class Endpoint:
         raise self._dialect.learn(body, failure)
 
     async def _complete(self, body: dict[str, Any]) -> Response:
-        # `post` skips the SDK's walk over typed parameters, which costs more than the rest.
-        reply = await self._client.post(_PATH, body=body, cast_to=object, options=self._options)
-        return wire.response(reply, body["model"])
+        return wire.response(_parsed(await self._send(body, stream=False)), body["model"])
 
     async def _stream(self, body: dict[str, Any], emit: Callable[[Any], object]) -> None:
-        chunks = await self._client.post(
-            _PATH,
-            body=body,
-            cast_to=object,
-            options=self._options,
-            stream=True,
-            stream_cls=openai.AsyncStream[object],
-        )
-        async with chunks:
-            if "event-stream" in chunks.response.headers.get("content-type", ""):
+        reply = await self._send(body, stream=True)
+        async with openai.AsyncStream(cast_to=object, response=reply, client=self._sdk) as chunks:
+            if "event-stream" in reply.headers.get("content-type", ""):
                 async for event in wire.stream_events(chunks, body["model"]):
                     emit(event)
             else:  # The server can't stream, and sent the reply whole.
-                whole = json.loads(await chunks.response.aread())
-                for event in response_to_events(wire.response(whole, body["model"], streamed=True)):
+                await reply.aread()
+                whole = wire.response(_parsed(reply), body["model"], streamed=True)
+                for event in response_to_events(whole):
                     emit(event)
+
+    async def _send(self, body: dict[str, Any], *, stream: bool) -> httpx2.Response:
+        """Straight to the SDK's pool: its own `post` would nearly double a request's CPU."""
+        request = httpx2.Request("POST", self._address, headers=self._headers, json=body)
+        reply = await self._pool.send(request, stream=stream)
+        if reply.is_success:
+            return reply
+        await reply.aread()
+        said = _parsed(reply)
+        said = said.get("error", said) if isinstance(said, dict) else said
+        raise openai.APIStatusError(reply.reason_phrase, response=reply, body=said)
 
     def _open(self) -> None:
         self._slots = asyncio.Semaphore(self.concurrency)
-        self._client = openai.AsyncOpenAI(
-            base_url=self.url,
-            api_key=self.key or "none",
-            default_headers=self.headers,
-            timeout=None,
-            max_retries=0,
-            http_client=_http_client(asyncio.get_running_loop(), _is_loopback(self.url)),
+        self._pool = _http_client(asyncio.get_running_loop(), _is_loopback(self.url))
+        self._sdk = sdk = openai.AsyncOpenAI(
+            base_url=self.url, api_key=self.key or "none", http_client=self._pool
         )
-        keyless = not self.key and "authorization" not in map(str.lower, self.headers)
-        left_out = ["Authorization"] * keyless
-        if not (urlsplit(self.url).hostname or "").endswith(".openai.com"):
+        parts = urlsplit(self.url)
+        self._address = httpx2.URL(parts._replace(path=parts.path.rstrip("/") + _PATH).geturl())
+        headers = {k: v for k, v in sdk.default_headers.items() if isinstance(v, str)}
+        self._headers = httpx2.Headers(headers | (sdk.auth_headers if self.key else {}))
+        if not sdk.base_url.host.endswith(".openai.com"):
             # The SDK fills these in from the environment, and they are no other server's business.
-            left_out += {"OpenAI-Organization", "OpenAI-Project"} - self.headers.keys()
-        self._options: openai.RequestOptions = {"headers": dict.fromkeys(left_out, openai.omit)}
+            for name in ("OpenAI-Organization", "OpenAI-Project"):
+                self._headers.pop(name, None)
+        self._headers.update(self.headers)
         self._loop = asyncio.get_running_loop()
 
 
+def _parsed(reply: httpx2.Response) -> Any:
+    try:
+        return reply.json()
+    except ValueError:
+        return reply.text.strip()
+
+
 @functools.cache
-def _http_client(loop: asyncio.AbstractEventLoop, loopback: bool) -> Any:
+def _http_client(loop: asyncio.AbstractEventLoop, loopback: bool) -> httpx2.AsyncClient:
     """One pool for all endpoints. Requests to this machine never go through a proxy."""
-    return openai.DefaultAsyncHttpxClient(trust_env=not loopback)
+    return openai.DefaultAsyncHttpxClient(trust_env=not loopback, timeout=None)
 
 
 def _is_loopback(url: str) -> bool:

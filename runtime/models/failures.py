@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 import dspy
+import httpx2
 import openai
 
 from stratagem.runtime.errors import ModelError, model_error
@@ -26,10 +27,10 @@ def translate(error: Exception, url: str, model: str, secrets: list[str]) -> Mod
     parts = urlsplit(url)
     server = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
     said = _quote(error, [*secrets, parts.password or ""])
-    if isinstance(error, TimeoutError | openai.APITimeoutError):
+    if isinstance(error, TimeoutError | httpx2.TimeoutException):
         message = f"{server} didn't answer in time. Check its load, or raise timeout=."
         return model_error(dspy.LMTimeoutError, message)
-    if isinstance(error, openai.APIConnectionError):
+    if isinstance(error, httpx2.TransportError | openai.APIConnectionError | OSError):
         message = f"Can't reach {server}. Check that the server is running and the URL is right."
         return model_error(dspy.LMTransportError, message)
 

@@ -1,6 +1,7 @@
 """Between DSPy's request and response types and the chat completions format."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import dspy
@@ -9,12 +10,41 @@ from dspy.clients.lm15_boundary import request_kwargs
 
 from stratagem.runtime.errors import model_error
 
+_OPTIONS = ("temperature", "top_p", "seed", "response_format", "max_tokens")
+_OTHER_OPTIONS = {k: v for k, v in asdict(lm15.Config()).items() if k not in _OPTIONS}
+
 
 class BadReplyError(Exception):
     """A reply with status 200 that isn't a chat completion."""
 
 
+def is_text(request: lm15.Request) -> bool:
+    """Whether it is a conversation of plain texts, without tools or media."""
+    return (
+        not request.tools
+        and isinstance(request.system, str | None)
+        and all(
+            message.role in ("user", "assistant") and [p.type for p in message.parts] == ["text"]
+            for message in request.messages
+        )
+    )
+
+
 def request_body(request: lm15.Request) -> dict[str, Any]:
+    config = request.config
+    options = {name: value for name in _OPTIONS if (value := getattr(config, name)) is not None}
+    if not is_text(request) or any(getattr(config, k) != v for k, v in _OTHER_OPTIONS.items()):
+        return _by_dspy(request)
+    messages = [{"role": "system", "content": request.system}] * bool(request.system)
+    messages += [{"role": each.role, "content": each.text} for each in request.messages]
+    if (form := config.response_format) and form["type"] == "json_schema":
+        schema = {"name": "response"} | {k: v for k, v in form.items() if k != "type"}
+        options["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return {"model": request.model, "messages": messages, **options}
+
+
+def _by_dspy(request: lm15.Request) -> dict[str, Any]:
+    """DSPy's converter knows every request, but takes a tenth of a call's CPU."""
     try:
         body = {"model": request.model, **request_kwargs(request, "chat")}
     except lm15.LM15Error as error:
