@@ -11,14 +11,13 @@ from stratagem.optimizers.running import (
     Metric,
     Outcome,
     Runner,
-    all_of,
     caveats,
     checked_examples,
     concurrency_for,
+    for_each,
 )
 from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.budget import Budget, check_budget, spending
-from stratagem.runtime.loops import run_sync
 from stratagem.runtime.record import Usage
 
 logger = logging.getLogger(__name__)
@@ -62,15 +61,14 @@ def evaluate(
     check_budget(budget)
     checked = checked_examples(examples, "examples")
     runner, at_once = Runner(metric), concurrency_for(program, concurrency)
-    queue, done = enumerate(checked), dict[int, Outcome]()
+    done: dict[int, Outcome] = {}
     with spending(budget) as ledger, progress_bar(progress, len(checked)) as show:
 
-        async def work() -> None:
-            for position, example in queue:
-                done[position] = await runner.one(program, example)
-                show("Examples", len(done))
+        async def work(position: int) -> None:
+            done[position] = await runner.one(program, checked[position])
+            show("Examples", len(done))
 
-        run_sync(all_of(work() for _ in range(at_once)))
+        for_each(range(len(checked)), work, at_once)
     outcomes = [done[position] for position in range(len(checked))]
     scores = [outcome.score for outcome in outcomes if outcome.score is not None]
     if not scores:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from dspy.utils.exceptions import AdapterParseError
 from stratagem.runtime.budget import spending
 from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
-from stratagem.runtime.loops import off_loop
+from stratagem.runtime.loops import off_loop, run_sync
 from stratagem.runtime.parts import roles_of
 from stratagem.runtime.record import Usage
 
@@ -146,6 +146,17 @@ async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
+def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """Work through the items in order, so many at a time."""
+    queue = iter(items)
+
+    async def worker() -> None:
+        for item in queue:
+            await work(item)
+
+    run_sync(all_of(worker() for _ in range(at_once)))
+
+
 def _takes_trace(metric: Metric) -> bool:
     try:
         inspect.signature(metric).bind(None, None, None)
@@ -175,8 +186,8 @@ def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.E
 def models_of(program: dspy.Module) -> list[dspy.BaseLM]:
     if not isinstance(program, dspy.Module):
         raise InputError(f"Expected a pattern or another dspy.Module, not {program!r}.")
-    roles = roles_of(program).items()
-    return [lm for _, role in roles if isinstance(lm := role.lm or dspy.settings.lm, dspy.BaseLM)]
+    models = [role.lm or dspy.settings.lm for role in roles_of(program).values()]
+    return [lm for lm in models if isinstance(lm, dspy.BaseLM)]
 
 
 def concurrency_for(program: dspy.Module, asked: int | None) -> int:

@@ -1,13 +1,17 @@
 """The tree of branches in a run, which lives in DSPy's settings so that tasks inherit it."""
 
+import asyncio
 import itertools
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import dspy
 
+from stratagem.runtime.errors import BudgetExceededError
 from stratagem.runtime.tools.writes import WriteLog
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -35,6 +39,30 @@ def opening_settings() -> dict[str, Any]:
 def next_place() -> Place:
     place: Place = dspy.settings.stratagem_place
     return Place(f"{place.name}.{next(place.children)}")
+
+
+async def side_by_side(work: Sequence[Awaitable[T]]) -> tuple[list[T], list[Branch]]:
+    """Await each in a branch of its own. `Run.gather` tells what a failure does."""
+    branches = [Branch() for _ in work]
+
+    async def within(awaitable: Awaitable[T], branch: Branch, place: Place) -> T:
+        with dspy.context(trace=branch._trace, stratagem_place=place):
+            return await awaitable
+
+    tasks = [
+        asyncio.create_task(within(awaitable, branch, next_place()))
+        for awaitable, branch in zip(work, branches, strict=True)
+    ]
+    try:
+        results = await asyncio.gather(*tasks)
+    except BudgetExceededError:
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return results, branches
 
 
 def current_path() -> list[Any]:

@@ -1,11 +1,10 @@
 """A run in progress: all that a pattern's loop asks, remembers and decides goes through it."""
 
-import asyncio
 import copy
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -13,7 +12,8 @@ import dspy
 from dspy.utils.exceptions import DSPyError
 
 from stratagem.runtime.adapter.lean import unusable
-from stratagem.runtime.branches import Branch, Place, current_path, joined, next_place
+from stratagem.runtime.answers import Answers
+from stratagem.runtime.branches import Branch, current_path, joined, next_place, side_by_side
 from stratagem.runtime.budget import Budget, spending
 from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import (
@@ -41,23 +41,6 @@ T = TypeVar("T")
 _TIME_KEPT_BACK = 0.25
 
 
-@dataclass
-class _Origin:
-    """Where a reply came from."""
-
-    reply: dspy.Prediction  # Held so that its id stays its own.
-    raw: dspy.Prediction  # The same fields under the prompt's names.
-    trace: list[Any]
-
-
-@dataclass
-class _Offer:
-    answer: dspy.Prediction
-    rank: tuple[float, ...]
-    verdict: Verdict | None
-    trace: list[Any]
-
-
 class Run:
     """One call of a pattern.
 
@@ -74,8 +57,7 @@ class Run:
         self._started = time.monotonic()
         self._steps: list[Step] = []
         self._fitted: list[list[Any]] = []
-        self._origins: dict[int, _Origin] = {}
-        self._best: _Offer | None = None
+        self._answers = Answers()
 
     async def ask(self, role: dspy.Module, /, **fields: Any) -> dspy.Prediction:
         """Call a role, or any module, with the task's inputs and these further fields.
@@ -119,10 +101,8 @@ class Run:
                 with self.branch():
                     reply = await self.ask(role, history=turns, **fields)
                 if (problem := objection(reply)) is None:
-                    origin = self._origins[id(reply)]
-                    origin.trace = [
-                        (role, self._inputs(role, {"history": history, **fields}), origin.raw)
-                    ]
+                    first = self._inputs(role, {"history": history, **fields})
+                    self._answers.retrace(reply, role, first)
                     self.keep(reply)
                     return reply
                 correction = f"That reply can't be used. {problem} Reply again, in full."
@@ -168,7 +148,7 @@ class Run:
         seen = _snapshot({k: v for k, v in outputs.items() if k not in own_names.values()})
         seen = {own_names.get(key, key): value for key, value in seen.items()}
         reply = result(seen, nested) if nested else dspy.Prediction(seen)
-        self._origins[id(reply)] = _Origin(reply, raw, trace)
+        self._answers.add(reply, raw, trace)
         current_path().extend(trace)
         return reply
 
@@ -213,25 +193,7 @@ class Run:
         If one fails the rest are cancelled, unless the budget refused it: what is in flight
         then is paid for, and is let finish.
         """
-        branches = [Branch() for _ in work]
-
-        async def within(awaitable: Awaitable[T], branch: Branch, place: Place) -> T:
-            with dspy.context(trace=branch._trace, stratagem_place=place):
-                return await awaitable
-
-        tasks = [
-            asyncio.create_task(within(awaitable, branch, next_place()))
-            for awaitable, branch in zip(work, branches, strict=True)
-        ]
-        try:
-            results = await asyncio.gather(*tasks)
-        except BudgetExceededError:
-            await asyncio.gather(*tasks, return_exceptions=True)
-            raise
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        results, branches = await side_by_side(work)
         self.keep(*branches)
         return results
 
@@ -260,7 +222,8 @@ class Run:
         """Count these branches or samples among the steps that lead to the answer."""
         path = current_path()
         for item in chosen:
-            path[:] = joined(path, self._trace_of(item))
+            trace = item._trace if isinstance(item, Branch) else self._answers.trace_of(item)
+            path[:] = joined(path, trace)
 
     def offer(
         self,
@@ -273,15 +236,12 @@ class Run:
         Of equal scores the later wins. A tuple is compared item by item, and no score is the
         lowest. If the answer is returned, its verdict becomes the run's.
         """
-        rank = score if isinstance(score, tuple) else (score,)
-        if self._best is None or rank >= self._best.rank:
-            trace = joined(current_path(), self._trace_of(answer))
-            self._best = _Offer(answer, rank, verdict, trace)
+        self._answers.offer(answer, score if isinstance(score, tuple) else (score,), verdict)
 
     @property
     def best(self) -> dspy.Prediction | None:
         """The best answer offered so far. If it is returned, later steps are no demos."""
-        return self._best.answer if self._best else None
+        return offer.answer if (offer := self._answers.best) else None
 
     @asynccontextmanager
     async def reserve(self, calls: int = 1, *, findings: Sized = ()) -> AsyncIterator[None]:
@@ -318,7 +278,7 @@ class Run:
 
     def outputs(self, reply: dspy.Prediction) -> dict[str, Any]:
         """The task's outputs in a reply, also where the role has a field of the same name."""
-        fields = self._fields_of(reply)
+        fields = self._answers.fields_of(reply)
         return {name: fields[name] for name in self._pattern.signature.output_fields}
 
     def _record(
@@ -338,7 +298,7 @@ class Run:
     def _finish(self, answer: dspy.Prediction) -> tuple[Result, list[Any]]:
         """The caller's result, and the trace that led to it."""
         is_prediction = isinstance(answer, dspy.Prediction)
-        fields = self._fields_of(answer) if is_prediction else {}
+        fields = self._answers.fields_of(answer) if is_prediction else {}
         if missing := [
             name for name in self._pattern.signature.output_fields if name not in fields
         ]:
@@ -346,25 +306,13 @@ class Run:
                 f"{type(self._pattern).__name__}.solve returned no {missing[0]!r}. Return the "
                 "reply of a Role made with answers=True, or a dspy.Prediction of the outputs."
             )
-        offer = self._best if self._best and answer is self._best.answer else None
-        verdict = offer.verdict if offer else None
+        offer = self._answers.as_offered(answer)
+        verdict = offer.verdict
         if isinstance(answer, Result):
             verdict = verdict or answer.run.verdict
             if self.stop_reason == FINISHED:
                 self.stop_reason = answer.run.stop_reason
-        outcome = result(fields, self._record(self.outputs(answer), verdict))
-        return outcome, offer.trace if offer else joined(current_path(), self._trace_of(answer))
-
-    def _fields_of(self, reply: dspy.Prediction) -> dict[str, Any]:
-        origin = self._origins.get(id(reply))
-        if origin is None or origin.raw.keys() == reply.keys():
-            return dict(reply.items())
-        return dict(origin.raw.items())
-
-    def _trace_of(self, item: Branch | dspy.Prediction) -> list[Any]:
-        if isinstance(item, Branch):
-            return item._trace
-        return origin.trace if (origin := self._origins.get(id(item))) else []
+        return result(fields, self._record(self.outputs(answer), verdict)), offer.trace
 
     def _inputs(self, role: dspy.Module, fields: dict[str, Any]) -> dict[str, Any]:
         wanted = getattr(getattr(role, "signature", None), "input_fields", self.inputs)

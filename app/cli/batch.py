@@ -14,12 +14,11 @@ import dspy
 from stratagem.cli.output import printable, tell
 from stratagem.data.tables import Row
 from stratagem.optimizers.progress import progress_bar
-from stratagem.optimizers.running import HOPELESS, all_of, concurrency_for
+from stratagem.optimizers.running import HOPELESS, concurrency_for, for_each
 from stratagem.optimizers.search.fingerprints import digest
 from stratagem.runtime.calling import call_module
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.files import replacing
-from stratagem.runtime.loops import run_sync
 from stratagem.runtime.task import unused_name
 from stratagem.runtime.text import jsonable, text_of
 
@@ -54,20 +53,19 @@ class Batch:
         waiting = [key for key in self._rows if key not in self._lines]
         if done := len(self._rows) - len(waiting):
             tell(f"{done} of {len(self._rows)} rows are done already.")
-        queue, unreached = iter(waiting), 0
+        unreached = 0
         with self._writing() as write, progress_bar(bool(self._output), len(waiting)) as show:
 
-            async def work() -> None:
+            async def work(key: str) -> None:
                 nonlocal unreached
-                for key in queue:
-                    self._lines[key], error = await self._answer(key)
-                    write(self._lines[key])
-                    show("Rows", len(self._lines) - done)
-                    unreached = unreached + 1 if isinstance(error, _UNREACHED) else 0
-                    if error and unreached == _UNREACHED_IN_A_ROW:
-                        raise error
+                self._lines[key], error = await self._answer(key)
+                write(self._lines[key])
+                show("Rows", len(self._lines) - done)
+                unreached = unreached + 1 if isinstance(error, _UNREACHED) else 0
+                if error and unreached == _UNREACHED_IN_A_ROW:
+                    raise error
 
-            run_sync(all_of(work() for _ in range(concurrency_for(self._program, concurrency))))
+            for_each(waiting, work, concurrency_for(self._program, concurrency))
         return sum("error" in line for line in self._lines.values())
 
     async def _answer(self, key: str) -> tuple[Line, Exception | None]:

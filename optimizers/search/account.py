@@ -31,7 +31,7 @@ class Account:
         self._budget = budget
         self._started = time.monotonic()
 
-    def stages(self) -> Iterator[Budget]:
+    def stages(self) -> Iterator[None]:
         """Plan with each smaller budget that the search was finished on, and then with its own.
 
         A search on a raised budget thus retraces all that it has paid for, and goes on from there.
@@ -40,7 +40,7 @@ class Account:
         smaller = [each for each in earlier if _is_within(each, whole) and each != whole]
         for budget in [*sorted(smaller, key=_limits), whole]:
             self._budget, self.refused = budget, False
-            yield budget
+            yield
         if whole.seconds is None and all(_is_within(each, whole) for each in earlier):
             self.store.add_budget(whole)
 

@@ -2,6 +2,9 @@
 
 import csv
 import json
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -127,3 +130,15 @@ def test_a_value_is_not_taken_for_the_header(cli):
     sg.save(sg.ZeroShot("text -> echo"), "p.json")
     Path("in.csv").write_text("id,message,type\n1,hi,text\n2,yo,video\n")
     assert "no column 'text'" in cli("run", "--input", "in.csv")[2]
+
+
+def test_a_killed_batch_pays_again_only_for_the_row_in_flight(cli, server):
+    flags, echo = ["--input", "in.csv", "-o", "out.jsonl", "--concurrency", "1"], server.reply
+    command = [Path(sys.executable).with_name("stratagem"), "run", "p.json", "--model", "m"]
+    server.reply = lambda body: ("第4" in str(body) and process.kill()) or echo(body)
+    with subprocess.Popen([*command, "--base-url", server.url, *flags]) as process:
+        assert process.wait() == -signal.SIGKILL
+    server.reply = echo
+    assert cli("run", *flags)[0] == 0
+    assert len(server.bodies) == 7
+    assert len(lines(Path("out.jsonl").read_text("utf-8"))) == 6

@@ -58,3 +58,11 @@ def test_equal_candidates_seldom_claim_a_gain():
 def test_the_front_drops_what_is_dearer_and_no_better():
     points = [Candidate(None, "", row(*each)) for each in ((50, 10), (50, 20), (90, 40), (60, 80))]
     assert front(points, {each: each.mean for each in points}) == [points[0], points[2]]
+
+
+def test_every_candidate_is_seen_before_the_budget_goes_to_the_fairly_good():
+    def fair(number):
+        return [outcome((at + number) % 4 > 0, 1) for at in range(60)]
+
+    table = [*map(fair, range(39)), row(60, 1, 60)]
+    assert asyncio.run(raced(table, range(60), 600))[0] is table[-1]

@@ -32,6 +32,7 @@ class Workers:
     def reply(self, body):
         self.on_request(self.server.key_of(body))
         right = zlib.crc32(json.dumps(body["messages"]).encode()) % 4 > 0
+        right &= len(body["messages"]) > 2  # Only with demos.
         return {"label": LABELS[int(body["messages"][-1]["content"][-1]) - (not right)]}
 
     def start(self, *flags):
