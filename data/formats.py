@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import json
+import logging
 import re
 import warnings
 import zipfile
@@ -14,6 +15,11 @@ from typing import Any
 
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
+
+logger = logging.getLogger(__name__)
+
+# A formula's cell as libraries write it. One whose result is empty text has the type "str".
+_UNCOMPUTED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 # Each row's number, counted as the file's editor would, and its cells.
 Grid = Iterator[tuple[int, list[Any]]]
@@ -51,8 +57,15 @@ def sheets(path: Path, content: bytes) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(file := io.BytesIO(content)) as archive:
             unpacked = sum(item.file_size for item in archive.infolist())
-        if unpacked > LARGEST_DATA_FILE:
-            raise too_large(path, LARGEST_DATA_FILE)
+            if unpacked > LARGEST_DATA_FILE:
+                raise too_large(path, LARGEST_DATA_FILE)
+            parts = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
+            if any(_UNCOMPUTED.search(archive.read(name)) for name in parts):
+                logger.warning(
+                    "%s has formulas without a result, which read as empty. "
+                    "Open it in a spreadsheet program, and save it again.",
+                    path,
+                )
         with warnings.catch_warnings(action="ignore"):  # About styles and other things not read.
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
     except InputError:

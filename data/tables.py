@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from stratagem.data import formats
@@ -75,15 +76,13 @@ def read_table(path: Path, wanted: Wanted, encoding: str | None = None) -> Table
     if suffix not in (".csv", ".tsv", ".tab", ".txt"):
         raise InputError(f"Can't tell the format of {path}. Save it as .csv, .xlsx or .jsonl.")
     text = decode(path, content, encoding)
-
-    def fit(separator: str) -> tuple[int, int]:
-        grid = formats.csv_grid(path, text[:_OPENING], separator)
-        header = _header(grid, wanted)[1]
-        return wanted.found_in(header), len(header)
-
     # With one column, a comma is a part of the text.
-    separator = max([_NO_SEPARATOR, *_SEPARATORS], key=fit)
-    line, header = _header(formats.csv_grid(path, text[:_OPENING], separator), wanted)
+    headers = {
+        separator: _header(formats.csv_grid(path, text[:_OPENING], separator), wanted)
+        for separator in (_NO_SEPARATOR, *_SEPARATORS)
+    }
+    fit = {each: (wanted.found_in(cells), len(cells)) for each, (_, cells) in headers.items()}
+    line, header = headers[separator := max(fit, key=fit.__getitem__)]
     text = "\n" * (line - 1) + text.split("\n", line - 1)[-1]  # A title needn't be valid CSV.
     # A space after each separator in the header is the writer's habit, and no part of the cells.
     spaced = len(header) > 1 and all(title.startswith(" ") for title in header[1:])
@@ -139,17 +138,20 @@ def _below(
 ) -> Iterator[Row]:
     columns = wanted.positions(file, header) if header else {}
     titles = list(map(_key, header))
-    for number, cells in grid:
+    filled = [(number, cells) for number, cells in grid if number > start and not _is_empty(cells)]
+    usual = max(len(header), median_low([len(cells) for _, cells in filled] or [0]))
+    # A stray separator pushes a cell into a spare last column, and an empty one out of it.
+    has_spare = len(header) - 1 not in columns.values()
+    for number, cells in filled:
         where = f"{file}, {unit} {number}"
-        if number <= start or _is_empty(cells):
-            continue
         if len(titles) > 1 and all(_key(cell) in titles for cell in cells if cell != ""):
             again = list(map(_key, cells))
             if again == titles:  # Files that have been joined repeat their header.
                 continue
             if sorted(again) == sorted(titles):
                 raise InputError(f"{where}, is the header in another order. Make the two agree.")
-        if unit == "line" and not _is_empty(cells[len(header) :]):
+        beyond = cells[len(header) - (has_spare and len(cells) > usual) :]
+        if unit == "line" and not _is_empty(beyond):
             remedy = "Put quotes around cells that hold the separator."
             problem = f"{where}, has {len(cells)} cells under {len(header)} columns. {remedy}"
             yield Row(where, InputError(problem))

@@ -179,3 +179,20 @@ def test_a_quote_in_a_plain_tsv_is_only_a_quote(tmp_path):
 def test_files_joined_badly_are_refused(content, cause, tmp_path):
     with pytest.raises(sg.InputError, match=cause):
         read(tmp_path, "a.csv", content, "text -> label")
+
+
+def test_a_stray_comma_is_noticed_under_a_spare_last_column(tmp_path):
+    content = "text,label,note\nlate,delivery,\nhello, world,other,\nbill,money,seen\n"
+    with pytest.raises(sg.InputError, match="line 3, has 4 cells under 3 columns"):
+        read(tmp_path, "a.csv", content.encode(), "text -> label")
+
+
+def test_a_comma_that_ends_every_row_is_no_stray(tmp_path):
+    content = "text,label,note\nlate,delivery,seen,\nbill,money,seen,\n"
+    assert len(read(tmp_path, "a.csv", content.encode(), "text -> label")) == 2
+
+
+def test_formulas_that_were_never_computed_are_named(tmp_path, caplog):
+    content = as_xlsx([["text", "label"], ["late", "delivery"], ["=A2", "=B2"]])
+    assert len(read(tmp_path, "a.xlsx", content, "text -> label")) == 1
+    assert "formulas without a result" in caplog.text
