@@ -12,7 +12,8 @@ from stratagem.data.splitting import Labelling
 from stratagem.optimizers.demos.mending import completed, mended
 from stratagem.optimizers.demos.sources import GOOD_ENOUGH, gather_pools
 from stratagem.optimizers.demos.space import DemoSet
-from stratagem.optimizers.racing import Candidate
+from stratagem.optimizers.racing import Candidate, Race
+from stratagem.optimizers.running import Outcome
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.studies import study
 from stratagem.runtime.errors import check_count
@@ -21,7 +22,8 @@ from stratagem.runtime.worked import Worked
 if TYPE_CHECKING:
     from stratagem.optimizers.search.session import Session
 
-_OPENING = 4  # Candidates in the likeliest forms, before Optuna and the errors have a say.
+_OPENING = 4  # Candidates in the likeliest forms, before Optuna has a say.
+_BEFORE_MENDING = 2
 _MOST_PROPOSALS = 60
 _MOST_TOO_DEAR = 4  # Sets that the budget can't see through. The opening's last is the smallest.
 _BOOTSTRAP_SHARE = 0.3
@@ -101,9 +103,8 @@ async def search_demos(
             too_dear = sum(len(each.outcomes) == 1 for each in family) >= _MOST_TOO_DEAR
             if patience < 0 or too_dear or not session.is_open(until):
                 break
-            if turn >= _OPENING and turn % 2 == 0:
-                best = max(family, key=lambda each: (len(each.outcomes), race.estimate(each)))
-                failures = [o for o in best.measured if (o.score or 0) < GOOD_ENOUGH]
+            best, failures = _worth_mending(race, family)
+            if failures and turn >= _BEFORE_MENDING and turn % 2 == 0:
                 sets, attempt = family[best], attempts[best]
                 attempts[best] += 1
                 await estimate(
@@ -112,6 +113,17 @@ async def search_demos(
             else:
                 trial = proposals.ask()
                 proposals.tell(trial, await estimate({p.role: p.propose(trial) for p in pools}))
+
+
+def _worth_mending(race: Race, family: dict[Candidate, _Sets]) -> tuple[Candidate, list[Outcome]]:
+    """The best of those that have fixed demos, and its failures."""
+    fixed = [
+        each
+        for each, sets in family.items()
+        if len(each.outcomes) > 1 and any(one.demos and not one.nearest for one in sets.values())
+    ]
+    best = max(fixed or family, key=lambda each: (len(each.outcomes), race.estimate(each)))
+    return best, [o for o in best.measured if fixed and (o.score or 0) < GOOD_ENOUGH]
 
 
 def _with(program: dspy.Module, sets: _Sets) -> dspy.Module:

@@ -142,8 +142,10 @@ class Race:
         return leader.mean + self._lead(candidate, leader)
 
     def has_room(self) -> bool:
-        """Whether a newcomer that costs as much as the leader could be seen through."""
-        return self._track.affords(self.leader, len(self.examples))
+        """Whether a newcomer that costs as much as the leader could be seen through, and with it
+        one of those that wait."""
+        waiting = [self.left(each) for each in self.candidates if len(each.outcomes) > 1]
+        return self._track.affords(self.leader, len(self.examples) + max(waiting, default=0))
 
     async def enter(self, candidate: Candidate, *, promote: bool = True) -> None:
         """Run a newcomer for one lap, and with `promote` for as long as it stands out.
@@ -165,7 +167,7 @@ class Race:
             return False
         scores = [[outcome.score for outcome in each.outcomes] for each in self.candidates]
         table = dict(zip(self.candidates, standings(scores, len(self.examples)), strict=True))
-        hopefuls.sort(key=lambda each: each.price)
+        # Of equals, `max` takes the first to have entered, which was proposed as the likelier.
         likeliest = max(hopefuls, key=lambda each: table[each].strength)
         boldest = max(hopefuls, key=lambda c: table[c].strength + _OPTIMISM * table[c].error)
         # Only a finisher can win, so a gamble must leave enough to see the likeliest through.

@@ -33,7 +33,8 @@ def mended(
 ) -> DemoSet:
     """Add the demos most like the examples that failed, from the labels that are missed most.
 
-    At the limit on size, the labels that are wrongly given most lose a demo. A further `attempt`
+    At the limit on size, the labels that are wrongly given most lose a demo. Those of the labels
+    that are missed move towards the input, where a small model heeds them more. A further `attempt`
     on the same set goes on to the next failures.
     """
     if best.nearest or not failures:
@@ -57,6 +58,8 @@ def mended(
             alike = [place for place, demo in enumerate(demos, 1) if demo.label == label]
             nearest = spare[index.ranked(_text(failed, names))[0][0]]
             demos.insert(max(alike, default=len(demos)), nearest)
+    last = best.demos[-1].label if best.demos else None  # It would lose the most by a move.
+    demos.sort(key=lambda demo: (demo.label == last, demo.label in missed))
     given.subtract(missed)
     return DemoSet(_trimmed(demos, pool.most, given))
 

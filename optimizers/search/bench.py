@@ -7,6 +7,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.optimizers.demos.salvage import salvaged
 from stratagem.optimizers.running import Metric, Outcome, Runner, all_of, concurrency_for
 from stratagem.optimizers.search.account import Account
 from stratagem.optimizers.search.fingerprints import digest, program_mark
@@ -97,6 +98,7 @@ class Bench:
             return Outcome(example, None, None, refusal, Usage(), Usage(), 0.0), refusal
         return replace(
             outcome,
+            demos=outcome.demos + (salvaged(program, outcome) if purpose == "demos" else []),
             usage=tape.used,
             seconds=outcome.seconds + tape.replayed_seconds,
             prompts=tape.prompts if purpose == "test" else [],

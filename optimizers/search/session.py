@@ -24,6 +24,7 @@ _GROWTH = 5  # How many times the tokens a prompt is expected to take once it ha
 _HEADROOM = 1.1  # For repairs, and for longer inputs than those seen.
 _TEST_SHARE = 0.2  # Of the budget, for each of the two programs that are tested.
 _SELECTION_SHARE = 0.13  # For one candidate that runs on all the selection examples.
+_BEYOND_LUCK, _MOST_FOR_A_START = 16, 0.3  # In examples, and as a share of the budget.
 
 
 class Session:
@@ -93,6 +94,13 @@ class Session:
         self.parts, self.doing = Split(pool, selection, test), "Measuring the program as given"
         self.before = _measured(await self.bench.run(start.program, test, purpose="test"))
         start.outcomes += await self.bench.run(start.program, selection[len(start.outcomes) :])
+        # A perfect score ends the search, so it must not be the luck of a few examples.
+        enough = min(_BEYOND_LUCK, round(runs * _MOST_FOR_A_START))
+        for example in self._all.selection[len(selection) : enough]:
+            if not start.is_perfect:
+                break
+            start.outcomes += await self.bench.run(start.program, [example])
+            selection.append(example)
 
     def is_open(self, until: float) -> bool:
         """Whether a newcomer is welcome in a phase that ends at this share of the budget."""

@@ -1,7 +1,10 @@
+import re
+
 import dspy
 import pytest
 
 import stratagem as sg
+from stratagem.data.splitting import split
 from stratagem.testing import ScriptedModel
 from support.tasks import LABELS, SIGNATURE, examples, learner, noisy
 
@@ -82,7 +85,11 @@ def test_demos_that_harm_are_dropped_early_and_not_kept():
 
 
 def test_a_role_that_labels_cannot_fill_gets_traces_of_right_runs():
-    program, _, _ = search(noisy, sg.ChainOfThought(SIGNATURE), seed=1)
+    def helped(call):
+        right = call.valid_reply(label=LABELS[int(call.last[-1])])
+        return right if len(call.messages) > 8 else noisy(call)
+
+    program, _, _ = search(helped, sg.ChainOfThought(SIGNATURE), seed=1)
     assert program.predict.demos
     assert all(d.reasoning and d.label == LABELS[int(d.text[-1])] for d in program.predict.demos)
 
@@ -186,3 +193,35 @@ def test_a_kept_memory_is_left_out_of_the_search():
     assert not any("Mine." in call.text for call in lm.calls)
     assert program.memory is memory
     assert memory == ["Mine."]
+
+
+def test_a_run_that_never_stopped_teaches_react_to_stop():
+    def model(call):
+        number = int(re.findall(r"Double (\d+)", call.text)[-1])
+        if "action" not in call.outputs:
+            return {"answer": 2 * number * (number % 2)}
+        if "give the answer." in call.text and call.last.startswith("Result"):
+            return {"thought": "Done.", "action": {"answer": 2 * number}}
+        doubling = {"tool": "calculator", "args": {"expression": f"2 * {number}"}}
+        return {"thought": "Multiply.", "action": [doubling, doubling]}
+
+    agent = sg.ReAct("question -> answer: float", tools=[sg.calculator])
+    train = [dspy.Example(question=f"Double {n}", answer=2 * n) for n in range(1, 61)]
+    sets = {"trainset": [each.with_inputs("question") for each in train]}
+    program, report, _ = search(model, agent, sets, budget=sg.Budget(calls=300), max_demos=2)
+    assert (report.calls_per_input, report.after.mean) == ((4, 2), 1)
+    assert {len(demo.history) for demo in program.act.demos} == {1}
+
+
+def test_a_lucky_start_on_few_examples_does_not_end_the_search():
+    def lucky(call):
+        number = int(re.search(r"\d+", call.last)[0])
+        return learner(call) if number not in first else {"label": labels[number]}
+
+    valset = split(examples(), seed=0).selection
+    sets = {"trainset": examples(), "valset": valset}
+    labels = {int(re.search(r"\d+", each.text)[0]): each.label for each in examples()}
+    first = [int(re.search(r"\d+", e.text)[0]) for e in split(**sets, seed=0).selection[:7]]
+    program, report, _ = search(lucky, sets=sets, budget=sg.Budget(calls=60))
+    assert report.examples["selection"] > 7
+    assert program.predict.demos
