@@ -4,11 +4,17 @@ import argparse
 import json
 import random
 from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+import dspy
 
 import stratagem as sg
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 RESULTS = Path(__file__).with_name("results")
+SCRATCH = Path(__file__).parents[1] / "build" / "benchmarks"  # For whatever quotes the data.
 BANKING_LABELS = (
     "card_arrival",
     "change_pin",
@@ -41,15 +47,75 @@ def rows(path):
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
-def banking(data, part, seed=0):
-    """The rows of the eight labels, shuffled."""
-    chosen = [r for r in rows(data / "banking77" / f"{part}.jsonl") if r["label"] in BANKING_LABELS]
-    return random.Random(seed).sample(chosen, len(chosen))
+def shuffled(items, seed=0):
+    return random.Random(seed).sample(items, len(items))
+
+
+def banking(data, part, seed=0, labels=BANKING_LABELS):
+    """The rows of these labels, shuffled."""
+    listed = rows(data / "banking77" / f"{part}.jsonl")
+    return shuffled([row for row in listed if row["label"] in labels], seed)
+
+
+def classifying(labels):
+    return dspy.Signature("text -> label").with_updated_fields("label", Literal[tuple(labels)])
+
+
+def examples_of(task, listed):
+    return [
+        dspy.Example({name: row[name] for name in task.fields}).with_inputs(*task.input_fields)
+        for row in listed
+    ]
+
+
+def scored(program, examples, metric, show=False):
+    """Which examples it gets right, and the means for one. A failed request ends the benchmark."""
+    outcomes = sg.evaluate(program, examples, metric=metric, concurrency=1).outcomes
+    for outcome in outcomes:
+        if outcome.score is None:
+            raise outcome.error
+        if show:
+            print(dict(outcome.example), outcome.error or "", f"{outcome.seconds:.0f} s")
+            run = getattr(outcome.prediction or outcome.error, "run", None)
+            for step in run.all_steps() if run else ():
+                print(
+                    "   ", step.role, getattr(step, "outputs", None) or getattr(step, "result", "")
+                )
+    return {
+        "scores": "".join(f"{outcome.score:.0f}" for outcome in outcomes),
+        "calls": round(fmean(outcome.usage.calls for outcome in outcomes), 1),
+        "tokens": round(fmean(outcome.usage.tokens for outcome in outcomes)),
+        "seconds": round(fmean(outcome.seconds for outcome in outcomes), 1),
+    }
 
 
 def record(name, result):
     """Print the result and keep it. It must quote no data."""
     text = json.dumps(result, indent=2)
-    RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(text + "\n")
     print(text)
+
+
+class Journal:
+    """The raw results of a long benchmark, a line at a time. They must quote no data."""
+
+    def __init__(self, name, folder=RESULTS):
+        self.path = folder / f"{name}.jsonl"
+        whole, end, _torn = (self.path.read_text() if self.path.exists() else "").rpartition("\n")
+        self._text = whole + end
+        self.lines = list(map(json.loads, self._text.splitlines()))
+
+    def find(self, **key):
+        return [line for line in self.lines if key.items() <= line.items()]
+
+    def once(self, measure, **key):
+        """The line with this key, made of what `measure()` returns if there is none yet."""
+        if not self.find(**key):
+            self.lines.append(key | measure())
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a") as file:
+                file.truncate(len(self._text))
+                self._text += (text := json.dumps(self.lines[-1], separators=(",", ":")) + "\n")
+                file.write(text)
+            print(text, end="", flush=True)
+        return self.find(**key)[0]

@@ -6,7 +6,7 @@ import time
 
 import dspy
 from common import record
-from scripted_server import ScriptedServer
+from scripted_server import ScriptedServer, asks_for
 
 import stratagem as sg
 
@@ -42,8 +42,8 @@ def step(number, tool, **args):
     return {"id": number, "purpose": "Go on to the next.", "call": {"tool": tool, "args": args}}
 
 
-def asks_for(body, field):
-    return field in body["response_format"]["json_schema"]["schema"]["properties"]
+def says(**fields):
+    return {"content": json.dumps(fields)}
 
 
 def wall_time(graph, planner_seconds, stream):
@@ -52,9 +52,9 @@ def wall_time(graph, planner_seconds, stream):
         for number, (seconds, needs) in enumerate(graph, 1)
     ]
     server.script = lambda body: (
-        ({"plan": plan}, planner_seconds)
+        (says(plan=plan), planner_seconds)
         if asks_for(body, "plan")
-        else ({"decision": {"answer": "done"}}, MODEL_SECONDS)
+        else (says(decision={"answer": "done"}), MODEL_SECONDS)
     )
     agent, times = sg.LLMCompiler(TASK, tools=[work], stream=stream), []
     for _ in range(REPEATS + 1):

@@ -1,10 +1,18 @@
 """The lean adapter against DSPy's JSON adapter under a schema, on eight banking77 labels."""
 
 import time
-from typing import Literal
 
 import dspy
-from common import BANKING_LABELS, SMALL_MODEL, banking, open_model, parser, record
+from common import (
+    BANKING_LABELS,
+    SMALL_MODEL,
+    banking,
+    classifying,
+    examples_of,
+    open_model,
+    parser,
+    record,
+)
 
 import stratagem as sg
 
@@ -13,10 +21,10 @@ flags.add_argument("-n", type=int, default=40, help="test rows")
 flags.add_argument("--lean-only", action="store_true")
 args = flags.parse_args()
 
-task = dspy.Signature("text -> label").with_updated_fields("label", Literal[BANKING_LABELS])
+task = classifying(BANKING_LABELS)
 train = banking(args.data, "train")
 demos = [next(row for row in train if row["label"] == label) for label in BANKING_LABELS]
-test = [dspy.Example(row).with_inputs("text") for row in banking(args.data, "test")[: args.n]]
+test = examples_of(task, banking(args.data, "test")[: args.n])
 lm = open_model(args)
 
 results = []

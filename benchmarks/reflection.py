@@ -4,7 +4,7 @@ import random
 import re
 
 import dspy
-from common import open_model, parser, record
+from common import LARGER_MODEL, open_model, parser, record
 
 import stratagem as sg
 
@@ -46,7 +46,7 @@ def uses_all(example, prediction):
     return check(example, prediction).score == 1
 
 
-flags = parser(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct", data=False)
+flags = parser(__doc__, LARGER_MODEL, data=False)
 flags.add_argument("-n", type=int, default=20, help="inputs")
 flags.add_argument("--calls", type=int, default=5, help="for each input")
 flags.add_argument("--only", nargs="+", help="some of the patterns; nothing is then recorded")

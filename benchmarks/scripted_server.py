@@ -6,10 +6,11 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 PIECE = 16
+USAGE = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
 
 
 class ScriptedServer(ThreadingHTTPServer):
-    """`script(body)` gives the reply's fields and the seconds that writing them takes."""
+    """`script(body)` gives the reply's message and the seconds that writing it takes."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -19,32 +20,48 @@ class ScriptedServer(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
+def asks_for(body, field):
+    return field in body["response_format"]["json_schema"]["schema"]["properties"]
+
+
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
-        fields, seconds = self.server.script(body)
-        text, started = json.dumps(fields), time.monotonic()
-        self.send_response(200)
-        kind = "text/event-stream" if body.get("stream") else "application/json"
-        self.send_header("Content-Type", kind)
-        self.end_headers()
-        if not body.get("stream"):
-            time.sleep(seconds)
-            message = {"role": "assistant", "content": text}
-            reply = {"choices": [{"message": message, "finish_reason": "stop"}]}
-            self.wfile.write(json.dumps(reply).encode())
+        message, seconds = self.server.script(body)
+        if body.get("stream"):
+            self.stream(message["content"], seconds)
             return
-        for at in range(0, len(text), PIECE):
-            due = started + seconds * min((at + PIECE) / len(text), 1)
-            time.sleep(max(due - time.monotonic(), 0))
-            self.event({"delta": {"content": text[at : at + PIECE]}})
-        self.event({"delta": {}, "finish_reason": "stop"})
+        choice = {
+            "index": 0,
+            "message": {"role": "assistant", **message},
+            "finish_reason": "tool_calls" if "tool_calls" in message else "stop",
+        }
+        about = {"id": f"reply{len(self.server.bodies)}", "object": "chat.completion", "created": 1}
+        reply = about | {"model": body["model"], "choices": [choice], "usage": USAGE}
+        time.sleep(seconds)
+        self.send("application/json", [json.dumps(reply)], 0)
 
-    def event(self, choice):
-        self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+    def stream(self, text, seconds):
+        choices = [
+            {"delta": {"content": text[at : at + PIECE]}} for at in range(0, len(text), PIECE)
+        ]
+        choices[-1]["finish_reason"] = "stop"
+        events = [f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices]
+        self.send("text/event-stream", events, seconds)
+
+    def send(self, kind, pieces, seconds):
+        started = time.monotonic()
+        self.send_response(200)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(sum(map(len, pieces))))
+        self.end_headers()
+        for number, piece in enumerate(pieces, 1):
+            time.sleep(max(started + seconds * number / len(pieces) - time.monotonic(), 0))
+            self.wfile.write(piece.encode())
 
     def log_message(self, *_):
         pass

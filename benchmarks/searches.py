@@ -2,10 +2,19 @@
 
 import logging
 import random
-from typing import Literal
 
 import dspy
-from common import BANKING_LABELS, SMALL_MODEL, banking, open_model, parser, record, rows
+from common import (
+    BANKING_LABELS,
+    SMALL_MODEL,
+    banking,
+    classifying,
+    examples_of,
+    open_model,
+    parser,
+    record,
+    rows,
+)
 
 import stratagem as sg
 
@@ -30,14 +39,13 @@ if args.search == "structure":
         sg.SelfDiscover(task),
     )
 else:
-    task = dspy.Signature("text -> label").with_updated_fields("label", Literal[BANKING_LABELS])
+    task = classifying(BANKING_LABELS)
     listed, kind, student = banking(args.data, "train")[:80], sg.PatternSearch, task
 
-examples = [dspy.Example({name: row[name] for name in task.fields}) for row in listed]
 search = kind(sg.metrics.exact_match, budget=sg.Budget(calls=args.calls), storage=args.storage)
 search.teacher = sg.local(args.teacher, max_tokens=300) if args.teacher else None
 with dspy.context(lm=open_model(args, max_tokens=args.max_tokens, seed=0)):
-    search.compile(student, trainset=[each.with_inputs(*task.input_fields) for each in examples])
+    search.compile(student, trainset=examples_of(task, listed))
 print(search.report)
 if args.report:
     sg.write_report(search, args.report)

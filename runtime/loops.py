@@ -68,14 +68,44 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     """Call a function in a daemon thread, so that a hung one can't hold up the exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
+    _hand_over(function, functools.partial(_settle, future))
+    return future
 
+
+async def off_loop(function: Callable[[], T]) -> T:
+    """Await a blocking function without blocking the event loop."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def report(*outcome: Any) -> None:
+        with suppress(RuntimeError):  # It was given up, and the loop has closed since.
+            loop.call_soon_threadsafe(_settle, future, *outcome)
+
+    _hand_over(function, report)
+    return await future
+
+
+def _settle(future: Future[T] | asyncio.Future[T], result: T, error: BaseException | None) -> None:
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
+
+
+def _hand_over(
+    function: Callable[[], Any], report: Callable[[Any, BaseException | None], None]
+) -> None:
     def work() -> None:
         try:
-            future.set_result(function())
+            result = function()
         except StopIteration as error:  # Asyncio can't carry it, and would wait for ever.
-            future.set_exception(RuntimeError(repr(error)))
+            report(None, RuntimeError(repr(error)))
         except BaseException as error:
-            future.set_exception(error)
+            report(None, error)
+        else:
+            report(result, None)
 
     try:
         inbox = _idle_threads.pop()
@@ -83,7 +113,6 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
     inbox.put(functools.partial(contextvars.copy_context().run, work))
-    return future
 
 
 def _serve(inbox: _Inbox) -> None:
@@ -93,11 +122,6 @@ def _serve(inbox: _Inbox) -> None:
         if len(_idle_threads) >= _MOST_IDLE:
             return
         _idle_threads.append(inbox)
-
-
-async def off_loop(function: Callable[[], T]) -> T:
-    """Await a blocking function without blocking the event loop."""
-    return await asyncio.wrap_future(in_thread(function))
 
 
 def on_io_loop(work: Coroutine[Any, Any, T]) -> Future[T]:

@@ -1,0 +1,210 @@
+"""Write the manual's tables and its plot from the raw results."""
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean, median
+
+from common import LARGER_MODEL, RESULTS, SMALL_MODEL, Journal
+
+from stratagem.optimizers.statistics import compare, summarize
+
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+OURS = "DemoSearch"
+
+
+def table(header, body):
+    lines = [header, ["---"] * len(header), *body]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def code(name):
+    """Names of classes are set as code, and any words after them are not."""
+    first, comma, rest = name.partition(", ")
+    is_prose = " " in first or first in ("LangChain", "smolagents")
+    return name if is_prose else f"`{first}`{comma}{rest}"
+
+
+def scores(*lines):
+    return [int(score) for line in lines for score in line["scores"]]
+
+
+def tally(line):
+    """Scores in any order. Some lines hold only how many were right."""
+    return (
+        scores(line) if "scores" in line else [int(at < line["right"]) for at in range(line["n"])]
+    )
+
+
+def accuracy(scores):
+    score = summarize(scores)
+    return "{:.0%} ({:.0f} to {:.0f})".format(score.mean, *(100 * end for end in score.interval))
+
+
+def gain(before, after):
+    change = compare(before, after)
+    return "{:+.1f} ({:+.0f} to {:+.0f})".format(
+        *(100 * x for x in (change.mean, *change.interval))
+    )
+
+
+def costs(line):
+    return [line["calls"], f"{line['tokens']:,}", f"{line['seconds']:.0f}"]
+
+
+def optimizers():
+    """Each one's lines, on the tasks and seeds that all have been run on."""
+    journal, found = Journal("compiling"), defaultdict(list)
+    for ours in journal.find(model=SMALL_MODEL, optimizer=OURS):
+        for line in journal.find(model=SMALL_MODEL, labels=ours["labels"], seed=ours["seed"]):
+            found[line["optimizer"]].append(line)
+    return found
+
+
+def compiling():
+    found = optimizers()
+    return table(
+        ["Optimizer", *(f"{r['labels']} labels, seed {r['seed']}" for r in found[OURS])],
+        [[code(name), *(accuracy(scores(r)) for r in lines)] for name, lines in found.items()],
+    )
+
+
+def compiling_means():
+    found = optimizers()
+    header = ["Optimizer", "Accuracy", "Our lead, in points", "Calls to compile"]
+    return table(
+        [*header, "Tokens to compile", "Tokens an input"],
+        [
+            [
+                code(name),
+                accuracy(scores(*lines)),
+                "" if name == OURS else gain(scores(*lines), scores(*found[OURS])),
+                *(
+                    f"{fmean(line[key] for line in lines):,.0f}"
+                    for key in ("calls", "tokens", "tokens_an_input")
+                ),
+            ]
+            for name, lines in found.items()
+        ],
+    )
+
+
+def chinese():
+    stages = {"choice": "Choosing the model", "before": "Before", "after": "After"}
+    return table(
+        ["Stage", "Model", "Rows", "Accuracy", "Tokens an input"],
+        [
+            [
+                stages[r["stage"]],
+                r["model"].split("/")[-1],
+                r["n"],
+                accuracy(scores(r)),
+                r["tokens"],
+            ]
+            for r in Journal("chinese").lines
+        ],
+    )
+
+
+def framework_results():
+    return json.loads((RESULTS / "frameworks.json").read_text())
+
+
+def cpu_a_call(line):
+    return 1000 * median(line["cpu"]) / line["calls"]
+
+
+def frameworks(task):
+    header = ["Agent", "Calls", "CPU a call, ms", "CPU a task, ms", "Wall time, s"]
+    return table(
+        [*header, "Characters of messages", "Of schemas"],
+        [
+            [
+                code(name),
+                line["calls"],
+                f"{cpu_a_call(line):.1f}",
+                f"{1000 * median(line['cpu']):.0f}",
+                f"{median(line['wall']):.2f}",
+                f"{line['characters']:,}",
+                f"{line['schema_characters']:,}",
+            ]
+            for name, line in framework_results()[task].items()
+            if name != "dspy.Predict"
+        ],
+    )
+
+
+def overhead():
+    body = []
+    for task in ("independent", "chain"):
+        lines = framework_results()[task]
+        bare, *agents = (cpu_a_call(lines[n]) for n in ("dspy.Predict", "ReAct", "dspy.ReAct"))
+        ours, theirs = (each - bare for each in agents)
+        body.append(
+            [task.title(), *(f"{x:.1f}" for x in (bare, ours, theirs)), f"{ours / theirs:.2f}"]
+        )
+    return table(["Task", "`dspy.Predict`, ms", "`ReAct` adds", "`dspy.ReAct` adds", "Ratio"], body)
+
+
+def imports():
+    seconds = framework_results()["imports"]
+    names = [name for name in seconds if name not in ("ReWOO", "LLMCompiler", "dspy.Predict")]
+    return table(list(map(code, names)), [[f"{seconds[name]:.1f}" for name in names]])
+
+
+def patterns(task):
+    lines = Journal("patterns").find(model=LARGER_MODEL, task=task)
+    kinds = {"Bridge": 0, "Comparison": 1} if task == "hotpotqa" else {}
+    return table(
+        ["Program", "Right", *kinds, "Calls", "Tokens", "Seconds"],
+        [
+            [
+                code(line["program"]),
+                accuracy(tally(line)),
+                *(f"{sum(scores(line)[at::2])} of {line['n'] // 2}" for at in kinds.values()),
+                *costs(line),
+            ]
+            for line in lines
+        ],
+    )
+
+
+def compiling_tools():
+    journal, body = Journal("compiling_tools"), []
+    for line in journal.find(model=LARGER_MODEL):
+        key = {name: line[name] for name in ("model", "program", "n")}
+        before = journal.find(**key, stage="before")[0]
+        change = "" if line is before else gain(scores(before), scores(line))
+        body.append([code(line["program"]), line["stage"].title(), accuracy(scores(line)), change])
+        body[-1] += costs(line)
+    return table(["Agent", "Stage", "Right", "Gain, in points", "Calls", "Tokens", "Seconds"], body)
+
+
+TABLES = (
+    compiling,
+    compiling_means,
+    chinese,
+    frameworks,
+    overhead,
+    imports,
+    patterns,
+    compiling_tools,
+)
+
+
+def rewritten(page):
+    """The page with the table below each `<!-- name arguments -->` made anew."""
+
+    def anew(match):
+        name, *arguments = match[1].split()
+        return f"<!-- {match[1]} -->\n" + {f.__name__: f for f in TABLES}[name](*arguments)
+
+    return re.sub(r"<!-- ([\w ]+) -->\n(?:\|.*\n)*", anew, page)
+
+
+if __name__ == "__main__":
+    from plot import draw
+
+    PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
+    draw(PAGE.with_name("headline.svg"))

@@ -1,0 +1,41 @@
+"""What the benchmarks' figures rest on."""
+
+import json
+
+import dspy
+import meter
+import pytest
+import tables
+from common import Journal
+
+import stratagem as sg
+
+
+def test_the_manuals_tables_are_those_of_the_raw_results():
+    page = tables.PAGE.read_text("utf-8")
+    assert tables.rewritten(page) == page
+
+
+def test_a_journal_goes_on_after_a_torn_line(tmp_path):
+    (tmp_path / "j.jsonl").write_text('{"row":1,"score":5}\n{"row":2,"sco')
+    journal = Journal("j", tmp_path)
+    assert journal.once(pytest.fail, row=1)["score"] == 5
+    journal.once(lambda: {"score": 7}, row=2)
+    lines = map(json.loads, journal.path.read_text().splitlines())
+    assert [line["score"] for line in lines] == [5, 7]
+
+
+def test_a_meter_counts_a_repeat_once_and_a_restart_pays_nothing(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(meter, "SCRATCH", tmp_path)
+    for _ in range(2):
+        counter = meter.Meter(lm := sg.connect("m", base_url=server.url))
+        with dspy.context(lm=lm):
+            for question in ("Why?", "How?", "Why?"):
+                sg.ZeroShot("question -> answer")(question=question)
+        assert counter.take()["calls"] == len(server.bodies) == 2
+
+
+def test_a_stem_tells_its_label_from_the_others():
+    labels = ["card_arrival", "card", "top_up_failed", "top_up_limits", "refund?"]
+    stems = [meter.stem(label, labels) for label in labels]
+    assert stems == ["card_arrival", 'card"', "top_up_failed", "top_up_limits", "refund"]
