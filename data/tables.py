@@ -1,6 +1,7 @@
 """The rows of a data file, under the names of the fields that their columns hold."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from stratagem.data.decoding import decode
 from stratagem.runtime.errors import InputError
 from stratagem.runtime.limits import LARGEST_DATA_FILE, read_bounded
 from stratagem.runtime.text import fold
+
+logger = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
@@ -141,7 +144,7 @@ def _below(
     filled = [(number, cells) for number, cells in grid if number > start and not _is_empty(cells)]
     usual = max(len(header), median_low([len(cells) for _, cells in filled] or [0]))
     # A stray separator pushes a cell into a spare last column, and an empty one out of it.
-    has_spare = len(header) - 1 not in columns.values()
+    has_spare, doubtful = len(header) - 1 not in columns.values(), []
     for number, cells in filled:
         where = f"{file}, {unit} {number}"
         if len(titles) > 1 and all(_key(cell) in titles for cell in cells if cell != ""):
@@ -150,13 +153,20 @@ def _below(
                 continue
             if sorted(again) == sorted(titles):
                 raise InputError(f"{where}, is the header in another order. Make the two agree.")
-        beyond = cells[len(header) - (has_spare and len(cells) > usual) :]
-        if unit == "line" and not _is_empty(beyond):
+        if unit == "line" and not _is_empty(cells[len(header) :]):
             remedy = "Put quotes around cells that hold the separator."
             problem = f"{where}, has {len(cells)} cells under {len(header)} columns. {remedy}"
             yield Row(where, InputError(problem))
         else:
+            if unit == "line" and has_spare and len(cells) > usual and cells[len(header) - 1]:
+                doubtful.append(where)
             yield Row(where, {name: cells[at] for name, at in columns.items() if at < len(cells)})
+    if doubtful:
+        logger.warning(
+            "%s, has more cells than other rows (%d such in all). "
+            "If a cell holds the separator, put quotes around it.",
+            *(doubtful[0], len(doubtful)),
+        )
 
 
 def _records(path: Path, text: str, wanted: Wanted) -> Iterator[Row]:

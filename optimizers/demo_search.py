@@ -100,8 +100,9 @@ async def search_demos(
     with study(search.seed, opening) as proposals:
         for turn in range(_MOST_PROPOSALS if pools else 0):
             patience -= race.is_unbeatable
-            too_dear = sum(len(each.outcomes) == 1 for each in family) >= _MOST_TOO_DEAR
-            if patience < 0 or too_dear or not session.is_open(until):
+            probed = [each for each in family if len(each.outcomes) == 1]
+            too_dear = sum(not session.affords(each, race.left(each)) for each in probed)
+            if patience < 0 or too_dear >= _MOST_TOO_DEAR or not session.is_open(until):
                 break
             best, failures = _worth_mending(race, family)
             if failures and turn >= _BEFORE_MENDING and turn % 2 == 0:

@@ -119,6 +119,7 @@ def _serve(inbox: _Inbox) -> None:
     """A thread is used again, since starting one costs more than most tools do."""
     while True:
         inbox.get()()
+        asyncio.set_event_loop(None)  # A tool may have left one behind, closed.
         if len(_idle_threads) >= _MOST_IDLE:
             return
         _idle_threads.append(inbox)

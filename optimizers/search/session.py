@@ -79,7 +79,8 @@ class Session:
         """After the budget has been raised, grow the sets as far as what is left allows."""
         race, self.notes, self.modules, self.after = self.race, [], [], []
         start, winner, race.too_dear = race.candidates[0], race.winner, False
-        await self._measure_start(start, min(map(self._runs_afforded, (start, winner))))
+        runs = min(self._runs_afforded(start), self._runs_afforded(winner, growth=1))
+        await self._measure_start(start, runs)
         winner.outcomes += await self.bench.run(
             winner.program, self.parts.selection[len(winner.outcomes) :]
         )
@@ -169,13 +170,13 @@ class Session:
         )
         self.account.kept_back = bare, seconds
 
-    def _runs_afforded(self, start: Candidate) -> int:
+    def _runs_afforded(self, candidate: Candidate, growth: int = _GROWTH) -> int:
         """How often the budget pays for running the program, to judge by its first runs."""
         runs, step = 0, 1 << 20
         while step:
-            usage, seconds = self.forecast(start, runs + step)
-            cost = (usage.cost or 0) * _GROWTH
-            usage = replace(usage, prompt_tokens=usage.tokens * _GROWTH, cost=cost)
+            usage, seconds = self.forecast(candidate, runs + step)
+            cost = (usage.cost or 0) * growth
+            usage = replace(usage, prompt_tokens=usage.tokens * growth, cost=cost)
             runs += step * self.account.affords(usage, seconds)
             step //= 2
         return runs

@@ -9,6 +9,7 @@ import functools
 import ipaddress
 import queue
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -84,7 +85,8 @@ class Endpoint:
         reply = await self._pool.send(request, stream=stream)
         if reply.is_success:
             return reply
-        await reply.aread()
+        async with aclosing(reply):
+            await reply.aread()
         said = _parsed(reply)
         said = said.get("error", said) if isinstance(said, dict) else said
         raise openai.APIStatusError(reply.reason_phrase, response=reply, body=said)
@@ -97,8 +99,10 @@ class Endpoint:
         )
         parts = urlsplit(self.url)
         self._address = httpx2.URL(parts._replace(path=parts.path.rstrip("/") + _PATH).geturl())
-        headers = {k: v for k, v in sdk.default_headers.items() if isinstance(v, str)}
-        self._headers = httpx2.Headers(headers | (sdk.auth_headers if self.key else {}))
+        self._headers = self._pool.headers.copy()
+        self._headers.update({k: v for k, v in sdk.default_headers.items() if isinstance(v, str)})
+        self._headers.pop("Authorization", None)  # The SDK may have one from the environment.
+        self._headers.update(sdk.auth_headers if self.key else {})
         if not sdk.base_url.host.endswith(".openai.com"):
             # The SDK fills these in from the environment, and they are no other server's business.
             for name in ("OpenAI-Organization", "OpenAI-Project"):

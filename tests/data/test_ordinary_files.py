@@ -181,15 +181,16 @@ def test_files_joined_badly_are_refused(content, cause, tmp_path):
         read(tmp_path, "a.csv", content, "text -> label")
 
 
-def test_a_stray_comma_is_noticed_under_a_spare_last_column(tmp_path):
+def test_a_stray_comma_is_noticed_under_a_spare_last_column(tmp_path, caplog):
     content = "text,label,note\nlate,delivery,\nhello, world,other,\nbill,money,seen\n"
-    with pytest.raises(sg.InputError, match="line 3, has 4 cells under 3 columns"):
-        read(tmp_path, "a.csv", content.encode(), "text -> label")
+    read(tmp_path, "a.csv", content.encode(), "text -> label")
+    assert "line 3, has more cells than other rows" in caplog.text
 
 
-def test_a_comma_that_ends_every_row_is_no_stray(tmp_path):
+def test_a_comma_that_ends_every_row_is_no_stray(tmp_path, caplog):
     content = "text,label,note\nlate,delivery,seen,\nbill,money,seen,\n"
     assert len(read(tmp_path, "a.csv", content.encode(), "text -> label")) == 2
+    assert not caplog.text
 
 
 def test_formulas_that_were_never_computed_are_named(tmp_path, caplog):

@@ -284,3 +284,10 @@ def test_an_openai_account_is_not_named_to_another_server(server, monkeypatch):
     monkeypatch.setenv("OPENAI_ORG_ID", "org-mine")
     sg.connect("m", base_url=server.url)("Hi")
     assert ["OpenAI-Organization" in headers for headers in server.headers] == [False]
+
+
+def test_a_keyless_server_gets_no_key_from_the_sdks_environment(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Authorization: Bearer {KEY}")
+    connect(server)("Hi")
+    assert server.headers[0]["Authorization"] is None
+    assert "gzip" in server.headers[0]["Accept-Encoding"]
