@@ -82,14 +82,12 @@ def schedule(graph):
 def chain_reply(body):
     if asks_for(body, "plan"):
         sources = ["a", *({"result_of": before} for before in range(1, CHAIN))]
-        return {
-            "plan": [step(n, "follow", source=source) for n, source in enumerate(sources, 1)]
-        }, 0
+        return says(plan=[step(n, "follow", source=s) for n, s in enumerate(sources, 1)]), 0
     turn = len(body["messages"]) // 2
     if asks_for(body, "action") and turn <= CHAIN:
         action = [{"tool": "follow", "args": {"source": str(turn)}}]
-        return {"thought": "Go on to the next.", "action": action}, 0
-    return {"thought": "That is all.", "action": {"answer": "done"}, "answer": "done"}, 0
+        return says(thought="Go on to the next.", action=action), 0
+    return says(thought="That is all.", action={"answer": "done"}, answer="done"), 0
 
 
 def prompt_text(pattern):
