@@ -21,7 +21,7 @@ PROGRAMS = {
 
 flags = parser(__doc__, LARGER_MODEL)
 flags.add_argument("-n", type=int, default=20, choices=range(1, 101), metavar="N", help="problems")
-flags.add_argument("--calls", type=int, default=160, help="for each search")
+flags.add_argument("--calls", type=int, default=320, help="for each search")
 flags.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
 flags.add_argument("--stages", nargs="+", choices=["before", "after"], default=["before", "after"])
 flags.add_argument("--dev", action="store_true", help="print the replies to other problems")
