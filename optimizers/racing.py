@@ -199,10 +199,11 @@ class Race:
     def _stands_out(self, candidate: Candidate) -> bool:
         """Whether nobody did better this far, and it leads by more than a standard error."""
         leader, done = self.leader, len(candidate.outcomes)
+        if not self._may_win(candidate, leader):
+            return False
+        mean = candidate.mean
         rivals = [c for c in self.candidates if len(c.outcomes) >= done and self.rules.allow(c)]
-        if not self._may_win(candidate, leader) or any(
-            _mean(each.outcomes[:done]) > candidate.mean for each in rivals
-        ):
+        if any(_mean(each.outcomes[:done]) > mean for each in rivals):
             return False
         changes = _changes(candidate, leader)
         return sum(changes) > math.hypot(*changes) + _TINY or not self.rules.allow(leader)

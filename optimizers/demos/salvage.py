@@ -26,14 +26,8 @@ def salvaged(program: dspy.Module, outcome: Outcome) -> list[tuple[str, dict[str
     if out.run.stop_reason == FINISHED or not (worked := Worked.from_run(out.run)).steps:
         return []
     traced = {path for path, _ in outcome.demos}
-    return [
-        (path, dict(demo))
-        for path, demos in given_demos(
-            program, [_shortened(worked, side_effects_of(program))]
-        ).items()
-        for demo in demos
-        if path not in traced
-    ]
+    made = given_demos(program, [_shortened(worked, side_effects_of(program))])
+    return [(path, dict(demo)) for path in made if path not in traced for demo in made[path]]
 
 
 def _shortened(worked: Worked, writers: list[str]) -> Worked:
