@@ -18,7 +18,8 @@ from stratagem.runtime.loops import on_io_loop
 from stratagem.runtime.models.engine import Endpoint
 
 _MOST_THREADS = 8
-_PREFIX_CACHE_MIB = 512
+_LEAST_CACHE_MIB, _MOST_CACHE_MIB = 512, 4096
+_LOOKAHEAD = 3  # Tokens to match, and tokens to guess.
 # llama.cpp reads a chat template's markers as control tokens wherever they stand.
 _MARKER = re.compile(r"<(?=[|｜][^\s<>]+[|｜]>|/?s>|(?:start|end)_of_turn>|[be]os>)|\[(?=/?INST\])")
 
@@ -40,7 +41,12 @@ class Embedded(Endpoint):
         params.n_ctx = context
         # One slot: a second would read the shared prefix again, and a CPU gains little from it.
         params.n_parallel = 1
-        params.cache_ram_mib = _PREFIX_CACHE_MIB
+        params.cache_ram_mib = _prefix_cache_mib(path)
+        # Replies repeat their prompt's keys and phrases, and a CPU checks a few tokens in little
+        # more than the time it takes to write one.
+        guessing = params.speculative
+        guessing.types = [xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE]
+        guessing.ngram_simple.size_n = guessing.ngram_simple.size_m = _LOOKAHEAD
         params.default_template_kwargs = {"enable_thinking": "false"}
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads or _cores()
         try:
@@ -93,6 +99,12 @@ def _stop(running: list[Any], requests: set[Any]) -> None:
 
 def _as_text(text: str) -> str:
     return _MARKER.sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
+
+
+def _prefix_cache_mib(path: Path) -> int:
+    """Twice the weights: a race goes back and forth among prompts, which a larger model needs more
+    room to keep."""
+    return min(max(2 * path.stat().st_size >> 20, _LEAST_CACHE_MIB), _MOST_CACHE_MIB)
 
 
 def _cores() -> int:
