@@ -56,7 +56,7 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
         self.max_replans = max_replans
         listed = "; ".join(f"{tool.name}: {tool.description}".strip(": ") for tool in self.tools)
         step = Role(self.signature, Execute)
-        self._names = {name: step.renamed.get(name, name) for name in Execute.fields}
+        self._names = step.renamed
         self.planner = Role(self.signature, planner(listed, max_steps))
         self.executor = ReAct(step.signature, tools=self.tools, max_steps=max_turns)
         self.replanner = Role(

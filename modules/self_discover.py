@@ -126,7 +126,7 @@ class SelfDiscover(Pattern, name="self-discover"):
 
     def _structure_of_demos(self) -> ReasoningStructure | None:
         """DSPy's optimizers make demos on a copy, and hand over the demos alone."""
-        name = self.solver.renamed.get("reasoning", "reasoning")
+        name = self.solver.renamed["reasoning"]
         for demo in self.solver.demos:
             if isinstance(steps := demo.get(name), dict) and steps:
                 return ReasoningStructure(steps=tuple(steps))

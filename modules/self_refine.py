@@ -91,7 +91,7 @@ class SelfRefine(Pattern, name="self-refine"):
             self.critic_solver = Role(task, Reason, answers=True)
         if self.tools:
             check = Role(task, roles.CheckFacts, reviews=True)
-            self._names = {name: check.renamed.get(name, name) for name in roles.CheckFacts.fields}
+            self._names = check.renamed
             self.fact_checker = ReAct(check.signature, tools=self.tools, max_steps=4)
 
     async def solve(self, run: Run) -> dspy.Prediction:

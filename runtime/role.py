@@ -17,6 +17,11 @@ from stratagem.runtime.text import as_text, jsonable
 from stratagem.signatures.turns import Turn
 
 
+class _Renamed(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        return name
+
+
 class Role(dspy.Predict):
     """A predictor that sees the task's instructions and inputs, and then fields of its own.
 
@@ -31,7 +36,7 @@ class Role(dspy.Predict):
     Attributes:
         nearest: If set, each call shows only so many of `demos`: those most like its input.
         embedder: What likeness is measured with. By default, BM25.
-        renamed: The prompt's name for each of the role's fields that had to give way.
+        renamed: The prompt's name for each of the role's fields. It holds those that differ.
     """
 
     def __init__(
@@ -45,10 +50,10 @@ class Role(dspy.Predict):
     ) -> None:
         own = signature.fields if signature else {}
         taken = own.keys() | task.fields.keys()
-        renamed = {name: unused_name(name, taken) for name in own if name in task.fields}
+        renamed = _Renamed({name: unused_name(name, taken) for name in own if name in task.fields})
         fields = {
             **task.input_fields,
-            **{renamed.get(name, name): field for name, field in own.items()},
+            **{renamed[name]: field for name, field in own.items()},
             **(task.output_fields if answers else {}),
         }
         instructions = [
@@ -113,9 +118,7 @@ class Role(dspy.Predict):
             return Turn(reply=self._in_prompt(item.reply), response=item.response)
 
         return {
-            self.renamed.get(name, name): list(map(turn, value))
-            if isinstance(value, list)
-            else value
+            self.renamed[name]: list(map(turn, value)) if isinstance(value, list) else value
             for name, value in own_fields.items()
         }
 

@@ -117,7 +117,7 @@ class Run:
         `on_item` gets the index and the unvalidated JSON. A repair or a retry starts again from 0,
         and a cache hit or a model that can't stream gives no items: only the reply is certain.
         """
-        reader = ItemReader(role.renamed.get(field, field), on_item)
+        reader = ItemReader(role.renamed[field], on_item)
         context: AbstractContextManager[Any] = dspy.context(stratagem_reader=reader)
         return context
 
