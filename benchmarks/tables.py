@@ -90,21 +90,22 @@ def compiling_means():
     )
 
 
-def chinese():
-    stages = {"choice": "Choosing the model", "before": "Before", "after": "After"}
+def chinese_models():
+    lines = Journal("chinese").find(stage="choice")
     return table(
-        ["Stage", "Model", "Rows", "Accuracy", "Tokens an input"],
-        [
-            [
-                stages[r["stage"]],
-                r["model"].split("/")[-1],
-                r["n"],
-                accuracy(scores(r)),
-                r["tokens"],
-            ]
-            for r in Journal("chinese").lines
-        ],
+        [line["model"].split("/")[-1] for line in lines], [[accuracy(scores(r)) for r in lines]]
     )
+
+
+def chinese():
+    journal = Journal("chinese")
+    after = journal.find(stage="after")[0]
+    before = journal.find(stage="before", model=after["model"], n=after["n"])[0]
+    header = ["Before", "After", "Gain, in points", "Chosen", "Calls to compile"]
+    figures = [accuracy(scores(before)), accuracy(scores(after))]
+    figures += [gain(scores(before), scores(after)), after["chosen"], after["calls_to_compile"]]
+    tokens = f"{before['tokens']} and {after['tokens']}"
+    return table([*header, "Tokens an input, before and after"], [[*figures, tokens]])
 
 
 def framework_results():
@@ -172,7 +173,7 @@ def patterns(task):
 
 def compiling_tools():
     journal, body = Journal("compiling_tools"), []
-    for line in journal.find(model=LARGER_MODEL):
+    for line in sorted(journal.find(model=LARGER_MODEL), key=lambda line: line["program"]):
         key = {name: line[name] for name in ("model", "program", "n")}
         before = journal.find(**key, stage="before")[0]
         change = "" if line is before else gain(scores(before), scores(line))
@@ -184,6 +185,7 @@ def compiling_tools():
 TABLES = (
     compiling,
     compiling_means,
+    chinese_models,
     chinese,
     frameworks,
     overhead,
