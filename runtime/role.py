@@ -12,7 +12,7 @@ from stratagem.runtime.adapter.prompt import task_in_words
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.loops import off_loop
 from stratagem.runtime.retrieval import Embedder, Index
-from stratagem.runtime.task import own_instructions, unused_name
+from stratagem.runtime.task import label_set, own_instructions, unused_name
 from stratagem.runtime.text import as_text, jsonable
 from stratagem.signatures.turns import Turn
 
@@ -70,6 +70,7 @@ class Role(dspy.Predict):
         self.embedder: Embedder | None = None
         self._index = _DemoIndex()
         self._task_inputs = list(task.input_fields)
+        self._task_labels = [name for name, field in task.output_fields.items() if label_set(field)]
 
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
         """A demo for this role, from the task's fields and the role's own."""
@@ -128,7 +129,9 @@ class Role(dspy.Predict):
         if not demos:
             return []
         names = self._task_inputs  # Not the role's own, so that a loop keeps its demos.
-        ranked = self._index.of(demos, names, self.embedder).ranked(_text(inputs, names))
+        # A label's name often has the word that the few demos of that label lack.
+        index = self._index.of(demos, [*names, *self._task_labels], self.embedder)
+        ranked = index.ranked(_text(inputs, names))
         return [demos[position] for position, _ in ranked[: self.nearest]][::-1]
 
 
@@ -150,7 +153,7 @@ class _DemoIndex:
         with self._lock:
             source = [embedder, *demos]
             if list(map(id, source)) != list(map(id, self._source)):
-                self._index = Index([_text(demo, names) for demo in demos], embedder)
+                self._index = Index([_text(demo, names) for demo in demos], embedder, loose=True)
                 self._source = source
             return self._index
 

@@ -54,7 +54,7 @@ def mended(
         label, names = label_of(failed), failed.inputs().keys()
         spare = [demo for demo in pool.demos if demo.label == label and demo not in demos]
         if spare:
-            index = Index([_text(demo.example, names) for demo in spare])
+            index = Index([_text(demo.example, names) for demo in spare], loose=True)
             alike = [place for place, demo in enumerate(demos, 1) if demo.label == label]
             nearest = spare[index.ranked(_text(failed, names))[0][0]]
             demos.insert(max(alike, default=len(demos)), nearest)

@@ -77,15 +77,12 @@ class DemoPool:
         fixed = [f"{size} fixed" for size in sizes]
         nearest = [f"{k} nearest" for k in _NEAREST if k < total and k <= self.most]
         nearest *= self.can_be_nearest
+        none = ["0 fixed"] * self.may_go_without
         if labels > self.most:  # No fixed set could show every label.
-            return [*nearest[::-1], *fixed, *["0 fixed"] * self.may_go_without]
-        return [
-            *fixed[:2],
-            *nearest[:1],
-            *fixed[2:],
-            *nearest[1:],
-            *["0 fixed"] * self.may_go_without,
-        ]
+            return [*nearest, *fixed, *none]
+        # Where there are labels, nearest demos often win, so even a small budget must reach them.
+        ahead = 1 if labels > 1 else 2
+        return [*fixed[:ahead], *nearest[:1], *fixed[ahead:], *nearest[1:], *none]
 
     def opening(self, turn: int) -> dict[str, Any]:
         """The parameters of one of the first candidates."""

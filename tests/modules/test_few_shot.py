@@ -34,6 +34,7 @@ def test_role_instructions_and_demos_stand_in_order():
     ("text", "nearest"),
     [
         ("Charged again?", "I was charged twice"),
+        ("my charges", "I was charged twice"),
         ("怎么开发票", "发票抬头写错了"),
         ("我的快递呢", "快递还没有送到"),
     ],
@@ -42,6 +43,13 @@ def test_the_nearest_demo_stands_last(text, nearest):
     demos = shown(sg.FewShot("text -> label", demos=DEMOS, nearest=2), text)
     assert len(demos) == 2
     assert demos[-1] == nearest
+
+
+def test_the_name_of_a_demos_label_counts_towards_its_likeness():
+    program = sg.FewShot(
+        "text -> label: Literal['delivery', 'billing']", demos=DEMOS[:2], nearest=1
+    )
+    assert shown(program, "your bill") == ["I was charged twice"]
 
 
 @pytest.mark.parametrize("text", ["zebra", "", "!!!"])

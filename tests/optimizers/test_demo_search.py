@@ -225,3 +225,13 @@ def test_a_lucky_start_on_few_examples_does_not_end_the_search():
     program, report, _ = search(lucky, sets=sets, budget=sg.Budget(calls=60))
     assert report.examples["selection"] > 7
     assert program.predict.demos
+
+
+def test_a_small_budget_reaches_nearest_demos_where_there_are_labels():
+    def copy_the_last(call):
+        return call.messages[-2][1] if len(call.messages) > 2 else {"label": "red"}
+
+    data = [each.copy(text=f"{each.label} {each.text}") for each in examples(100)]
+    sets = {"trainset": [each.with_inputs("text") for each in data]}
+    program, report, _ = search(copy_the_last, sets=sets, budget=sg.Budget(calls=60))
+    assert (program.predict.nearest, report.after.mean) == (4, 1)
