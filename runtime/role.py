@@ -16,6 +16,8 @@ from stratagem.runtime.task import label_set, own_instructions, unused_name
 from stratagem.runtime.text import as_text, jsonable
 from stratagem.signatures.turns import Turn
 
+_SHORTEST_NAME = 4  # Labels such as 5, B or no would match inputs by chance.
+
 
 class _Renamed(dict[str, str]):
     def __missing__(self, name: str) -> str:
@@ -70,7 +72,11 @@ class Role(dspy.Predict):
         self.embedder: Embedder | None = None
         self._index = _DemoIndex()
         self._task_inputs = list(task.input_fields)
-        self._task_labels = [name for name, field in task.output_fields.items() if label_set(field)]
+        self._task_labels = [
+            name
+            for name, field in task.output_fields.items()
+            if any(len(str(label)) >= _SHORTEST_NAME for label in label_set(field))
+        ]
 
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
         """A demo for this role, from the task's fields and the role's own."""
@@ -130,7 +136,8 @@ class Role(dspy.Predict):
             return []
         names = self._task_inputs  # Not the role's own, so that a loop keeps its demos.
         # A label's name often has the word that the few demos of that label lack.
-        index = self._index.of(demos, [*names, *self._task_labels], self.embedder)
+        labels = [] if self.embedder else self._task_labels
+        index = self._index.of(demos, [*names, *labels], self.embedder)
         ranked = index.ranked(_text(inputs, names))
         return [demos[position] for position, _ in ranked[: self.nearest]][::-1]
 

@@ -52,6 +52,12 @@ def test_the_name_of_a_demos_label_counts_towards_its_likeness():
     assert shown(program, "your bill") == ["I was charged twice"]
 
 
+def test_a_grade_is_no_name():
+    demos = [{"text": "dead", "stars": "1"}, {"text": "superb", "stars": "5"}]
+    program = sg.FewShot("text -> stars: Literal['1', '5']", demos=demos, nearest=1)
+    assert shown(program, "5 days, 5 calls, dead") == ["dead"]
+
+
 @pytest.mark.parametrize("text", ["zebra", "", "!!!"])
 def test_an_input_like_no_demo_still_gets_some(text):
     assert len(shown(sg.FewShot("text -> label", demos=DEMOS, nearest=2), text)) == 2
