@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, median
 
@@ -56,7 +57,8 @@ def costs(line):
 def optimizers():
     """Each one's lines, on the tasks and seeds that all have been run on."""
     journal, found = Journal("compiling"), defaultdict(list)
-    for ours in journal.find(model=SMALL_MODEL, optimizer=OURS):
+    runs = journal.find(model=SMALL_MODEL, optimizer=OURS)
+    for ours in sorted(runs, key=itemgetter("labels", "seed")):
         for line in journal.find(model=SMALL_MODEL, labels=ours["labels"], seed=ours["seed"]):
             found[line["optimizer"]].append(line)
     return found
@@ -64,9 +66,13 @@ def optimizers():
 
 def compiling():
     found = optimizers()
+    chosen = [f"{r['demos']} {'nearest' if r['nearest'] else 'fixed'} demos" for r in found[OURS]]
     return table(
         ["Optimizer", *(f"{r['labels']} labels, seed {r['seed']}" for r in found[OURS])],
-        [[code(name), *(accuracy(scores(r)) for r in lines)] for name, lines in found.items()],
+        [
+            *([code(name), *(accuracy(scores(r)) for r in lines)] for name, lines in found.items()),
+            ["What it chose", *chosen],
+        ],
     )
 
 
