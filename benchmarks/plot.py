@@ -19,7 +19,7 @@ def accuracy_against_calls(axes):
         mean, low, high = (100 * share for share in (score.mean, *score.interval))
         colour = BLUE if name == OURS else GREY
         axes.errorbar(calls, mean, [[mean - low], [high - mean]], marker="o", color=colour)
-        shift, align = ((-6, -12), "right") if name.startswith("Bootstrap") else ((6, -3), "left")
+        shift, align = ((-6, -3), "right") if name == "MIPROv2" else ((6, -3), "left")
         style = {"textcoords": "offset points", "color": colour, "ha": align}
         axes.annotate(SHORTER.get(name, name), (calls, mean), shift, **style)
     axes.set(title="Compiling a classifier", xlabel="Calls to compile", ylabel="Test accuracy, %")
