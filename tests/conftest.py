@@ -4,6 +4,7 @@ import dspy
 import pytest
 from hypothesis import settings
 
+from support.postgres import find_binaries, postgres
 from support.server import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -26,3 +27,11 @@ def isolated(request, monkeypatch, tmp_path_factory):
 def server():
     with Server() as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def database():
+    if (binaries := find_binaries()) is None:
+        pytest.skip("PostgreSQL is not installed. .ci/run installs it.")
+    with postgres(binaries) as url:
+        yield url

@@ -15,7 +15,7 @@ from support.agents import add, echo, join, plan, ref, step
 from support.catalogue import PATTERNS, TASK, reply_to
 from support.tasks import ask
 
-GOLDEN = Path(__file__).parent / "app" / "golden"
+GOLDEN = Path(__file__).parent / "compatibility" / "artifacts"
 WORDS = ["$ref", "#/$defs/Call", "type", "array", "result_of", "join", "tool", "add", "self", "os"]
 TEXT = st.sampled_from(WORDS) | st.text(max_size=8)
 JSON = st.recursive(

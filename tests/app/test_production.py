@@ -22,7 +22,7 @@ from support.agents import act, add, call, fail, finish
 from support.catalogue import TASK
 from support.tasks import ask
 
-GOLDEN = Path(__file__).with_name("golden")
+GOLDEN = Path(__file__).parents[1] / "compatibility" / "artifacts"
 
 
 def test_loading_imports_nothing_heavy_and_opens_no_socket():

@@ -63,7 +63,9 @@ def test_a_fault_is_named_for_a_bounded_repair(run, steps, fault):
 def test_twelve_steps_each_with_its_own_references(run):
     steps = [step(number, "echo", text=f"<{number}>") for number in range(1, 12)]
     out, calls = run(plan(*steps, step(12, "echo", text=join(ref(1), " and ", ref(10)))), ANSWER)
-    assert (len(results(out)), results(out)[-1], len(calls)) == (12, "<1> and <10>", 2)
+    expected = [*(f"<{number}>" for number in range(1, 12)), "<1> and <10>"]
+    assert sorted(results(out)) == sorted(expected)  # Independent steps end in any order.
+    assert len(calls) == 2
 
 
 def test_text_that_looks_like_a_reference_is_left_alone(run):

@@ -15,7 +15,6 @@ import optuna
 import pytest
 
 import stratagem as sg
-from support.postgres import find_binaries, postgres
 from support.tasks import LABELS, examples
 
 CALLS, AT_ONCE = 240, 2
@@ -66,14 +65,6 @@ def workers(tmp_path, server):
     for process in made.processes:
         process.kill()
         process.wait()
-
-
-@pytest.fixture(scope="module")
-def database():
-    if (binaries := find_binaries()) is None:
-        pytest.skip("PostgreSQL is not installed. .ci/run installs it.")
-    with postgres(binaries) as url:
-        yield url
 
 
 def test_ctrl_c_writes_the_best_so_far_and_kill_loses_only_what_is_in_flight(workers, server):

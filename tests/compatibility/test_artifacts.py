@@ -12,7 +12,7 @@ from stratagem.testing import ScriptedModel
 from support.catalogue import PATTERNS, reply_to
 from support.tasks import ask
 
-GOLDEN = Path(__file__).with_name("golden")
+GOLDEN = Path(__file__).with_name("artifacts")
 SCHEMA = Path(__file__).parents[2] / "docs" / "artifact.schema.json"
 
 
