@@ -24,20 +24,19 @@ from stratagem.optimizers.pattern_search import PatternSearch
 from stratagem.optimizers.structure_search import StructureSearch
 from stratagem.report.page import write_report
 from stratagem.runtime.adapter.lean import LeanAdapter
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import (
+from stratagem.runtime.authoring.judging import Evaluator
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.planning import PlanningPattern
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import (
     BudgetExceededError,
     InputError,
     ModelError,
     ReplyError,
     StratagemError,
 )
-from stratagem.runtime.judging import Evaluator
-from stratagem.runtime.models.connect import connect
-from stratagem.runtime.models.local import local
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.plans.planner import PlanningPattern
-from stratagem.runtime.record import (
+from stratagem.runtime.common.record import (
     ModelStep,
     Node,
     PlanRecord,
@@ -48,15 +47,16 @@ from stratagem.runtime.record import (
     Usage,
     Verdict,
 )
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
+from stratagem.runtime.models.embedded.local import local
+from stratagem.runtime.models.server.connect import connect
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
+from stratagem.runtime.run.watching import watch
 from stratagem.runtime.tools.calculator import calculator
 from stratagem.runtime.tools.documents import document_search
 from stratagem.runtime.tools.mcp import mcp_tools
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
-from stratagem.runtime.watching import watch
-from stratagem.runtime.worked import Worked
 
 __all__ = [
     "LATS",

@@ -10,7 +10,7 @@ from dataclasses import replace
 from common import SCRATCH
 from dspy.lm15 import Message
 
-from stratagem.runtime.models import wire
+from stratagem.runtime.models.server import wire
 
 OPENING = '{"label": "'
 

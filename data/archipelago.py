@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import dspy
 
-from stratagem.runtime.worked import Worked
+from stratagem.runtime.authoring.worked import Worked
 
 Fact = Literal["capital", "area", "population", "founded", "ferry_to"]
 

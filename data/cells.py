@@ -15,9 +15,9 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from stratagem.data.formats import Typed
-from stratagem.runtime.errors import InputError, explain
-from stratagem.runtime.limits import DEEPEST_VALUE, is_deeper
-from stratagem.runtime.task import check_text, is_optional, label_set, validator
+from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
+from stratagem.runtime.common.task import check_text, is_optional, label_set, validator
 
 _NUMBERS = {
     mark: re.compile(

@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from stratagem.runtime.errors import InputError
+from stratagem.runtime.common.errors import InputError
 
 logger = logging.getLogger(__name__)
 

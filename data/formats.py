@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from stratagem.runtime.task import label_set
-from stratagem.runtime.text import answer_key, fold, text_of
+from stratagem.runtime.common.task import label_set
+from stratagem.runtime.common.text import answer_key, fold, text_of
 
 logger = logging.getLogger(__name__)
 

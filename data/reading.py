@@ -11,8 +11,8 @@ from pydantic.fields import FieldInfo
 from stratagem.data.cells import decimal_mark, typed
 from stratagem.data.labels import merge_spellings, report_doubts
 from stratagem.data.tables import Row, Wanted, read_table
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.task import SignatureLike, as_signature, is_optional
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.task import SignatureLike, as_signature, is_optional
 
 
 def read_examples(

@@ -9,8 +9,8 @@ from typing import Any
 import dspy
 
 from stratagem.data.labels import closed_set
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.text import as_text, fold, text_of
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.text import as_text, fold, text_of
 
 FEWEST_EXAMPLES = 10
 _TEST_SHARE = 0.25

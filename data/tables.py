@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from stratagem.data import formats
 from stratagem.data.decoding import decode
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.limits import LARGEST_DATA_FILE, read_bounded
-from stratagem.runtime.text import fold
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.limits import LARGEST_DATA_FILE, read_bounded
+from stratagem.runtime.common.text import fold
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,18 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError, check_count
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.retrieval import Embedder
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike, as_signature, checked_demo, own_instructions
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.common.task import (
+    SignatureLike,
+    as_signature,
+    checked_demo,
+    own_instructions,
+)
+from stratagem.runtime.demos.retrieval import Embedder
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 
 
 class FewShot(Pattern, name="few-shot"):

@@ -8,20 +8,20 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.calling import Hook
-from stratagem.runtime.errors import InputError, ReplyError, check_count, check_number
-from stratagem.runtime.judging import Evaluator
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.record import FINISHED, Node, ToolStep, TreeRecord, Verdict
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike
-from stratagem.runtime.text import fields_text, fold, jsonable, observed, shorten, text_of
+from stratagem.runtime.authoring.judging import Evaluator
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.tree import Tree
+from stratagem.runtime.authoring.worked import Worked, as_worked
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.calling import Hook
+from stratagem.runtime.common.errors import InputError, ReplyError, check_count, check_number
+from stratagem.runtime.common.record import FINISHED, Node, ToolStep, TreeRecord, Verdict
+from stratagem.runtime.common.task import SignatureLike
+from stratagem.runtime.common.text import fields_text, fold, jsonable, observed, shorten, text_of
+from stratagem.runtime.context.writes import call_key
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import Toolbox
-from stratagem.runtime.tools.writes import call_key
-from stratagem.runtime.tree import Tree
-from stratagem.runtime.worked import Worked, as_worked
 from stratagem.signatures.lats import TOP_SCORE, Judge, Value, think
 from stratagem.signatures.react import AnswerFromFindings, Thought, act
 from stratagem.signatures.reflexion import Reflect

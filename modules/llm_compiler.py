@@ -6,14 +6,14 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import check_count
-from stratagem.runtime.plans.planner import PlanningPattern
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike, unused_name
-from stratagem.runtime.text import as_text, bulleted
-from stratagem.runtime.worked import Worked, as_worked
+from stratagem.runtime.authoring.planning import PlanningPattern
+from stratagem.runtime.authoring.worked import Worked, as_worked
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import check_count
+from stratagem.runtime.common.task import SignatureLike, unused_name
+from stratagem.runtime.common.text import as_text, bulleted
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 from stratagem.signatures.llm_compiler import joiner
 from stratagem.signatures.plans import Evidence
 from stratagem.signatures.turns import Turn, answer_of, answer_type

@@ -6,15 +6,15 @@ from typing import Any
 import dspy
 
 from stratagem.modules.react import ReAct
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import check_count
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike
-from stratagem.runtime.text import fold, text_of
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.worked import Worked, as_worked
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import check_count
+from stratagem.runtime.common.task import SignatureLike
+from stratagem.runtime.common.text import fold, text_of
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import some_tools
-from stratagem.runtime.worked import Worked, as_worked
 from stratagem.signatures.plan_and_execute import Conclude, Execute, planner, replanner
 from stratagem.signatures.turns import answer_of, answer_type
 

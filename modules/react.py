@@ -5,15 +5,15 @@ from typing import Any, Literal
 
 import dspy
 
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError, check_count
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike
-from stratagem.runtime.text import observed
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.worked import Worked, as_worked
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.common.task import SignatureLike
+from stratagem.runtime.common.text import observed
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import some_tools
-from stratagem.runtime.worked import Worked, as_worked
 from stratagem.signatures.react import AnswerFromFindings, Thought, act
 from stratagem.signatures.turns import Turn, answer_of, answer_type
 

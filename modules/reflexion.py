@@ -9,16 +9,16 @@ import dspy
 
 from stratagem.modules.chain_of_thought import ChainOfThought
 from stratagem.modules.react import ReAct
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.calling import Hook
-from stratagem.runtime.errors import BudgetExceededError, InputError, ReplyError, check_count
-from stratagem.runtime.judging import Evaluator
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.record import FINISHED, OUT_OF_BUDGET, RunRecord, ToolStep
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike, signature_of
-from stratagem.runtime.text import text_of
+from stratagem.runtime.authoring.judging import Evaluator
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.calling import Hook
+from stratagem.runtime.common.errors import BudgetExceededError, InputError, ReplyError, check_count
+from stratagem.runtime.common.record import FINISHED, OUT_OF_BUDGET, RunRecord, ToolStep
+from stratagem.runtime.common.task import SignatureLike, signature_of
+from stratagem.runtime.common.text import text_of
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 from stratagem.signatures.reflexion import Reflect
 
 # An actor that has used up its own retries has still made a whole attempt.

@@ -5,11 +5,11 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.plans.planner import PlanningPattern
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike
-from stratagem.runtime.worked import as_worked
+from stratagem.runtime.authoring.planning import PlanningPattern
+from stratagem.runtime.authoring.worked import as_worked
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.task import SignatureLike
+from stratagem.runtime.run.run import Run
 
 
 class ReWOO(PlanningPattern, name="rewoo"):

@@ -9,13 +9,13 @@ import dspy
 from dspy.utils.exceptions import DSPyError
 
 from stratagem.modules.chain_of_thought import ChainOfThought
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.record import FINISHED, Result, Step
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike, signature_of, unused_name
-from stratagem.runtime.text import answer_key
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import BudgetExceededError, InputError, check_count
+from stratagem.runtime.common.record import FINISHED, Result, Step
+from stratagem.runtime.common.task import SignatureLike, signature_of, unused_name
+from stratagem.runtime.common.text import answer_key
+from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.tool import side_effects_of
 
 

@@ -10,14 +10,14 @@ from dspy.predict.parameter import Parameter
 
 from stratagem.runtime.adapter.lean import unusable
 from stratagem.runtime.adapter.prompt import task_in_words
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import BudgetExceededError, InputError, explain
-from stratagem.runtime.once import Once
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike, description
-from stratagem.runtime.text import fields_text, shorten, words
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import BudgetExceededError, InputError, explain
+from stratagem.runtime.common.once import Once
+from stratagem.runtime.common.task import SignatureLike, description
+from stratagem.runtime.common.text import fields_text, shorten, words
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 from stratagem.signatures import self_discover as roles
 from stratagem.signatures.reasoning_modules import REASONING_MODULES
 from stratagem.signatures.self_discover import ReasoningStructure

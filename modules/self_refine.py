@@ -9,15 +9,15 @@ import dspy
 from stratagem.modules.few_shot import FewShot
 from stratagem.modules.react import ReAct
 from stratagem.modules.zero_shot import ZeroShot
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError, check_count, check_number, check_texts
-from stratagem.runtime.judging import Evaluator
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.record import Verdict
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike, signature_of
-from stratagem.runtime.text import bulleted, fields_text
+from stratagem.runtime.authoring.judging import Evaluator
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError, check_count, check_number, check_texts
+from stratagem.runtime.common.record import Verdict
+from stratagem.runtime.common.task import SignatureLike, signature_of
+from stratagem.runtime.common.text import bulleted, fields_text
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures import self_refine as roles
 from stratagem.signatures.chain_of_thought import Reason

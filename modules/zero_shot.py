@@ -2,11 +2,11 @@
 
 import dspy
 
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.role import Role
-from stratagem.runtime.run import Run
-from stratagem.runtime.task import SignatureLike
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.task import SignatureLike
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
 
 
 class ZeroShot(Pattern, name="zero-shot"):

@@ -16,8 +16,8 @@ from stratagem.optimizers.racing import Candidate, Race
 from stratagem.optimizers.running import Outcome
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.studies import study
-from stratagem.runtime.errors import check_count
-from stratagem.runtime.worked import Worked
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.errors import check_count
 
 if TYPE_CHECKING:
     from stratagem.optimizers.search.session import Session

@@ -17,8 +17,8 @@ from stratagem.optimizers.running import (
     for_each,
 )
 from stratagem.optimizers.statistics import Score, summarize
-from stratagem.runtime.budget import Budget, check_budget, spending
-from stratagem.runtime.record import Usage
+from stratagem.runtime.budget.budget import Budget, check_budget, spending
+from stratagem.runtime.common.record import Usage
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.text import as_text, fold, jsonable, plain_answer, words
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.text import as_text, fold, jsonable, plain_answer, words
 
 __all__ = ["exact_match", "multiple_choice", "numeric", "token_f1"]
 

@@ -7,7 +7,7 @@ import dspy
 
 from stratagem.data.splitting import input_key
 from stratagem.optimizers.running import Metric, check_metric, checked_examples
-from stratagem.runtime.errors import InputError
+from stratagem.runtime.common.errors import InputError
 
 
 def oracle(

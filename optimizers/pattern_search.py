@@ -18,19 +18,19 @@ from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.search.fingerprints import digest
 from stratagem.optimizers.search.preparing import discoverers, prepare
 from stratagem.optimizers.structure_search import search_structures
-from stratagem.runtime.errors import (
+from stratagem.runtime.authoring.judging import Evaluator
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.registry import pattern_named, pattern_names
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.errors import (
     BudgetExceededError,
     InputError,
     ModelError,
     StorageError,
     check_count,
 )
-from stratagem.runtime.judging import Evaluator
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.registry import pattern_named, pattern_names
-from stratagem.runtime.task import signature_of
+from stratagem.runtime.common.task import signature_of
 from stratagem.runtime.tools.toolbox import Toolbox
-from stratagem.runtime.worked import Worked
 
 if TYPE_CHECKING:
     from stratagem.optimizers.search.session import Session

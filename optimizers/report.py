@@ -10,8 +10,8 @@ from dspy.predict.parameter import Parameter
 
 from stratagem.optimizers import metrics
 from stratagem.optimizers.statistics import Gain, Score
-from stratagem.runtime.parts import parts_of
-from stratagem.runtime.record import Usage
+from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.common.record import Usage
 
 
 class Point(pydantic.BaseModel, frozen=True):

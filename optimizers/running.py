@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import dspy
 from dspy.utils.exceptions import AdapterParseError
 
-from stratagem.runtime.budget import spending
-from stratagem.runtime.calling import call_module
-from stratagem.runtime.errors import BudgetExceededError, InputError, check_count
-from stratagem.runtime.loops import off_loop, run_sync
-from stratagem.runtime.parts import roles_of
-from stratagem.runtime.record import Usage
+from stratagem.runtime.budget.budget import spending
+from stratagem.runtime.common.calling import call_module
+from stratagem.runtime.common.errors import BudgetExceededError, InputError, check_count
+from stratagem.runtime.common.loops import off_loop, run_sync
+from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.record import Usage
 
 Metric = Callable[..., Any]
 T = TypeVar("T")

@@ -15,9 +15,9 @@ from stratagem.optimizers.report import ModuleEffect
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.search.preparing import discover, discoverers
 from stratagem.optimizers.studies import study
-from stratagem.runtime.errors import InputError, ReplyError
-from stratagem.runtime.parts import ROOT
-from stratagem.runtime.worked import Worked
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.errors import InputError, ReplyError
+from stratagem.runtime.common.parts import ROOT
 from stratagem.signatures.self_discover import MOST_MODULES, ReasoningStructure
 
 if TYPE_CHECKING:

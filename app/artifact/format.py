@@ -8,9 +8,14 @@ import pydantic
 from typing_extensions import TypedDict
 
 from stratagem.optimizers.report import SearchReport
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError, explain
-from stratagem.runtime.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper, read_bounded
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.limits import (
+    DEEPEST_ARTIFACT,
+    LARGEST_ARTIFACT,
+    is_deeper,
+    read_bounded,
+)
 
 FORMAT = 1
 

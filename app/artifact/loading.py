@@ -14,14 +14,14 @@ from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import difference, from_spec, with_wording
 from stratagem.artifact.tools import as_saved, tool_difference, tool_specs, tools_of
 from stratagem.optimizers.report import attach
-from stratagem.runtime.compiled_for import CompiledFor
-from stratagem.runtime.errors import InputError, StratagemError
-from stratagem.runtime.parts import ROOT, roles_of
-from stratagem.runtime.registry import pattern_named
-from stratagem.runtime.retrieval import Embedder
-from stratagem.runtime.role import Role
-from stratagem.runtime.task import validator
-from stratagem.runtime.text import is_data, jsonable
+from stratagem.runtime.authoring.compiled_for import CompiledFor
+from stratagem.runtime.authoring.registry import pattern_named
+from stratagem.runtime.common.errors import InputError, StratagemError
+from stratagem.runtime.common.parts import ROOT, roles_of
+from stratagem.runtime.common.task import validator
+from stratagem.runtime.common.text import is_data, jsonable
+from stratagem.runtime.demos.retrieval import Embedder
+from stratagem.runtime.run.role import Role
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.turns import Turn
 

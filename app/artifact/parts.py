@@ -5,8 +5,8 @@ from typing import Any
 import dspy
 from dspy.predict.parameter import Parameter
 
-from stratagem.runtime.parts import parts_of
-from stratagem.runtime.pattern import Pattern
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.common.parts import parts_of
 
 
 def patterns_of(program: dspy.Module) -> dict[str, Pattern]:

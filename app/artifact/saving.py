@@ -14,12 +14,12 @@ from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.adapter.prompt import is_media
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.files import replacing
-from stratagem.runtime.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
-from stratagem.runtime.parts import roles_of
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.text import is_data, jsonable
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.files import replacing
+from stratagem.runtime.common.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
+from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.text import is_data, jsonable
 
 logger = logging.getLogger(__name__)
 

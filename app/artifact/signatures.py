@@ -11,9 +11,9 @@ from stratagem.artifact.format import FieldSpec, SignatureSpec
 from stratagem.artifact.types import TypeBuilder
 from stratagem.runtime.adapter.schema import canonical, outline
 from stratagem.runtime.adapter.shape import describe
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.task import description, own_instructions
-from stratagem.runtime.text import jsonable
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.task import description, own_instructions
+from stratagem.runtime.common.text import jsonable
 
 # Types that adapters know by their class, so that a look-alike wouldn't do.
 _DSPY_TYPES = ("Audio", "Code", "File", "History", "Image", "Reasoning")

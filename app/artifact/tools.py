@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from stratagem.artifact.format import ToolSpec
 from stratagem.runtime.adapter.schema import outline
 from stratagem.runtime.adapter.shape import describe
-from stratagem.runtime.pattern import Pattern
+from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox, offered
 

@@ -16,11 +16,11 @@ from stratagem.data.tables import Row
 from stratagem.optimizers.progress import progress_bar
 from stratagem.optimizers.running import HOPELESS, concurrency_for, for_each
 from stratagem.optimizers.search.fingerprints import digest
-from stratagem.runtime.calling import call_module
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.files import replacing
-from stratagem.runtime.task import unused_name
-from stratagem.runtime.text import jsonable, text_of
+from stratagem.runtime.common.calling import call_module
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.files import replacing
+from stratagem.runtime.common.task import unused_name
+from stratagem.runtime.common.text import jsonable, text_of
 
 Line = dict[str, Any]
 

@@ -23,9 +23,9 @@ from stratagem.optimizers.pattern_search import PatternSearch
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.structure_search import StructureSearch
 from stratagem.report.page import write_report
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError, ModelError
-from stratagem.runtime.task import as_signature
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError, ModelError
+from stratagem.runtime.common.task import as_signature
 
 
 def _flag(panel: str, said: str, *names: str, **more: Any) -> Any:

@@ -13,9 +13,9 @@ from stratagem.data.splitting import input_key
 from stratagem.optimizers import metrics
 from stratagem.optimizers.evaluation import evaluate
 from stratagem.optimizers.report import report_of
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import InputError, StratagemError, check_number
-from stratagem.runtime.parts import roles_of
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError, StratagemError, check_number
+from stratagem.runtime.common.parts import roles_of
 
 
 def eval_command(

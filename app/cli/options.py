@@ -11,9 +11,9 @@ from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file, run_file, tools_in_file
 from stratagem.optimizers import metrics
 from stratagem.optimizers.report import report_of
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.models.connect import connect
-from stratagem.runtime.models.local import DEFAULT_MODEL, local
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.models.embedded.local import DEFAULT_MODEL, local
+from stratagem.runtime.models.server.connect import connect
 
 ArtifactFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled program.")]
 DataFile = Annotated[

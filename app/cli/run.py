@@ -14,10 +14,10 @@ from stratagem.cli.trace import traced
 from stratagem.data.cells import decimal_mark, typed
 from stratagem.data.reading import read_rows
 from stratagem.optimizers.search.fingerprints import digest
-from stratagem.runtime.errors import InputError, StratagemError
-from stratagem.runtime.record import FINISHED
-from stratagem.runtime.task import checked_inputs
-from stratagem.runtime.text import as_text
+from stratagem.runtime.common.errors import InputError, StratagemError
+from stratagem.runtime.common.record import FINISHED
+from stratagem.runtime.common.task import checked_inputs
+from stratagem.runtime.common.text import as_text
 
 
 def run_command(

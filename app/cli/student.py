@@ -10,7 +10,7 @@ import dspy
 
 from stratagem.cli.output import tell
 from stratagem.data.labels import closed_set, label_key
-from stratagem.runtime.errors import InputError
+from stratagem.runtime.common.errors import InputError
 
 _LABELS_NAMED = 12
 

@@ -9,8 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stratagem.cli.output import printable
-from stratagem.runtime.plans.references import needed
-from stratagem.runtime.record import (
+from stratagem.runtime.common.record import (
     ModelStep,
     Node,
     PlanRecord,
@@ -19,8 +18,9 @@ from stratagem.runtime.record import (
     TreeRecord,
     Verdict,
 )
-from stratagem.runtime.text import shorten, text_of
-from stratagem.runtime.watching import watch
+from stratagem.runtime.common.text import shorten, text_of
+from stratagem.runtime.plans.references import needed
+from stratagem.runtime.run.watching import watch
 
 _LONGEST = 400
 _MARKS = {"done": "✓", "failed": "✗", "skipped": "-"}

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stratagem.cli.output import tell
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.registry import pattern_named
+from stratagem.runtime.authoring.registry import pattern_named
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.tools.calculator import calculator
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox

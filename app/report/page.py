@@ -8,9 +8,9 @@ from typing import Any
 from stratagem.data.splitting import Labelling
 from stratagem.optimizers.running import Outcome
 from stratagem.optimizers.search.base import Search
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.files import replacing
-from stratagem.runtime.text import fields_text, fold, shorten
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.files import replacing
+from stratagem.runtime.common.text import fields_text, fold, shorten
 
 _MOST_FAILURES = 50
 _LONGEST_CELL = 2000

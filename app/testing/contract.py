@@ -12,12 +12,12 @@ import pydantic
 from stratagem.artifact.loading import load
 from stratagem.artifact.saving import save
 from stratagem.optimizers.demo_search import DemoSearch
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import BudgetExceededError, InputError, ModelError, ReplyError
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.record import FINISHED, Usage
-from stratagem.runtime.task import SignatureLike
-from stratagem.runtime.text import as_text
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import BudgetExceededError, InputError, ModelError, ReplyError
+from stratagem.runtime.common.record import FINISHED, Usage
+from stratagem.runtime.common.task import SignatureLike
+from stratagem.runtime.common.text import as_text
 from stratagem.testing.scripted import Call, Reply, ScriptedModel
 
 _TASK = "question -> answer: int"

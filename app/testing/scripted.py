@@ -11,8 +11,8 @@ import dspy
 from dspy import lm15
 
 from stratagem.runtime.adapter.schema import Schema, resolve
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.text import as_text
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.text import as_text
 
 _FORMATS = {
     "date": "2000-01-01",

@@ -8,8 +8,8 @@ import dspy
 from stratagem.data.splitting import Labelling
 from stratagem.optimizers.demos.space import Demo, DemoPool, DemoSet
 from stratagem.optimizers.running import Outcome
-from stratagem.runtime.retrieval import Index
-from stratagem.runtime.text import text_of
+from stratagem.runtime.common.text import text_of
+from stratagem.runtime.demos.retrieval import Index
 
 _ADDED_AT_ONCE = 2
 

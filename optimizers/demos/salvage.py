@@ -10,12 +10,12 @@ import dspy
 
 from stratagem.optimizers.demos.sources import given_demos
 from stratagem.optimizers.running import Outcome
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.record import FINISHED, Result
-from stratagem.runtime.text import answer_key, text_of
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.record import FINISHED, Result
+from stratagem.runtime.common.text import answer_key, text_of
+from stratagem.runtime.context.writes import call_key
 from stratagem.runtime.tools.tool import side_effects_of
-from stratagem.runtime.tools.writes import call_key
-from stratagem.runtime.worked import Worked
 
 
 def salvaged(program: dspy.Module, outcome: Outcome) -> list[tuple[str, dict[str, Any]]]:

@@ -12,12 +12,12 @@ import dspy
 from stratagem.data.splitting import Labelling
 from stratagem.optimizers.demos.space import Demo, DemoPool, DemoSet
 from stratagem.optimizers.search.preparing import discoverers
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.parts import parts_of, roles_of
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.role import Role
-from stratagem.runtime.task import checked_demo, is_optional, own_instructions
-from stratagem.runtime.worked import Worked
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.parts import parts_of, roles_of
+from stratagem.runtime.common.task import checked_demo, is_optional, own_instructions
+from stratagem.runtime.run.role import Role
 
 if TYPE_CHECKING:
     from stratagem.optimizers.search.session import Session

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dspy
 
-from stratagem.runtime.role import Role
-from stratagem.runtime.text import text_of
+from stratagem.runtime.common.text import text_of
+from stratagem.runtime.run.role import Role
 
 if TYPE_CHECKING:
     import optuna

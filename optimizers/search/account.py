@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stratagem.optimizers.search.store import Store
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import BudgetExceededError
-from stratagem.runtime.ledger import Ledger
-from stratagem.runtime.record import Usage
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.common.record import Usage
+from stratagem.runtime.context.ledger import Ledger
 
 
 class Account:

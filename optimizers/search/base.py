@@ -25,12 +25,17 @@ from stratagem.optimizers.search.fingerprints import (
     program_mark,
 )
 from stratagem.optimizers.search.preparing import prepare, without_memory
-from stratagem.runtime.budget import Budget, check_budget, spending
-from stratagem.runtime.errors import BudgetExceededError, InputError, check_count, check_number
-from stratagem.runtime.loops import run_sync
-from stratagem.runtime.parts import roles_of
+from stratagem.runtime.authoring.worked import Worked, as_worked
+from stratagem.runtime.budget.budget import Budget, check_budget, spending
+from stratagem.runtime.common.errors import (
+    BudgetExceededError,
+    InputError,
+    check_count,
+    check_number,
+)
+from stratagem.runtime.common.loops import run_sync
+from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.tools.tool import side_effects_of
-from stratagem.runtime.worked import Worked, as_worked
 
 if TYPE_CHECKING:
     from stratagem.optimizers.search.session import Session

@@ -12,9 +12,9 @@ from stratagem.optimizers.running import Metric, Outcome, Runner, all_of, concur
 from stratagem.optimizers.search.account import Account
 from stratagem.optimizers.search.fingerprints import digest, program_mark
 from stratagem.optimizers.search.tape import Tape
-from stratagem.runtime.errors import BudgetExceededError, InputError, StratagemError
-from stratagem.runtime.record import Usage
-from stratagem.runtime.text import jsonable, text_of
+from stratagem.runtime.common.errors import BudgetExceededError, InputError, StratagemError
+from stratagem.runtime.common.record import Usage
+from stratagem.runtime.common.text import jsonable, text_of
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 

@@ -15,7 +15,7 @@ from stratagem.optimizers.report import Point, SearchReport, attach, metric_name
 from stratagem.optimizers.running import Outcome, caveats, models_of
 from stratagem.optimizers.search.preparing import with_memory
 from stratagem.optimizers.statistics import Score, compare, summarize
-from stratagem.runtime.errors import StorageError
+from stratagem.runtime.common.errors import StorageError
 
 if TYPE_CHECKING:
     from stratagem.optimizers.search.base import Search

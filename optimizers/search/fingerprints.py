@@ -14,10 +14,10 @@ import dspy
 from dspy.predict.parameter import Parameter
 
 from stratagem.runtime.adapter.reply import form_of
-from stratagem.runtime.errors import InputError
-from stratagem.runtime.parts import parts_of
-from stratagem.runtime.pattern import Pattern
-from stratagem.runtime.text import is_data, text_of
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.common.text import is_data, text_of
 
 _NO_BEARING = frozenset({"api_key", "timeout"})
 _LOOPS = ("forward", "aforward", "solve")

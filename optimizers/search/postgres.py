@@ -18,7 +18,7 @@ from stratagem.optimizers.racing import Candidate
 from stratagem.optimizers.search.fingerprints import digest
 from stratagem.optimizers.search.store import Store
 from stratagem.optimizers.studies import quiet_optuna
-from stratagem.runtime.errors import StorageError, missing_extra
+from stratagem.runtime.common.errors import StorageError, missing_extra
 
 # A machine that vanishes closes no socket. With these, the server notices within a minute.
 _KEEPALIVES = {"idle": 20, "interval": 10, "count": 3}

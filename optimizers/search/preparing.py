@@ -9,8 +9,8 @@ import dspy
 
 from stratagem.modules.reflexion import Reflexion
 from stratagem.modules.self_discover import SelfDiscover
-from stratagem.runtime.errors import ReplyError
-from stratagem.runtime.parts import parts_of
+from stratagem.runtime.common.errors import ReplyError
+from stratagem.runtime.common.parts import parts_of
 from stratagem.signatures.self_discover import ReasoningStructure
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from stratagem.optimizers.running import Metric, Outcome, concurrency_for
 from stratagem.optimizers.search.account import Account
 from stratagem.optimizers.search.bench import Bench
 from stratagem.optimizers.search.fingerprints import program_mark
-from stratagem.runtime.errors import BudgetExceededError
-from stratagem.runtime.record import Usage
+from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.common.record import Usage
 
 logger = logging.getLogger(__name__)
 

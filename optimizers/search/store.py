@@ -16,10 +16,10 @@ from typing import Any
 import sqlalchemy
 
 from stratagem.optimizers.racing import Candidate
-from stratagem.runtime.budget import Budget
-from stratagem.runtime.errors import StorageError
-from stratagem.runtime.files import cache_folder
-from stratagem.runtime.record import Usage
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import StorageError
+from stratagem.runtime.common.files import cache_folder
+from stratagem.runtime.common.record import Usage
 
 logger = logging.getLogger(__name__)
 

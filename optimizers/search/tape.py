@@ -12,10 +12,10 @@ from dspy.lm15 import Request, Response
 
 from stratagem.optimizers.search.account import Account
 from stratagem.optimizers.search.fingerprints import digest, model_mark
-from stratagem.runtime.attempts import Recording
-from stratagem.runtime.errors import BudgetExceededError, model_error
-from stratagem.runtime.record import Usage
-from stratagem.runtime.text import text_of
+from stratagem.runtime.common.errors import BudgetExceededError, model_error
+from stratagem.runtime.common.record import Usage
+from stratagem.runtime.common.text import text_of
+from stratagem.runtime.requests.pipeline import Recording
 
 
 class Tape:

@@ -1,1 +1,1 @@
-"""The lean adapter: signatures to prompts and schemas, replies to typed values."""
+"""How do fields become a prompt, and a reply fields?"""

@@ -14,7 +14,7 @@ from dspy.lm15 import Message, RefusalPart, Request, Response
 
 from stratagem.runtime.adapter.prompt import build_prompt
 from stratagem.runtime.adapter.reply import UnreadableError, form_of
-from stratagem.runtime.errors import ReplyError, check_count
+from stratagem.runtime.common.errors import ReplyError, check_count
 
 Fields = dict[str, Any]
 _Dialogue = Generator[tuple[Request, dict[str, Any]], Response, None]

@@ -11,8 +11,8 @@ from dspy.adapters.base import Prompt
 from dspy.lm15 import Message, TextPart
 
 from stratagem.runtime.adapter.reply import form_of
-from stratagem.runtime.task import description, label_set, own_instructions
-from stratagem.runtime.text import as_text, bulleted, jsonable
+from stratagem.runtime.common.task import description, label_set, own_instructions
+from stratagem.runtime.common.text import as_text, bulleted, jsonable
 from stratagem.signatures.turns import Turn
 
 Values = Mapping[str, Any]

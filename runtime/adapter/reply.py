@@ -11,9 +11,9 @@ from typing_extensions import TypedDict
 
 from stratagem.runtime.adapter.schema import canonical, response_format
 from stratagem.runtime.adapter.shape import describe
-from stratagem.runtime.errors import InputError, explain
-from stratagem.runtime.limits import DEEPEST_VALUE, LONGEST_REPLY, is_deeper
-from stratagem.runtime.task import is_optional
+from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.limits import DEEPEST_VALUE, LONGEST_REPLY, is_deeper
+from stratagem.runtime.common.task import is_optional
 
 _CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _OBJECT_START = re.compile(r'\{\s*["}]')

@@ -1,1 +1,1 @@
-"""Models: any OpenAI-compatible server, and llama.cpp in this process."""
+"""Which model?"""

@@ -1,1 +1,1 @@
-"""Plans: asking for one, checking it, and carrying it out."""
+"""How is a plan checked and carried out?"""

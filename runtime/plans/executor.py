@@ -10,15 +10,15 @@ from typing import Any, Self, TypeVar
 
 import pydantic
 
-from stratagem.runtime.branches import Branch
-from stratagem.runtime.errors import InputError, check_count
+from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.common.record import PlanRecord, ToolStep
+from stratagem.runtime.common.text import is_data, text_of
+from stratagem.runtime.context.writes import call_key
 from stratagem.runtime.plans.checking import faults
 from stratagem.runtime.plans.references import as_declared, cited, fill, needed
-from stratagem.runtime.record import PlanRecord, ToolStep
-from stratagem.runtime.run import Run
-from stratagem.runtime.text import is_data, text_of
+from stratagem.runtime.run.branches import Branch
+from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import Toolbox
-from stratagem.runtime.tools.writes import call_key
 from stratagem.signatures.plans import Evidence, Plan, PlanStep
 from stratagem.signatures.turns import ToolCall
 

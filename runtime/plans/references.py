@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.text import jsonable, text_of
+from stratagem.runtime.common.text import jsonable, text_of
 from stratagem.signatures.plans import PlanStep
 
 

@@ -1,1 +1,1 @@
-"""Tools: what a model may call, and calling it safely."""
+"""How is a tool described and called?"""

@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
 from stratagem.runtime.adapter.schema import Schema, canonical, self_contained
-from stratagem.runtime.errors import InputError, explain
-from stratagem.runtime.text import jsonable
+from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.text import jsonable
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from stratagem.runtime.errors import InputError, check_count
-from stratagem.runtime.retrieval import Embedder, Index
+from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.demos.retrieval import Embedder, Index
 from stratagem.runtime.tools.tool import Tool
 
 _PASSAGE = 1000

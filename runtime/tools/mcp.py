@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, Self
 
-from stratagem.runtime.errors import InputError, missing_extra
-from stratagem.runtime.loops import on_io_loop
+from stratagem.runtime.common.errors import InputError, missing_extra
+from stratagem.runtime.common.loops import on_io_loop
 from stratagem.runtime.tools.arguments import SchemaParameters
 from stratagem.runtime.tools.tool import Tool
 

@@ -10,11 +10,11 @@ from typing import Any
 import dspy
 
 from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.calling import call_module
-from stratagem.runtime.errors import InputError, check_count
-from stratagem.runtime.loops import off_loop
-from stratagem.runtime.parts import parts_of
-from stratagem.runtime.task import is_optional, own_instructions, signature_of
+from stratagem.runtime.common.calling import call_module
+from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.common.loops import off_loop
+from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.common.task import is_optional, own_instructions, signature_of
 from stratagem.runtime.tools.arguments import Parameters, SchemaParameters, parameters_of
 
 _MOST_ITEMS = 10_000

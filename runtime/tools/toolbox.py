@@ -11,15 +11,15 @@ import pydantic
 from typing_extensions import TypeAliasType
 
 from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.budget import spending
-from stratagem.runtime.errors import BudgetExceededError, InputError
-from stratagem.runtime.record import ToolStep, Usage
-from stratagem.runtime.run import Run
-from stratagem.runtime.telemetry import span
-from stratagem.runtime.text import shorten, text_of
+from stratagem.runtime.budget.budget import spending
+from stratagem.runtime.common.errors import BudgetExceededError, InputError
+from stratagem.runtime.common.record import ToolStep, Usage
+from stratagem.runtime.common.text import shorten, text_of
+from stratagem.runtime.context.writes import write_log
+from stratagem.runtime.requests.telemetry import span
+from stratagem.runtime.run.run import Run
+from stratagem.runtime.run.watching import inside
 from stratagem.runtime.tools.tool import Tool
-from stratagem.runtime.tools.writes import write_log
-from stratagem.runtime.watching import inside
 from stratagem.signatures.react import Thought
 from stratagem.signatures.turns import ToolCall
 

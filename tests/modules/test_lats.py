@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stratagem as sg
-from stratagem.runtime.tree import Tree
+from stratagem.runtime.authoring.tree import Tree
 from stratagem.testing import ScriptedModel
 from support.agents import act, call, echo, finish
 from support.tasks import ask

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stratagem as sg
-from stratagem.runtime.text import jsonable
+from stratagem.runtime.common.text import jsonable
 from stratagem.testing import Reply, ScriptedModel
 from support.field_types import LOOSE, STRICT, task_of
 from support.tasks import ask

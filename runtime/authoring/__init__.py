@@ -1,0 +1,1 @@
+"""What is a pattern written with? `stratagem.authoring` makes it public."""

@@ -1,0 +1,70 @@
+"""Asking the user's evaluator what an answer is worth."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, SupportsFloat
+
+import dspy
+
+from stratagem.runtime.budget.budget import spending
+from stratagem.runtime.common.calling import Hook
+from stratagem.runtime.common.errors import InputError, check_number
+from stratagem.runtime.common.record import Step, Verdict
+from stratagem.runtime.common.text import text_of
+from stratagem.runtime.run.run import Run
+from stratagem.runtime.run.watching import inside
+
+_ROLE = "evaluator"
+
+
+class Evaluator:
+    """An outside check on a pattern's answers.
+
+    Args:
+        function: `function(inputs, prediction)`, sync or async. It returns a bool, a number, or
+            `dspy.Prediction(score=, feedback=)`, with `saw_gold=True` if it knew the right answer.
+        threshold: The lowest score that passes.
+    """
+
+    def __init__(self, function: Callable[..., Any], threshold: float = 1.0) -> None:
+        check_number("threshold", threshold, least=-math.inf)
+        self.threshold = threshold
+        self._hook = Hook(_ROLE, function)
+
+    async def judge(self, run: Run, answer: dspy.Prediction) -> Verdict:
+        """Record and return the verdict. Any model calls that it takes are on the run's budget."""
+        inputs = copy.deepcopy(dict(run.inputs))
+        prediction = answer.copy(**copy.deepcopy(run.outputs(answer)))
+        with spending(trace=[], stratagem_notes=None, stratagem_sample=None) as ledger:
+            try:
+                with inside(_ROLE):
+                    async with ledger.on_time():
+                        said = await self._hook(inputs, prediction)
+                score, details = _read(said)
+            except BaseException:
+                if ledger.usage.calls:
+                    run.record(Step(role=_ROLE, usage=ledger.usage))
+                raise
+        verdict = Verdict(
+            role=_ROLE,
+            usage=ledger.usage,
+            score=float(score),
+            passed=score if isinstance(score, bool) else float(score) >= self.threshold,
+            feedback=text_of(details.get("feedback") or ""),
+            saw_gold=bool(details.get("saw_gold")),
+        )
+        if verdict.saw_gold:
+            ledger.note_gold()
+        run.record(verdict)
+        return verdict
+
+
+def _read(said: Any) -> tuple[SupportsFloat, dict[str, Any]]:
+    details = dict(said.items()) if isinstance(said, dspy.Prediction) else {"score": said}
+    if not (isinstance(score := details.get("score"), SupportsFloat) and math.isfinite(score)):
+        raise InputError(
+            f"The evaluator returned {said!r}. "
+            "Return a bool, a number or dspy.Prediction(score=..., feedback=...)."
+        )
+    return score, details

@@ -1,0 +1,99 @@
+"""What patterns that plan tool calls have in common."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError, check_count, check_number
+from stratagem.runtime.common.limits import LONGEST_PLAN
+from stratagem.runtime.common.task import SignatureLike
+from stratagem.runtime.plans.checking import as_shown, step_type
+from stratagem.runtime.plans.executor import PlanExecutor
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.run import Run
+from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.toolbox import Toolbox, some_tools
+from stratagem.signatures.plans import Evidence, Plan
+from stratagem.signatures.rewoo import AskModel, Solve, planner
+from stratagem.signatures.turns import Turn
+
+_MODEL_TOOL = "llm"
+
+
+class PlanningPattern(Pattern):
+    """A planner, a solver, and optionally the model as a tool. A subclass adds the loop."""
+
+    def __init__(
+        self,
+        signature: SignatureLike,
+        *,
+        tools: Iterable[Any],
+        model_tool: bool,
+        max_steps: int,
+        repairs: int,
+        budget: Budget | None,
+    ) -> None:
+        super().__init__(signature, budget=budget)
+        check_count("max_steps", max_steps)
+        check_number("max_steps", max_steps, least=1, most=LONGEST_PLAN)
+        check_count("repairs", repairs, least=0)
+        self.repairs = repairs
+        self.tools = Toolbox(tools)
+        if model_tool and _MODEL_TOOL in self.tools:
+            raise InputError(f"The model is the tool {_MODEL_TOOL!r}. Give yours another name.")
+        self._all_tools = some_tools([*self.tools, *[Tool(_llm, name=_MODEL_TOOL)] * model_tool])
+        self.planner = Role(self.signature, planner(step_type(self._all_tools), max_steps))
+        self.llm = dspy.Predict(AskModel) if model_tool else None
+        self.solver = Role(self.signature, Solve, answers=True)
+
+    def executor(self, run: Run, concurrency: int) -> PlanExecutor:
+        async def ask_model(request: str) -> Any:
+            return (await run.ask(self.llm, request=request)).response
+
+        functions: dict[str, Callable[..., Awaitable[Any]]] = (
+            {_MODEL_TOOL: ask_model} if self.llm else {}
+        )
+        return PlanExecutor(run, self._all_tools, concurrency=concurrency, functions=functions)
+
+    async def make_plan(self, run: Run, executor: PlanExecutor, history: list[Turn]) -> Plan:
+        """A plan that can be run. A faulty one is sent back, up to `repairs` times."""
+
+        def objection(reply: dspy.Prediction) -> str | None:
+            problems = executor.faults(Plan(steps=reply.plan))
+            return " ".join(problems[:5]) or None
+
+        reply = await run.insist(self.planner, objection, self.repairs, history=history)
+        return Plan(steps=reply.plan)
+
+    def plan_reply(self, plan: Plan) -> dict[str, Any]:
+        return {"plan": as_shown(plan, self._all_tools)}
+
+    def evidence_text(self, evidence: Iterable[Evidence]) -> list[str]:
+        return [f"{item.step.id}. {self.caption(item)}: {_outcome(item)}" for item in evidence]
+
+    def caption(self, item: Evidence) -> str:
+        """What a step's result is shown under."""
+        return item.step.purpose or item.step.tool
+
+    def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:
+        worked.check(self.signature, self._all_tools)
+        yield (
+            self.planner,
+            self.planner.demo(worked.inputs, history=[], **self.plan_reply(worked.plan)),
+        )
+        if worked.is_complete:
+            evidence = self.evidence_text(worked.evidence)
+            yield self.solver, self.solver.demo(worked.fields, evidence=evidence)
+
+
+def _outcome(item: Evidence) -> str:
+    return item.text if item.status == "done" else f"({item.status}) {item.text}"
+
+
+def _llm(request: str) -> str:
+    """Asks a language model, say to pick the value that a later step needs out of a result."""
+    raise InputError("The model serves as a tool only inside a run of its pattern.")

@@ -1,0 +1,179 @@
+"""Worked examples: a task done with tools, from which any tool pattern can make its demos."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+import dspy
+import pydantic
+
+from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.record import PlanRecord, Result, RunRecord, ToolStep, TreeRecord
+from stratagem.runtime.common.task import checked_demo, checked_inputs
+from stratagem.runtime.common.text import jsonable, observed, text_of
+from stratagem.runtime.plans.checking import faults
+from stratagem.runtime.plans.references import fill
+from stratagem.runtime.tools.toolbox import Toolbox
+from stratagem.signatures.plans import Evidence, Plan, PlanStep
+from stratagem.signatures.react import Thought
+from stratagem.signatures.turns import ToolCall, Turn
+
+
+class WorkedStep(ToolCall, frozen=True, extra="forbid"):
+    purpose: str = ""
+    after: list[int] = []
+    result: Any = None
+
+
+class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """One input, the tool calls that solve it, and its outputs.
+
+    Attributes:
+        steps: Each has a `tool`, its `args`, a `purpose` and the `result`. They are numbered from
+            1, and an argument may cite one as `{"result_of": 1}`. A plan without results and
+            outputs serves only a planner.
+    """
+
+    inputs: dict[str, Any]
+    steps: list[WorkedStep]
+    outputs: dict[str, Any] | None = None
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except pydantic.ValidationError as error:
+            raise InputError(f"This worked example is not valid: {explain(error)}.") from None
+
+    @classmethod
+    def from_run(cls, run: RunRecord) -> Self:
+        """The calls that succeeded in an earlier run, such as `out.run`."""
+        if run.outputs is None:
+            raise InputError("That run ended without an answer. Take one that has one.")
+        for step in reversed(run.steps):  # Of several attempts, one that gave the answer.
+            if (nested := getattr(step, "run", None)) and nested.outputs == run.outputs:
+                return cls.from_run(replace(nested, inputs=run.inputs))
+        done = [
+            item
+            for record in run.steps
+            if isinstance(record, PlanRecord)
+            for item in record.evidence
+            if item.status == "done"
+        ]
+        numbers = {item.step.id: number for number, item in enumerate(done, 1)}
+        steps = [
+            WorkedStep(
+                tool=item.step.tool,
+                args=_renumbered(jsonable(item.step.args), numbers),
+                purpose=item.step.purpose,
+                after=[numbers[other] for other in item.step.after],
+                result=item.value,
+            )
+            for item in done
+        ] or [
+            WorkedStep(
+                tool=step.role, args=dict(step.args), purpose=step.purpose, result=step.result
+            )
+            for step in _tool_steps(run)
+        ]
+        return cls(inputs=dict(run.inputs), steps=steps, outputs=dict(run.outputs))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has its outputs and every step's result."""
+        return self.outputs is not None and all("result" in s.model_fields_set for s in self.steps)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return self.inputs | (self.outputs or {})
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(
+            steps=[
+                PlanStep(
+                    id=n,
+                    purpose=s.purpose,
+                    after=s.after,
+                    call=ToolCall(tool=s.tool, args=jsonable(s.args)),
+                )
+                for n, s in enumerate(self.steps, 1)
+            ]
+        )
+
+    @property
+    def evidence(self) -> list[Evidence]:
+        return [
+            Evidence(step=step, status="done", text=text_of(worked.result))
+            for step, worked in zip(self.plan.steps, self.steps, strict=True)
+        ]
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The calls with the results filled in for their references."""
+        return [
+            ToolCall(tool=step.tool, args=fill(step.args, lambda n: self.steps[n - 1].result))
+            for step in self.steps
+        ]
+
+    @property
+    def findings(self) -> list[str]:
+        return [c.finding(text_of(s.result)) for c, s in zip(self.calls, self.steps, strict=True)]
+
+    def turns(self, blank: str | None) -> list[Turn]:
+        """A turn for each step. `blank` is the thought of one without a purpose."""
+        return [
+            Turn(
+                reply=Thought(text=step.purpose or blank, calls=[call]).as_reply(),
+                response=observed([text_of(step.result)]),
+            )
+            for step, call in zip(self.steps, self.calls, strict=True)
+        ]
+
+    def check(self, task: type[dspy.Signature], tools: Toolbox, *, complete: bool = False) -> None:
+        """Raise `InputError` unless it fits the task and the tools."""
+        which = f"The worked example for {text_of(self.inputs)[:60]}"
+        try:
+            checked_inputs(task, self.inputs)
+            if self.outputs is not None:
+                checked_demo(task, self.fields, "It")
+        except InputError as error:
+            raise InputError(f"{which} doesn't fit the task. {error}") from None
+        if problems := faults(self.plan, tools):
+            raise InputError(f"{which} doesn't fit the tools. {' '.join(problems)}")
+        if complete and not self.is_complete:
+            raise InputError(f"{which} needs its outputs and each step's result. Add them.")
+
+
+def as_worked(demos: Iterable[Any]) -> list[Worked]:
+    """From `Worked`s, dicts of their fields, run records, or the predictions that hold one."""
+    found = []
+    for number, demo in enumerate(demos, 1):
+        demo = demo.run if isinstance(demo, Result) else demo
+        if isinstance(demo, RunRecord):
+            demo = Worked.from_run(demo)
+        elif isinstance(demo, dict):
+            demo = Worked(**demo)
+        if not isinstance(demo, Worked):
+            raise InputError(f"Demo {number} must be a Worked example or a run, not {demo!r}.")
+        found.append(demo)
+    return found
+
+
+def _tool_steps(run: RunRecord) -> list[ToolStep]:
+    """Those that succeeded, and of a tree only those on the way to the answer."""
+    steps = list(run.all_steps())
+    if tree := next((step for step in run.steps if isinstance(step, TreeRecord)), None):
+        steps, nodes = [], [tree.root]
+        while nodes := [child for child in nodes[0].children if child.chosen]:
+            steps += nodes[0].calls
+    return [step for step in steps if isinstance(step, ToolStep) and step.error is None]
+
+
+def _renumbered(value: Any, numbers: dict[int, int]) -> Any:
+    if isinstance(value, list):
+        return [_renumbered(item, numbers) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"result_of"} and isinstance(value["result_of"], int):
+        return {"result_of": numbers.get(value["result_of"], value["result_of"])}
+    return {key: _renumbered(item, numbers) for key, item in value.items()}

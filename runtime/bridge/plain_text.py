@@ -1,0 +1,28 @@
+"""A shorter way through `dspy.LM.acall` for the commonest request."""
+
+from typing import Any
+
+import dspy
+from dspy.clients import execution
+from dspy.clients.errors import error_boundary
+from dspy.utils.callback import with_callbacks
+
+from stratagem.runtime.models.server.wire import is_text
+
+
+class DirectLM(dspy.LM):
+    """DSPy goes to a thread twice a request: to read media files, and to look up prices. Text for
+    an engine of ours needs neither, and the two switches cost more CPU than the work."""
+
+    async def acall(self, prompt: Any = None, **options: Any) -> Any:
+        plain = not (options or self.cache or self.num_retries or dspy.settings.send_stream)
+        if plain and isinstance(prompt, dspy.lm15.Request) and is_text(prompt):
+            return await self._direct(prompt=prompt)
+        return await super().acall(prompt, **options)
+
+    @with_callbacks  # type: ignore[untyped-decorator]
+    async def _direct(self, prompt: dspy.lm15.Request) -> Any:
+        call = execution.prepare(self, prompt, {}, asynchronous=True)
+        with error_boundary(self.model, unexpected=True):
+            response = await self.async_engine.complete(call.request)
+        return execution.finalize(self, call, execution._result(self, response, call, None))

@@ -1,0 +1,1 @@
+"""What does everything need? Errors, text, files, signatures and the run record."""

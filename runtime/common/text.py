@@ -1,0 +1,113 @@
+"""Values as text, and text as words."""
+
+import json
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+import dspy
+import pydantic_core
+import regex
+
+from stratagem.runtime.common.errors import InputError
+
+# Scripts that are written without spaces count one word to a character.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
+_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_CUT = " [… cut]"
+
+
+def jsonable(value: Any) -> Any:
+    """The value as plain JSON data, the same in every process."""
+    if isinstance(value, str):
+        return value if type(value) is str else pydantic_core.to_jsonable_python(value)
+    if isinstance(value, Mapping | dspy.Example):
+        data = {key: jsonable(item) for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    elif isinstance(value, set | frozenset):
+        return sorted(map(jsonable, value), key=as_text)
+    else:
+        data = value
+    try:
+        return pydantic_core.to_jsonable_python(data, inf_nan_mode="strings")
+    except (pydantic_core.PydanticSerializationError, UnicodeError, TypeError):
+        raise InputError(
+            f"A value of type {type(value).__name__} can't be written as JSON. "
+            "Pass text, numbers, lists, dicts, dataclasses or pydantic models."
+        ) from None
+
+
+def is_data(value: Any) -> bool:
+    """Whether the value is JSON data as it stands."""
+    if isinstance(value, list | tuple):
+        return all(map(is_data, value))
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and is_data(item) for key, item in value.items())
+    return value is None or isinstance(value, str | int | float)
+
+
+def as_text(value: Any) -> str:
+    data = jsonable(value)
+    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def text_of(value: Any) -> str:
+    """Any value at all, such as a tool's result, as text that a server will take."""
+    try:
+        text = as_text(value)
+    except (InputError, RecursionError):
+        text = str(value)
+    return text.encode(errors="replace").decode()
+
+
+def bulleted(items: list[str]) -> str:
+    """One item to a line, with no escapes. Further lines are indented, to keep items apart."""
+    return "\n".join("- " + "\n  ".join(item.splitlines()) for item in items)
+
+
+def observed(results: list[str]) -> str:
+    """What a model is told after a turn's tool calls."""
+    return f"Result: {results[0]}" if len(results) == 1 else f"Results:\n{bulleted(results)}"
+
+
+def fields_text(fields: Mapping[str, Any]) -> str:
+    """An answer for another role to read: its one value bare, or else a line to each field."""
+    if len(fields) == 1:
+        return as_text(*fields.values())
+    return "\n".join(f"{name}: {text_of(value)}" for name, value in fields.items())
+
+
+def shorten(text: str, most: int) -> str:
+    """The start of the text, with a mark where the rest was."""
+    return text if len(text) <= most else f"{text[: max(most - len(_CUT), 0)]}{_CUT}"
+
+
+def fold(text: str) -> str:
+    """Text without differences of case, character width and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def plain_answer(text: str) -> str:
+    """Folded, and without a closing full stop: what makes two answers the same."""
+    return fold(text).rstrip(".。")
+
+
+def answer_key(value: Any) -> str:
+    """The same for answers of any type that differ only as `plain_answer` allows."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: plain(child) for key, child in item.items()}
+        if isinstance(item, list):
+            return list(map(plain, item))
+        if isinstance(item, float) and item.is_integer():
+            return int(item)
+        return plain_answer(item) if isinstance(item, str) else item
+
+    return json.dumps(plain(jsonable(value)), sort_keys=True)
+
+
+def words(text: str) -> list[str]:
+    found: list[str] = _WORD.findall(fold(text))
+    return found

@@ -1,0 +1,225 @@
+"""The running account behind a budget.
+
+Ledgers form a chain from the innermost block to the outermost. A request must be admitted by
+all of them, and is charged to all of them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import threading
+import time
+import warnings
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import dspy
+
+from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.common.record import Usage
+
+if TYPE_CHECKING:
+    from stratagem.runtime.budget.budget import Budget
+
+_LOCK = threading.Lock()
+_ONE_CALL = Usage(calls=1)
+_SECONDS_TO_HAND_OVER = 0.05
+
+
+def current_ledger() -> Ledger | None:
+    # It lives in DSPy's settings, not in a variable of ours, so that DSPy's thread pools see it.
+    ledger: Ledger | None = dspy.settings.get("stratagem_ledger")
+    return ledger
+
+
+class Ledger:
+    """What a block has spent, and whether it may spend more.
+
+    Attributes:
+        uncached: What the usage would have been without cache hits.
+        starved: Whether a limit further out, not this ledger's own, refused it a request.
+        cut_off: Whether the last reply charged to it ended at the token limit.
+        saw_gold: Whether an evaluator in the block knew the right answer.
+    """
+
+    def __init__(self, budget: Budget | None = None) -> None:
+        parent = current_ledger()
+        self.usage = Usage()
+        self.uncached = Usage()
+        self.starved = False
+        self.cut_off = False
+        self.saw_gold = False
+        self._budget = budget
+        self._outer: tuple[Ledger, ...] = parent._chain if parent else ()
+        self._deadline: float = parent._deadline if parent else math.inf
+        if budget and budget.seconds is not None:
+            self._deadline = min(self._deadline, time.monotonic() + budget.seconds)
+        self._held = 0  # Calls kept back here or further in.
+        self._credit = 0  # Those of them that this ledger may now use.
+        self._dollars = 0.0
+        self._most_tokens = 0
+        self._most_dollars = 0.0
+        self._depth: int = parent._depth if parent else 0  # How many runs it lies in.
+        self._deepest = 0
+
+    def open_run(self) -> None:
+        """Note that this is the ledger of a pattern's run."""
+        self._depth += 1
+        for ledger in self._outer:
+            ledger._deepest = max(ledger._deepest, self._depth - ledger._depth)
+
+    @property
+    def _chain(self) -> tuple[Ledger, ...]:
+        return (self, *self._outer)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self._deadline == math.inf else max(self._deadline - time.monotonic(), 0)
+
+    @property
+    def calls_left(self) -> int | None:
+        return min(
+            (
+                max(ledger._budget.calls - ledger.usage.calls - ledger._held, 0)
+                for ledger in self._chain
+                if ledger._budget and ledger._budget.calls is not None
+            ),
+            default=None,
+        )
+
+    def affords(self, usage: Usage, seconds: float) -> bool:
+        """Whether so much more would fit every limit."""
+        if self.seconds_left is not None and seconds > self.seconds_left:
+            return False
+        return all(
+            limit is None or spent + more <= limit
+            for ledger in self._chain
+            if (budget := ledger._budget)
+            for limit, spent, more in (
+                (budget.calls, ledger.usage.calls + ledger._held, usage.calls),
+                (budget.tokens, ledger.usage.tokens, usage.tokens),
+                (budget.cost, ledger._dollars, usage.cost or 0),
+            )
+        )
+
+    def check(self) -> None:
+        """Raise what `admit` would, if this ledger has no calls kept back for it."""
+        if self.seconds_left == 0:
+            raise self.out_of_time()
+        with _LOCK:
+            self._check(self._chain)
+
+    def admit(self) -> None:
+        """Count a request that is about to be sent, or refuse it."""
+        with _LOCK:
+            if self.seconds_left == 0:
+                raise self.out_of_time()
+            if owner := next((ledger for ledger in self._chain if ledger._credit), None):
+                self._check(self._chain[: self._chain.index(owner)])
+                owner._release(1)
+            else:
+                self._check(self._chain)
+            for ledger in self._chain:
+                ledger.usage += _ONE_CALL
+                ledger.uncached += _ONE_CALL
+
+    def charge(self, reply: Usage, *, cached: bool, cut_off: bool) -> None:
+        """Add the tokens and cost of an admitted request, or note a cache hit."""
+        usage, uncached = (Usage(cache_hits=1), reply + _ONE_CALL) if cached else (reply, reply)
+        with _LOCK:
+            for ledger in self._chain:
+                ledger.usage += usage
+                ledger.uncached += uncached
+                ledger.cut_off = cut_off
+                ledger._dollars += usage.cost or 0
+                ledger._most_tokens = max(ledger._most_tokens, usage.tokens)
+                ledger._most_dollars = max(ledger._most_dollars, usage.cost or 0)
+        if usage.cost is None and any(
+            ledger._budget and ledger._budget.cost is not None for ledger in self._chain
+        ):
+            warnings.warn(
+                "Budget(cost=...) can't count a model whose prices are unknown. "
+                "Pass prices= to connect(), or limit calls or tokens.",
+                stacklevel=2,
+            )
+
+    def note_gold(self) -> None:
+        for ledger in self._chain:
+            ledger.saw_gold = True
+
+    def hold(self, calls: int) -> int:
+        """Keep up to `calls` calls from everyone who shares a limit; return how many were free."""
+        with _LOCK:
+            held = 0
+            while held < calls and not any(ledger._refusal() for ledger in self._chain):
+                held += 1
+                for ledger in self._chain:
+                    ledger._held += 1
+            return held
+
+    def grant(self, calls: int) -> None:
+        """Make held calls usable, for this ledger alone."""
+        with _LOCK:
+            self._credit += calls
+
+    def close(self) -> None:
+        """Give back what was granted and not used."""
+        with _LOCK:
+            self._release(self._credit)
+
+    @asynccontextmanager
+    async def on_time(self) -> AsyncIterator[None]:
+        """Cancel the block at the deadline, once runs nested in it have handed over their best."""
+        if (seconds := self.seconds_left) is None:
+            yield
+            return
+        loop, timeout = asyncio.get_running_loop(), asyncio.timeout(None)
+        timer = loop.call_later(
+            seconds, lambda: timeout.reschedule(loop.time() + self._deepest * _SECONDS_TO_HAND_OVER)
+        )
+        try:
+            async with timeout:
+                yield
+        except TimeoutError:
+            if timeout.expired():
+                raise self.out_of_time() from None
+            raise
+        finally:
+            timer.cancel()
+
+    def out_of_time(self) -> BudgetExceededError:
+        for inner, outer in zip(self._chain, self._outer, strict=False):
+            inner.starved |= outer._deadline == self._deadline
+        return BudgetExceededError("The time is up. Raise Budget(seconds=...).", "time_limit")
+
+    def _release(self, calls: int) -> None:
+        self._credit -= calls
+        for ledger in self._chain:
+            ledger._held -= calls
+
+    def _check(self, chain: tuple[Ledger, ...]) -> None:
+        for depth, ledger in enumerate(chain):
+            if refusal := ledger._refusal():
+                for inner in chain[:depth]:
+                    inner.starved = True
+                raise refusal
+
+    def _refusal(self) -> BudgetExceededError | None:
+        if (budget := self._budget) is None:
+            return None
+        # A held call is assumed to be as large as the largest so far.
+        for reason, name, limit, committed in (
+            ("call_limit", "calls", budget.calls, self.usage.calls + self._held),
+            (
+                "token_limit",
+                "tokens",
+                budget.tokens,
+                self.usage.tokens + self._held * self._most_tokens,
+            ),
+            ("cost_limit", "cost", budget.cost, self._dollars + self._held * self._most_dollars),
+        ):
+            if limit is not None and committed >= limit:
+                return BudgetExceededError(f"Budget({name}={limit}) is spent. Raise it.", reason)
+        return None

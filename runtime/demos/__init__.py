@@ -1,0 +1,1 @@
+"""Which examples are like this input?"""

@@ -1,0 +1,82 @@
+"""What a server turned out not to accept."""
+
+import json
+import logging
+import re
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.common.errors import ModelError
+from stratagem.runtime.requests.pipeline import ResendError
+
+logger = logging.getLogger(__name__)
+
+_FORMATS = ("json_schema", "json_object", "text")
+_ABOUT_FORMAT = re.compile(
+    r"response.format|json.(schema|object|mode)|structured.output|grammar|guided", re.I
+)
+# A server that says this takes schemas, but not this one.
+_ABOUT_THIS_SCHEMA = re.compile(
+    r"invalid (json )?schema|schema conversion|parse grammar|json schema contains"
+    r"|grammar error",
+    re.I,
+)
+_UNSUPPORTED = re.compile(
+    r"unsupported|not support|must be verified|unrecognized|unknown|not permitted", re.I
+)
+_OPTIONAL = re.compile(r"\b(max_tokens|temperature|stream_options|stream)(?:ing)?\b", re.I)
+
+
+class Dialect:
+    """Fits requests to one server, and learns from its refusals."""
+
+    def __init__(self) -> None:
+        self._format = 0  # An index into _FORMATS: the best that the server may take.
+        self._refused_schemas: set[str] = set()
+        self._refused_options: set[str] = set()
+
+    def fit(self, body: dict[str, Any]) -> dict[str, Any]:
+        for option in self._refused_options & body.keys():
+            value = body.pop(option, None)
+            if option == "stream":
+                body.pop("stream_options", None)
+            elif option == "max_tokens":
+                body["max_completion_tokens"] = value
+        asked = _level(body)
+        level = max(asked, self._format)
+        if level == 0 and self._refused_schemas and _schema(body) in self._refused_schemas:
+            level = 1
+        if level != asked:
+            del body["response_format"]
+            if _FORMATS[level] != "text":
+                body["response_format"] = {"type": _FORMATS[level]}
+        return body
+
+    def learn(self, body: dict[str, Any], failure: ModelError) -> ModelError:
+        """Return the error to raise: a request to resend, if `fit` would now change the body."""
+        if failure.status not in (400, 415, 422, 500, 501) or isinstance(
+            failure, dspy.ContextWindowExceededError
+        ):
+            return failure
+        said = failure.message.partition(f"answered {failure.status}")[2]
+        level = _level(body)
+        if level == 0 and _ABOUT_THIS_SCHEMA.search(said):
+            self._refused_schemas.add(_schema(body))
+        elif _FORMATS[level] != "text" and _ABOUT_FORMAT.search(said):
+            self._format = max(self._format, level + 1)
+        elif _UNSUPPORTED.search(said):
+            self._refused_options.update(map(str.lower, _OPTIONAL.findall(said)))
+        if self.fit(dict(body)) == body:
+            return failure
+        logger.warning("Sending a simpler request from now on, since %s", failure.message)
+        return ResendError(failure.message)
+
+
+def _level(body: dict[str, Any]) -> int:
+    kind = (body.get("response_format") or {}).get("type")
+    return _FORMATS.index(kind if kind in _FORMATS else "text")
+
+
+def _schema(body: dict[str, Any]) -> str:
+    return json.dumps(body["response_format"])

@@ -1,0 +1,58 @@
+"""Reading the items of a list while the model is still writing it."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.adapter.reply import without_thinking
+from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
+
+
+class ItemReader:
+    """Takes DSPy's stream chunks, and passes on each whole object of one list with its index."""
+
+    def __init__(self, field: str, on_item: Callable[[int, Any], None]) -> None:
+        self._opening = re.compile(rf'(?<!\\)"{re.escape(field)}"\s*:\s*\[')
+        self._on_item = on_item
+        self.restart()
+
+    def restart(self) -> None:
+        self._text, self._index = "", 0
+        self._position: int | None = None
+
+    async def send(self, chunk: Any) -> None:
+        piece = chunk["choices"][0]["delta"]["content"] or ""
+        self._text += piece
+        if "}" not in piece:
+            return
+        if self._position is None:
+            start = len(self._text) - len(without_thinking(self._text))
+            if (opening := self._opening.search(self._text, start)) is None:
+                return
+            self._position = opening.end()
+        while start_of_item := re.compile(r"[\s,]*(?=\{)").match(self._text, self._position):
+            try:
+                item, self._position = json.JSONDecoder().raw_decode(
+                    self._text, start_of_item.end()
+                )
+            except (ValueError, RecursionError):
+                return
+            if is_deeper(item, DEEPEST_VALUE):
+                return
+            self._on_item(self._index, item)
+            self._index += 1
+
+
+def streamed(lm: dspy.BaseLM) -> AbstractContextManager[Any]:
+    """Stream one request to the reader that is waiting, if there is one and the model can."""
+    reader = dspy.settings.get("stratagem_reader")
+    able = isinstance(lm.engine, str) or hasattr(lm.async_engine, "stream")
+    if reader is None or not able or dspy.settings.send_stream is not None:
+        return nullcontext()
+    reader.restart()
+    context: AbstractContextManager[Any] = dspy.context(send_stream=reader)
+    return context

@@ -1,0 +1,96 @@
+"""OpenTelemetry spans under the GenAI conventions."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dspy.lm15 import Request
+
+from stratagem.runtime.common.record import Usage
+from stratagem.runtime.common.text import text_of
+
+_CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+class Span:
+    def __init__(self, span: Any = None) -> None:
+        self._span = span if span and span.is_recording() else None
+
+    def set(self, attributes: dict[str, Any]) -> None:
+        if self._span:
+            self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
+
+    def set_usage(self, usage: Usage) -> None:
+        tokens = {"input": usage.prompt_tokens, "output": usage.completion_tokens}
+        self.set({f"gen_ai.usage.{kind}_tokens": count for kind, count in tokens.items()})
+
+    def set_content(self, attributes: Callable[[], dict[str, Any]]) -> None:
+        """Text of users, tools and models, which goes out only when it is asked for."""
+        if self._span and os.environ.get(_CAPTURE, "").lower() in ("true", "span_only"):
+            values = attributes().items()
+            self.set({k: json.dumps(v, ensure_ascii=False, default=text_of) for k, v in values})
+
+    def fail(self, error: BaseException) -> None:
+        """With its type alone: a message may quote a prompt."""
+        if self._span:
+            self._span.set_attribute("error.type", type(error).__name__)
+            self._span.set_status(sys.modules["opentelemetry.trace"].StatusCode.ERROR)
+
+
+_NO_SPAN = Span()
+
+
+@contextmanager
+def span(operation: str, name_attribute: str, name: str) -> Iterator[Span]:
+    # Whoever wants spans has imported this to set a provider. Others pay nothing.
+    trace: Any = sys.modules.get("opentelemetry.trace")
+    if not hasattr(trace, "get_tracer"):
+        yield _NO_SPAN
+        return
+    with trace.get_tracer("stratagem").start_as_current_span(
+        f"{operation} {name}",
+        kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+        attributes={"gen_ai.operation.name": operation, name_attribute: name},
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as started:
+        ours = Span(started)
+        try:
+            yield ours
+        except BaseException as error:
+            ours.fail(error)
+            raise
+
+
+def describe_chat(chat: Span, entry: dict[str, Any], usage: Usage) -> None:
+    """From DSPy's history entry for the request."""
+    ending = getattr(entry["response"], "finish_reason", None)
+    chat.set_usage(usage)
+    chat.set(
+        {
+            "gen_ai.response.model": entry.get("response_model"),
+            "gen_ai.response.finish_reasons": ending and [ending],
+        }
+    )
+    if isinstance(request := entry.get("request"), Request):
+        chat.set({"gen_ai.request.temperature": request.config.temperature})
+        chat.set_content(
+            lambda: {
+                "gen_ai.system_instructions": _parts(request.system or ""),
+                "gen_ai.input.messages": [
+                    {"role": each.role, "parts": _parts(each.text or "")}
+                    for each in request.messages
+                ],
+                "gen_ai.output.messages": [
+                    {"role": "assistant", "parts": _parts(output), "finish_reason": ending}
+                    for output in entry["outputs"]
+                ],
+            }
+        )
+
+
+def _parts(content: Any) -> list[dict[str, str]]:
+    return [{"type": "text", "content": text_of(content)}]

@@ -1,0 +1,1 @@
+"""What does one call of a pattern remember?"""

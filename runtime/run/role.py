@@ -1,0 +1,172 @@
+"""A role: one predictor of a pattern, made from the user's task and the role's own signature."""
+
+import copy
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.adapter.prompt import task_in_words
+from stratagem.runtime.adapter.reply import form_of
+from stratagem.runtime.common.loops import off_loop
+from stratagem.runtime.common.task import label_set, own_instructions, unused_name
+from stratagem.runtime.common.text import as_text, jsonable
+from stratagem.runtime.demos.retrieval import Embedder, Index
+from stratagem.signatures.turns import Turn
+
+_SHORTEST_NAME = 4  # Labels such as 5, B or no would match inputs by chance.
+
+
+class _Renamed(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        return name
+
+
+class Role(dspy.Predict):
+    """A predictor that sees the task's instructions and inputs, and then fields of its own.
+
+    Args:
+        task: The user's signature.
+        signature: The role's instruction and fields. Where the task has a field of the same
+            name, the role's is renamed in the prompt; `Run.ask` still knows it by its own name.
+        answers: Whether the task's outputs follow the role's.
+        reviews: Whether it is shown answers, and so must be told what the task asks of them.
+        **config: Generation options, as for `dspy.Predict`.
+
+    Attributes:
+        nearest: If set, each call shows only so many of `demos`: those most like its input.
+        embedder: What likeness is measured with. By default, BM25.
+        renamed: The prompt's name for each of the role's fields. It holds those that differ.
+    """
+
+    def __init__(
+        self,
+        task: type[dspy.Signature],
+        signature: type[dspy.Signature] | None = None,
+        *,
+        answers: bool = False,
+        reviews: bool = False,
+        **config: Any,
+    ) -> None:
+        own = signature.fields if signature else {}
+        taken = own.keys() | task.fields.keys()
+        renamed = _Renamed({name: unused_name(name, taken) for name in own if name in task.fields})
+        fields = {
+            **task.input_fields,
+            **{renamed[name]: field for name, field in own.items()},
+            **(task.output_fields if answers else {}),
+        }
+        instructions = [
+            task_in_words(task) if reviews else own_instructions(task),
+            own_instructions(signature) if signature else "",
+        ]
+        merged = dspy.make_signature(
+            copy.deepcopy(fields), "\n".join(filter(None, instructions)) or None
+        )
+        form_of(merged)  # Refuse an output type now, not at the first call.
+        super().__init__(merged, **config)
+        self.renamed = renamed
+        self.nearest: int | None = None
+        self.embedder: Embedder | None = None
+        self._index = _DemoIndex()
+        self._task_inputs = list(task.input_fields)
+        self._task_labels = [
+            name
+            for name, field in task.output_fields.items()
+            if any(len(str(label)) >= _SHORTEST_NAME for label in label_set(field))
+        ]
+
+    def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
+        """A demo for this role, from the task's fields and the role's own."""
+        values = {**task_fields, **self._in_prompt(own_fields)}
+        shown = {name: values[name] for name in self.signature.fields if name in values}
+        return dspy.Example(shown).with_inputs(*self.signature.input_fields)
+
+    def narrowed(self, **types: Any) -> Any:
+        """The signature with stricter types for some of the role's own outputs, for one call."""
+        return _narrowed(self.signature, tuple(self._in_prompt(types).items()))
+
+    def forward(self, **inputs: Any) -> Any:
+        if self.nearest and "demos" not in inputs:
+            inputs["demos"] = self._nearest_demos(inputs)
+        return dspy.Predict.forward(self, **inputs)
+
+    async def aforward(self, **inputs: Any) -> Any:
+        if self.nearest and "demos" not in inputs:
+            inputs["demos"] = await off_loop(lambda: self._nearest_demos(inputs))
+        return await super().aforward(**inputs)
+
+    def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
+        state = {**super().dump_state(json_mode), "nearest": self.nearest}
+        if json_mode:
+            state["demos"] = jsonable(self.demos)
+        return state
+
+    def load_state(self, state: dict[str, Any], **options: Any) -> "Role":
+        lm = self.lm
+        super().load_state(state, **options)
+        self.lm: Any = self.lm or lm  # Our models are never saved, so keep the one that is set.
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Role":
+        memo[id(self.embedder)] = self.embedder  # It is a model, which copies share.
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _in_prompt(self, own_fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The role's own fields under the names that they have in the prompt."""
+
+        def turn(item: Any) -> Any:
+            if not isinstance(item, Turn):
+                return item
+            return Turn(reply=self._in_prompt(item.reply), response=item.response)
+
+        return {
+            self.renamed[name]: list(map(turn, value)) if isinstance(value, list) else value
+            for name, value in own_fields.items()
+        }
+
+    def _nearest_demos(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The nearest stands last, next to the input."""
+        demos = list(self.demos)
+        if not demos:
+            return []
+        names = self._task_inputs  # Not the role's own, so that a loop keeps its demos.
+        # A label's name often has the word that the few demos of that label lack.
+        labels = [] if self.embedder else self._task_labels
+        index = self._index.of(demos, [*names, *labels], self.embedder)
+        ranked = index.ranked(_text(inputs, names))
+        return [demos[position] for position, _ in ranked[: self.nearest]][::-1]
+
+
+@functools.lru_cache(maxsize=256)
+def _narrowed(signature: Any, types: tuple[tuple[str, Any], ...]) -> Any:
+    for name, annotation in types:
+        signature = signature.with_updated_fields(name, type_=annotation)
+    return signature
+
+
+class _DemoIndex:
+    """The index of a role's demos, made again when an optimizer has replaced them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._source: list[Any] = []
+
+    def of(self, demos: list[Any], names: list[str], embedder: Embedder | None) -> Index:
+        with self._lock:
+            source = [embedder, *demos]
+            if list(map(id, source)) != list(map(id, self._source)):
+                self._index = Index([_text(demo, names) for demo in demos], embedder, loose=True)
+                self._source = source
+            return self._index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _DemoIndex, ()
+
+
+def _text(values: Mapping[str, Any], names: list[str]) -> str:
+    return "\n".join(as_text(values[name]) for name in names if values.get(name) is not None)

@@ -1,0 +1,342 @@
+"""A run in progress: all that a pattern's loop asks, remembers and decides goes through it."""
+
+import copy
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import dspy
+from dspy.utils.exceptions import DSPyError
+
+from stratagem.runtime.adapter.lean import unusable
+from stratagem.runtime.budget.budget import Budget, spending
+from stratagem.runtime.common.calling import call_module
+from stratagem.runtime.common.errors import (
+    BudgetExceededError,
+    InputError,
+    ReplyError,
+    StratagemError,
+    check_count,
+)
+from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.common.record import (
+    FINISHED,
+    ModelStep,
+    Result,
+    RunRecord,
+    Step,
+    Verdict,
+    result,
+)
+from stratagem.runtime.common.text import jsonable
+from stratagem.runtime.context.ledger import Ledger, current_ledger
+from stratagem.runtime.context.writes import WriteLog, write_log
+from stratagem.runtime.requests.notes import noting
+from stratagem.runtime.requests.retention import uncached_if_unusable
+from stratagem.runtime.requests.streaming import ItemReader
+from stratagem.runtime.run.answers import Answers
+from stratagem.runtime.run.branches import Branch, current_path, joined, next_place, side_by_side
+from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.watching import announce, inside
+from stratagem.runtime.run.window import shrink
+from stratagem.signatures.turns import Turn
+
+T = TypeVar("T")
+
+_TIME_KEPT_BACK = 0.25
+
+
+class Run:
+    """One call of a pattern.
+
+    Attributes:
+        inputs: The task's inputs.
+        stop_reason: Why the loop ended. Set it when that is anything but having finished.
+    """
+
+    def __init__(self, pattern: Any, inputs: dict[str, Any], ledger: Ledger) -> None:
+        self.inputs: Mapping[str, Any] = MappingProxyType(inputs)
+        self.stop_reason = FINISHED
+        self._pattern = pattern
+        self._ledger = ledger
+        self._started = time.monotonic()
+        self._steps: list[Step] = []
+        self._fitted: list[list[Any]] = []
+        self._answers = Answers()
+
+    async def ask(self, role: dspy.Module, /, **fields: Any) -> dspy.Prediction:
+        """Call a role, or any module, with the task's inputs and these further fields.
+
+        `signature=role.narrowed(...)` holds this one reply to stricter types.
+        """
+        fitted = [value for value in fields.values() if any(value is own for own in self._fitted)]
+        while True:
+            try:
+                return await self._ask_once(role, fields)
+            except dspy.ContextWindowExceededError:
+                if not any(map(shrink, fitted)):
+                    raise
+
+    def fitted(self, items: list[T]) -> list[T]:
+        """Mark a list of texts or turns as one that may be shortened to fit the context window.
+
+        When a request that holds it overflows, it is halved in place and the request sent again.
+        """
+        self._fitted.append(items)
+        return items
+
+    async def insist(
+        self,
+        role: Role,
+        objection: Callable[[dspy.Prediction], str | None],
+        repairs: int,
+        /,
+        *,
+        history: list[Turn],
+        **fields: Any,
+    ) -> dspy.Prediction:
+        """Ask until there is no objection to the reply, telling the role of each one.
+
+        The role has an input `history: list[Turn]`. Its trace shows the accepted reply as the
+        first. After so many repairs, `ReplyError` is raised.
+        """
+        turns = history
+        with uncached_if_unusable():
+            for _ in range(repairs + 1):
+                with self.branch():
+                    reply = await self.ask(role, history=turns, **fields)
+                if (problem := objection(reply)) is None:
+                    first = self._inputs(role, {"history": history, **fields})
+                    self._answers.retrace(reply, role, first)
+                    self.keep(reply)
+                    return reply
+                correction = f"That reply can't be used. {problem} Reply again, in full."
+                turns = [*turns, Turn(reply=jsonable(reply), response=correction)]
+            raise unusable(role.signature, str(problem).rstrip("."))
+
+    def streaming(
+        self, role: Role, field: str, on_item: Callable[[int, Any], None]
+    ) -> AbstractContextManager[Any]:
+        """In this block, pass on each object of a list output as soon as it has been written.
+
+        `on_item` gets the index and the unvalidated JSON. A repair or a retry starts again from 0,
+        and a cache hit or a model that can't stream gives no items: only the reply is certain.
+        """
+        reader = ItemReader(role.renamed[field], on_item)
+        context: AbstractContextManager[Any] = dspy.context(stratagem_reader=reader)
+        return context
+
+    async def _ask_once(self, role: dspy.Module, fields: dict[str, Any]) -> dspy.Prediction:
+        renamed = role.renamed if isinstance(role, Role) else {}
+        inputs = self._inputs(role, fields)
+        narrowed = {"signature": inputs.pop("signature")} if "signature" in inputs else {}
+        name, trace = self._name_of(role), list[Any]()
+        with spending(trace=trace) as ledger:
+            try:
+                with inside(name):
+                    raw = await call_module(role, inputs | narrowed)
+            except BaseException as error:
+                if narrowed and isinstance(error, ReplyError):
+                    error.signature = role.signature  # DSPy's optimizers find the role by it.
+                if ledger.usage.calls or not isinstance(error, BudgetExceededError):
+                    said = str(error) or type(error).__name__
+                    step = ModelStep(role=name, usage=ledger.usage, inputs=inputs, error=said)
+                    nested = error.run if isinstance(error, StratagemError) else None
+                    self.record(replace(step, run=nested))
+                raise
+        outputs = dict(raw.items())
+        nested = raw.run if isinstance(raw, Result) else None
+        self.record(
+            ModelStep(role=name, usage=ledger.usage, inputs=inputs, outputs=outputs, run=nested)
+        )
+        own_names = {shown: own for own, shown in renamed.items() if shown in outputs}
+        seen = _snapshot({k: v for k, v in outputs.items() if k not in own_names.values()})
+        seen = {own_names.get(key, key): value for key, value in seen.items()}
+        reply = result(seen, nested) if nested else dspy.Prediction(seen)
+        self._answers.add(reply, raw, trace)
+        current_path().extend(trace)
+        return reply
+
+    async def sample(self, role: dspy.Module, n: int, /, **fields: Any) -> list[dspy.Prediction]:
+        """Ask `n` times at once. No two samples of a run share a cache entry or a seed.
+
+        Samples that fail or that the budget refuses are left out, and if all are, the first
+        error is raised. None becomes a demo unless it is kept, offered or returned.
+        """
+        check_count("The number of samples", n)
+
+        async def one() -> dspy.Prediction:
+            with self.branch(fresh=True):
+                return await self.ask(role, **fields)
+
+        return await self.survivors(*(one() for _ in range(n)))
+
+    async def survivors(self, *work: Awaitable[T]) -> list[T]:
+        """As `gather`, but leave out whatever the model fails or the budget refuses.
+
+        If that is everything, the first error is raised.
+        """
+
+        async def tried(awaitable: Awaitable[T]) -> T | Exception:
+            try:
+                return await awaitable
+            except (DSPyError, BudgetExceededError) as error:
+                return error
+
+        outcomes = await self.gather(*map(tried, work))
+        errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        if errors and len(errors) == len(work):
+            raise errors[0]
+        for error in errors:
+            if isinstance(error, BudgetExceededError):
+                self.stop_reason = error.reason
+        return [outcome for outcome in outcomes if not isinstance(outcome, Exception)]
+
+    async def gather(self, *work: Awaitable[T]) -> list[T]:
+        """Await several things at once. Results and traces keep the order of the arguments.
+
+        If one fails the rest are cancelled, unless the budget refused it: what is in flight
+        then is paid for, and is let finish.
+        """
+        results, branches = await side_by_side(work)
+        self.keep(*branches)
+        return results
+
+    @contextmanager
+    def branch(self, *, fresh: bool = False, restored: bool = False) -> Iterator[Branch]:
+        """Keep the block's steps out of the demos, unless the branch is kept afterwards.
+
+        With `fresh`, its requests are samples: a second attempt is not the first over again.
+        With `restored`, earlier side effects have been undone, so tools may make them again.
+        """
+        branch, place = Branch(), next_place()
+        settings: dict[str, Any] = {"stratagem_sample": place.name} if fresh else {}
+        if restored:
+            settings["stratagem_writes"] = WriteLog(write_log())
+        with dspy.context(trace=branch._trace, stratagem_place=place, **settings):
+            yield branch
+
+    def noting(self, **notes: Sequence[str]) -> AbstractContextManager[Any]:
+        """Show these texts as further inputs to every predictor in the block, in any module.
+
+        They are left out of demos, and an empty list changes nothing.
+        """
+        return noting(notes)
+
+    def keep(self, *chosen: Branch | dspy.Prediction) -> None:
+        """Count these branches or samples among the steps that lead to the answer."""
+        path = current_path()
+        for item in chosen:
+            trace = item._trace if isinstance(item, Branch) else self._answers.trace_of(item)
+            path[:] = joined(path, trace)
+
+    def offer(
+        self,
+        answer: dspy.Prediction,
+        score: float | tuple[float, ...] = (),
+        verdict: Verdict | None = None,
+    ) -> None:
+        """Note an answer to fall back on at a limit or at an unusable reply.
+
+        Of equal scores the later wins. A tuple is compared item by item, and no score is the
+        lowest. If the answer is returned, its verdict becomes the run's.
+        """
+        self._answers.offer(answer, score if isinstance(score, tuple) else (score,), verdict)
+
+    @property
+    def best(self) -> dspy.Prediction | None:
+        """The best answer offered so far. If it is returned, later steps are no demos."""
+        return offer.answer if (offer := self._answers.best) else None
+
+    @asynccontextmanager
+    async def reserve(self, calls: int = 1, *, findings: Sized = ()) -> AsyncIterator[None]:
+        """Keep back from the block what a final answer needs.
+
+        That is `calls` requests, in every budget around the run, and a quarter of the time left.
+        When the block reaches a limit it ends quietly, with `stop_reason` set. So it does at an
+        unusable reply, if `findings` by then holds something to answer from.
+        """
+        ledger = current_ledger() or self._ledger
+        held, seconds = ledger.hold(calls), ledger.seconds_left
+        share = None if seconds is None else seconds * (1 - _TIME_KEPT_BACK)
+        try:
+            with spending(Budget(seconds=share)) as block:
+                async with block.on_time():
+                    yield
+        except BudgetExceededError as limit:
+            self.stop_reason = limit.reason
+        except ReplyError as error:
+            if not len(findings):
+                raise
+            self.stop_reason = error.reason
+        finally:
+            ledger.grant(held)
+
+    def check_budget(self) -> None:
+        """Raise `BudgetExceededError` if no further request can be paid for."""
+        self._ledger.check()
+
+    def record(self, step: Step) -> None:
+        """Add a step of the pattern's own to the run record."""
+        self._steps.append(step)
+        announce(step)
+
+    def outputs(self, reply: dspy.Prediction) -> dict[str, Any]:
+        """The task's outputs in a reply, also where the role has a field of the same name."""
+        fields = self._answers.fields_of(reply)
+        return {name: fields[name] for name in self._pattern.signature.output_fields}
+
+    def _record(
+        self, outputs: dict[str, Any] | None = None, verdict: Verdict | None = None
+    ) -> RunRecord:
+        return RunRecord(
+            inputs=dict(self.inputs),
+            outputs=outputs,
+            steps=tuple(self._steps),
+            stop_reason=self.stop_reason,
+            usage=self._ledger.usage,
+            seconds=time.monotonic() - self._started,
+            verdict=verdict,
+            saw_gold=self._ledger.saw_gold,
+        )
+
+    def _finish(self, answer: dspy.Prediction) -> tuple[Result, list[Any]]:
+        """The caller's result, and the trace that led to it."""
+        is_prediction = isinstance(answer, dspy.Prediction)
+        fields = self._answers.fields_of(answer) if is_prediction else {}
+        if missing := [
+            name for name in self._pattern.signature.output_fields if name not in fields
+        ]:
+            raise InputError(
+                f"{type(self._pattern).__name__}.solve returned no {missing[0]!r}. Return the "
+                "reply of a Role made with answers=True, or a dspy.Prediction of the outputs."
+            )
+        offer = self._answers.as_offered(answer)
+        verdict = offer.verdict
+        if isinstance(answer, Result):
+            verdict = verdict or answer.run.verdict
+            if self.stop_reason == FINISHED:
+                self.stop_reason = answer.run.stop_reason
+        return result(fields, self._record(self.outputs(answer), verdict)), offer.trace
+
+    def _inputs(self, role: dspy.Module, fields: dict[str, Any]) -> dict[str, Any]:
+        wanted = getattr(getattr(role, "signature", None), "input_fields", self.inputs)
+        task = {name: self.inputs[name] for name in wanted if name in self.inputs}
+        return _snapshot(task | (role._in_prompt(fields) if isinstance(role, Role) else fields))
+
+    def _name_of(self, role: dspy.Module) -> str:
+        for name, value in vars(self._pattern).items():
+            if value is role:
+                return str(name)
+        names = (
+            name for name, module in parts_of(self._pattern, dspy.Module).items() if module is role
+        )
+        return str(next(names, type(role).__name__))
+
+
+def _snapshot(values: dict[str, Any]) -> dict[str, Any]:
+    """Copies, so that a recorded input can't come to show what happened after it."""
+    return {name: copy.deepcopy(value) for name, value in values.items()}
