@@ -22,7 +22,7 @@ demo: install
 		text="The courier says my parcel was handed over, but nobody here has seen it."
 
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-model: install
 	$(BIN)/pytest -q -m real_model

@@ -10,6 +10,7 @@ import re
 import statistics
 import subprocess
 import sys
+from collections import namedtuple
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -18,8 +19,11 @@ from peers.agent import OURS, PEERS
 from scripted_server import ScriptedServer, asks_for
 
 HERE = Path(__file__).with_name("peers")
-# Each task's question, and the look-ups that it takes.
-TASKS = {"independent": ("Look up eight keys.", 8), "chain": ("Follow the chain of keys.", 6)}
+Task = namedtuple("Task", "question look_ups")
+TASKS = {
+    "independent": Task("Look up eight keys.", 8),
+    "chain": Task("Follow the chain of keys.", 6),
+}
 ROUNDS, RUNS, STARTS = 9, 15, 3
 SLOW_TOOL, SLOW_MODEL = 0.2, 0.1
 OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "true", "LANGSMITH_TRACING": "false"}
@@ -29,11 +33,11 @@ def reply_to(body):
     """What an ideal model says next, in the form that the request asks for."""
     text = json.dumps(body["messages"])
     seen = max(map(int, re.findall(r"entry(\d+):", text)), default=0)
-    if TASKS["chain"][0] in text:
-        keys = [f"key{number}" for number in range(seen, TASKS["chain"][1])][:1]
-        plan = ["key0", *({"result_of": number} for number in range(1, TASKS["chain"][1]))]
+    if TASKS["chain"].question in text:
+        keys = [f"key{number}" for number in range(seen, TASKS["chain"].look_ups)][:1]
+        plan = ["key0", *({"result_of": number} for number in range(1, TASKS["chain"].look_ups))]
     else:
-        plan = keys = [] if seen else [f"key{n}" for n in range(TASKS["independent"][1])]
+        plan = keys = [] if seen else [f"key{n}" for n in range(TASKS["independent"].look_ups)]
     if "tools" in body:
         return native_reply(keys, {tool["function"]["name"] for tool in body["tools"]})
     if "response_format" not in body:
@@ -91,10 +95,10 @@ def peers_python():
 
 
 @contextmanager
-def started(name, server):
+def started(name, server, python=None):
     """The seconds that its imports took, and a function that gives a run's CPU and wall time."""
     command = [
-        sys.executable if name in OURS else peers_python(),
+        python or (sys.executable if name in OURS else peers_python()),
         HERE / "agent.py",
         name,
         server.url,
@@ -106,9 +110,11 @@ def started(name, server):
             return json.loads(process.stdout.readline() or sys.exit(f"{name} failed."))
 
         def run(task, runs=1, slow=False):
-            server.script, server.bodies = lambda body: (reply_to(body), SLOW_MODEL * slow), []
-            question, look_ups = TASKS[task][0], TASKS[task][1] * (name != "dspy.Predict")
-            order = {"question": question, "look_ups": look_ups, "tool_seconds": SLOW_TOOL * slow}
+            model_seconds, tool_seconds = (SLOW_MODEL, SLOW_TOOL) if slow else (0, 0)
+            server.script, server.bodies = lambda body: (reply_to(body), model_seconds), []
+            order = TASKS[task]._asdict() | {"tool_seconds": tool_seconds}
+            if name == "dspy.Predict":
+                order["look_ups"] = 0
             print(json.dumps(order | {"runs": runs}), file=process.stdin, flush=True)
             return {clock: seconds / runs for clock, seconds in answer().items()}
 
@@ -132,8 +138,26 @@ def import_seconds(name, server):
         return round(seconds, 3)
 
 
+def compare_with(python):
+    """Print our patterns' CPU here, as a ratio to that in another installation of Stratagem."""
+    server = ScriptedServer()
+    for name in OURS:
+        with started(name, server) as (_, here), started(name, server, python) as (_, there):
+            for task in TASKS:
+                runners = {"here": here, "there": there}
+                in_turns(runners, 1, lambda run, task=task: run(task, RUNS)["cpu"])  # To warm up.
+                cpu = in_turns(runners, 3 * ROUNDS, lambda run, task=task: run(task, RUNS)["cpu"])
+                ratios = [a / b for a, b in zip(cpu["here"], cpu["there"], strict=True)]
+                low, median, high = statistics.quantiles(ratios)
+                print(f"{name}, {task}: {median:.2f} (quartiles {low:.2f} to {high:.2f})")
+
+
 def main():
-    parser(__doc__, data=False).parse_args()
+    flags = parser(__doc__, data=False)
+    flags.add_argument("--beside", metavar="PYTHON", help="only compare with this installation")
+    if python := flags.parse_args().beside:
+        compare_with(python)
+        return
     server, names = ScriptedServer(), [*OURS, *PEERS]
     with ExitStack() as stack:
         runners = {name: stack.enter_context(started(name, server))[1] for name in names}

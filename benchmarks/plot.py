@@ -6,7 +6,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from tables import OURS, cpu_a_call, framework_results, optimizers, scores
 
-from stratagem.optimizers.statistics import summarize
+from stratagem.optimizers.scoring.statistics import summarize
 
 BLUE, GREY = "#1f5fa8", "#7b8590"
 SHORTER = {"BootstrapFewShotWithRandomSearch": "BootstrapRS", "openai": "bare openai client"}

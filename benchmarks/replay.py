@@ -7,37 +7,41 @@ import statistics
 from common import RESULTS, parser, record, rows
 
 from stratagem import Usage
-from stratagem.optimizers.racing import Candidate, Race, Rules
-from stratagem.optimizers.running import Outcome
-from stratagem.optimizers.statistics import compare, summarize
+from stratagem.optimizers.racing.candidate import Candidate
+from stratagem.optimizers.racing.race import Race, Rules
+from stratagem.optimizers.scoring.running import Outcome
+from stratagem.optimizers.scoring.statistics import compare, summarize
 
 
 class Table:
-    """A track on which a candidate is a row of outcomes, and an example is a column."""
+    """A measurer for which a candidate is a row of outcomes, and an example is a column."""
 
     def __init__(self, evaluations):
         self.left = evaluations
 
-    async def advance(self, candidate, examples):
+    async def measure(self, candidate, examples):
         self.left -= len(examples)
         assert self.left >= 0
-        candidate.outcomes += [candidate.program[at] for at in examples]
+        return [candidate.program[at] for at in examples]
 
     def affords(self, candidate, runs):
         return runs <= self.left
 
+    def note_standing(self, leader, winner):
+        """Nothing is kept back, since the test is free."""
+
 
 async def raced(table, selection, evaluations):
     """The loop of a search, with the rows in turn in place of Optuna's proposals."""
-    track, (start, *others) = Table(evaluations), [Candidate(row, "") for row in table]
-    await track.advance(start, selection)
-    race = Race(track, selection, start, Rules())
+    measurer, (start, *others) = Table(evaluations), [Candidate(row, "") for row in table]
+    start.outcomes = await measurer.measure(start, selection)
+    race = Race(measurer, selection, start, Rules())
     for candidate in others:
         if not race.has_room():
             break
         await race.enter(candidate)
     await race.finish()
-    return race.winner.program, evaluations - track.left
+    return race.winner.program, evaluations - measurer.left
 
 
 def scores(row, columns):

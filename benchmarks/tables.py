@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 from common import LARGER_MODEL, RESULTS, SMALL_MODEL, Journal
 
-from stratagem.optimizers.statistics import compare, summarize
+from stratagem.optimizers.scoring.statistics import compare, summarize
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 OURS = "DemoSearch"

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
@@ -21,8 +21,15 @@ logger = logging.getLogger(__name__)
 # A formula's cell as libraries write it. One whose result is empty text has the type "str".
 _UNCOMPUTED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
-# Each row's number, counted as the file's editor would, and its cells.
-Grid = Iterator[tuple[int, list[Any]]]
+
+class GridRow(NamedTuple):
+    """`number` is counted as the file's editor would."""
+
+    number: int
+    cells: list[Any]
+
+
+Grid = Iterator[GridRow]
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ def csv_grid(path: Path, text: str, separator: str, **dialect: Any) -> Grid:
     reader, line = csv.reader(lines, delimiter=separator, **dialect), 1
     try:
         for cells in reader:
-            yield line, cells
+            yield GridRow(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -79,7 +86,7 @@ def sheet_grid(path: Path, sheet: Any) -> Grid:
     try:
         sheet.reset_dimensions()  # Some writers state them wrongly.
         for number, row in enumerate(sheet.iter_rows(), 1):
-            yield number, [_cell(cell) for cell in row]
+            yield GridRow(number, [_cell(cell) for cell in row])
     except Exception as error:
         raise _no_workbook(path, error) from None
 
@@ -149,10 +156,12 @@ def _cell(cell: Any) -> str | Typed:
         return Typed(value, str(value))
     # A spreadsheet turns 007, 1.50 and 5% into numbers, and keeps their look as a format.
     if shown := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format):
-        whole, places, percent = (len(part) for part in shown.groups(""))
-        width, number = whole + places + bool(places), value * 100**percent
+        whole, decimals, percent = shown.groups("")
+        places = len(decimals)
+        width = len(f"{whole}.{decimals}" if decimals else whole)
+        number = value * 100 if percent else value
         if abs(round(number, places) - number) < 1e-9:
-            return Typed(value, f"{number:0{width}.{places}f}{'%' * percent}")
+            return Typed(value, f"{number:0{width}.{places}f}{percent}")
     return Typed(value, f"{value:.15g}" if isinstance(value, float) else str(value))
 
 

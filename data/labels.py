@@ -91,4 +91,5 @@ def _are_labels(values: Sequence[str]) -> bool:
 
 def _some(items: Sequence[str]) -> str:
     more = len(items) - _MOST_NAMED
-    return "; ".join(items[:_MOST_NAMED]) + f"; and {more} more" * (more > 0)
+    named = "; ".join(items[:_MOST_NAMED])
+    return f"{named}; and {more} more" if more > 0 else named

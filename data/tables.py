@@ -124,16 +124,16 @@ def _workbook(path: Path, content: bytes, wanted: Wanted) -> Iterator[Row]:
         yield from _below(f"{path}, sheet {name!r}", "row", grid, *headers[name], wanted)
 
 
-def _header(grid: formats.Grid, wanted: Wanted) -> tuple[int, list[Any]]:
+def _header(grid: formats.Grid, wanted: Wanted) -> formats.GridRow:
     """The first of the opening rows that names the most fields."""
-    filled = ((number, cells) for number, cells in grid if not _is_empty(cells))
+    filled = (row for row in grid if not _is_empty(row.cells))
     opening = list(islice(filled, _ROWS_ABOVE_THE_HEADER))
     if not (found := max((wanted.found_in(cells) for _, cells in opening), default=0)):
-        return opening[0] if opening else (1, [])
+        return opening[0] if opening else formats.GridRow(1, [])
     if found == 1:  # One name may be a mere value, below a header that is as wide.
         widest = max(_width(cells) for _, cells in opening if wanted.found_in(cells))
-        return next(row for row in opening if _width(row[1]) >= widest)
-    return next(row for row in opening if wanted.found_in(row[1]) == found)
+        return next(row for row in opening if _width(row.cells) >= widest)
+    return next(row for row in opening if wanted.found_in(row.cells) == found)
 
 
 def _below(

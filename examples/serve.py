@@ -68,5 +68,5 @@ if __name__ == "__main__":
     flags.add_argument("--calculator", action="store_true", help="if the program has that tool")
     args = flags.parse_args()
     lm = sg.connect(args.model, base_url=args.base_url) if args.base_url else sg.local(args.model)
-    program = sg.load(args.file, tools=[sg.calculator] * args.calculator)
+    program = sg.load(args.file, tools=[sg.calculator] if args.calculator else [])
     uvicorn.run(make_app(program, lm), host="127.0.0.1", port=8000)

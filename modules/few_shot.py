@@ -1,22 +1,20 @@
 """Few-shot prompting (Brown et al., arXiv 2005.14165; nearest demos, Liu et al., 2101.06804)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import dspy
 
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, check_count
-from stratagem.runtime.common.task import (
+from stratagem.authoring import (
+    Budget,
+    InputError,
+    Pattern,
+    Role,
+    Run,
     SignatureLike,
-    as_signature,
-    checked_demo,
-    own_instructions,
+    Task,
+    check_count,
 )
-from stratagem.runtime.demos.retrieval import Embedder
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
 
 
 class FewShot(Pattern, name="few-shot"):
@@ -39,24 +37,27 @@ class FewShot(Pattern, name="few-shot"):
         instructions: str | None = None,
         demos: Iterable[dspy.Example | Mapping[str, Any]] = (),
         nearest: int | None = None,
-        embedder: Embedder | None = None,
+        embedder: Callable[[list[str]], Any] | None = None,
         budget: Budget | None = None,
     ) -> None:
-        task = as_signature(signature)
-        if role or instructions:
-            parts = (role, own_instructions(task), instructions)
-            task = task.with_instructions("\n".join(filter(None, parts)))
+        task = Task(signature).with_instructions(before=role, after=instructions)
         super().__init__(task, budget=budget)
-        if nearest is not None:
-            check_count("nearest", nearest)
-        elif embedder is not None:
+        if nearest is None and embedder is not None:
             raise InputError("An embedder finds the nearest demos. Say how many, as in nearest=4.")
         self.predict = Role(task, answers=True)
-        self.predict.demos = [
-            checked_demo(task, demo, f"Demo {at}") for at, demo in enumerate(demos, 1)
-        ]
-        self.predict.nearest = nearest
+        self.predict.demos = Task(task).demos(demos)
+        self.nearest = nearest
         self.predict.embedder = embedder
+
+    @property
+    def nearest(self) -> int | None:
+        return self.predict.nearest
+
+    @nearest.setter
+    def nearest(self, count: int | None) -> None:
+        if count is not None:
+            check_count("nearest", count)
+        self.predict.nearest = count
 
     def settings(self) -> dict[str, Any]:
         return {}  # Every option has become part of the signature or of the role.

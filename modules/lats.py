@@ -1,31 +1,44 @@
 """Language Agent Tree Search (Zhou et al., arXiv 2310.04406)."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import dspy
 
-from stratagem.runtime.authoring.judging import Evaluator
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.authoring.tree import Tree
-from stratagem.runtime.authoring.worked import Worked, as_worked
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.calling import Hook
-from stratagem.runtime.common.errors import InputError, ReplyError, check_count, check_number
-from stratagem.runtime.common.record import FINISHED, Node, ToolStep, TreeRecord, Verdict
-from stratagem.runtime.common.task import SignatureLike
-from stratagem.runtime.common.text import fields_text, fold, jsonable, observed, shorten, text_of
-from stratagem.runtime.context.writes import call_key
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.toolbox import Toolbox
+from stratagem.authoring import (
+    Attempt,
+    Attempts,
+    Budget,
+    Evaluator,
+    Hook,
+    InputError,
+    Pattern,
+    ReplyError,
+    Role,
+    Run,
+    SignatureLike,
+    StopReason,
+    Toolbox,
+    Tree,
+    TreeRecord,
+    Verdict,
+    Worked,
+    check_count,
+    check_number,
+    readable,
+)
+from stratagem.modules.lats_steps import (
+    SearchNode,
+    SearchStep,
+    as_record,
+    distinct_steps,
+    trajectory,
+)
 from stratagem.signatures.lats import TOP_SCORE, Judge, Value, think
 from stratagem.signatures.react import AnswerFromFindings, Thought, act
 from stratagem.signatures.reflexion import Reflect
-from stratagem.signatures.turns import ToolCall, Turn, answer_of, answer_type
+from stratagem.signatures.turns import Turn, answer_of, answer_type
 
 _LAST_TURN = "The next turn is your last, so answer in it."
 _LONGEST_IN_A_LESSON = 200
@@ -112,21 +125,30 @@ class LATS(Pattern, name="lats"):
         self.judge = None if self.evaluator else Role(task, Judge, reviews=True)
         self.reflector = Role(task, Reflect, reviews=True)
         self.conclude = Role(task, AnswerFromFindings, answers=True)
-        self.add_demos(as_worked(demos))
+        self.add_demos(demos)
 
     async def solve(self, run: Run) -> dspy.Prediction:
-        search = _Search(self, run, await self.snapshot() if self.snapshot else None)
-        try:
-            async with run.reserve(calls=int(self._in_steps), findings=search.root.children):
-                await search.roll_out()
+        async with _Search(self, run) as search:
+            root = search.root
+            # A call is kept back to answer from the best steps, unless every step is an answer.
+            async with run.reserve(calls=1 if self._in_steps else 0, findings=root.children):
+                for rollouts_left in range(self.max_rollouts - 1, -1, -1):
+                    with run.noting(lessons=search.lessons):
+                        leaf = root.select(self.exploration)
+                        end = await search.simulate(leaf)
+                        end.back_up(search.reward(end))
+                        if end.content.passed:
+                            return search.attempts.best()
+                        if root.exhausted:
+                            break
+                        if rollouts_left:
+                            await search.reflect(end)
+                search.attempts.stop(
+                    StopReason.EXHAUSTED if root.exhausted else StopReason.ROLLOUT_LIMIT
+                )
             if run.best is None:
-                await search.conclude(search.best_node())
-            return run.best
-        finally:
-            end = search.root if run.best is None else search.best_node()
-            run.record(TreeRecord(role="tree", root=_as_record(search.root, end.path)))
-            if self.restore:  # Leave the world as the answer left it, or else as it was found.
-                await self.restore(end.content.world)
+                await search.conclude()
+            return search.attempts.best()
 
     def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:
         worked.check(self.signature, self.tools, complete=True)
@@ -135,223 +157,171 @@ class LATS(Pattern, name="lats"):
         yield self.conclude, self.conclude.demo(worked.fields, findings=worked.findings)
 
 
-@dataclass
-class _Step:
-    """What a node holds: one turn of an attempt, and what came of it."""
-
-    reply: dspy.Prediction = field(default_factory=dspy.Prediction)
-    samples: int = 1
-    world: Any = None
-    calls: list[ToolStep] = field(default_factory=list)
-    answer: dspy.Prediction | None = None
-    verdict: Verdict | None = None
-    score: float | None = None
-    scoring: list[dspy.Prediction] = field(default_factory=list)
-
-    @property
-    def asks_for(self) -> list[ToolCall]:
-        return action if isinstance(action := self.reply.get("action"), list) else []
-
-    @property
-    def action(self) -> str:
-        done = self.asks_for if self.answer is None else [f"Answer: {fields_text(self.answer)}"]
-        return " ".join([self.reply.get("thought", ""), *map(str, done)]).strip()
-
-    @property
-    def response(self) -> str:
-        if self.verdict:
-            return f"That answer did not pass. {self.verdict.feedback}".strip()
-        return observed([call.observation for call in self.calls]) if self.calls else "Go on."
-
-    def __str__(self) -> str:
-        return f"{self.action}\n{self.response}" if self.calls else self.action
-
-
 class _Search:
-    """The state of one call."""
+    """The tree of one call, and the paper's operations on it.
 
-    def __init__(self, lats: LATS, run: Run, world: Any) -> None:
-        self.root = Tree(_Step(world=world))
+    Leaving its block records the tree, and leaves the world as the returned answer left it.
+    """
+
+    def __init__(self, lats: LATS, run: Run) -> None:
+        self.root = Tree(SearchStep())
+        self.attempts = Attempts(run, lats.evaluator)
+        self.lessons: list[str] = []
         self._lats = lats
         self._run = run
-        self._lessons: list[str] = []
         self._reflections: list[dspy.Prediction] = []
-        self._answered: list[Tree[_Step]] = []
+        self._answered: list[SearchNode] = []
 
-    async def roll_out(self) -> None:
-        lats, run = self._lats, self._run
-        for left in range(lats.max_rollouts - 1, -1, -1):
-            with run.noting(lessons=self._lessons):
-                end = await self._simulate(self.root.select(lats.exploration))
-                verdict = end.content.verdict
-                end.back_up(self._reward(verdict))
-                if verdict and verdict.passed:
-                    return
-                if self.root.exhausted:
-                    break
-                if left and lats.max_lessons and (verdict or end.content.answer is None):
-                    await self._reflect(end)
-        if run.stop_reason == FINISHED:
-            run.stop_reason = "exhausted" if self.root.exhausted else "rollout_limit"
+    async def __aenter__(self) -> Self:
+        if self._lats.snapshot:
+            self.root.content.world = await self._lats.snapshot()
+        return self
 
-    async def _simulate(self, node: Tree[_Step]) -> Tree[_Step]:
-        """Expand the node, and then its best child, until an answer or the depth limit."""
+    async def __aexit__(self, *_: object) -> None:
+        end = self.root if self._run.best is None else self._best_node()
+        self._run.record(TreeRecord(role="tree", root=as_record(self.root, end.path)))
+        if self._lats.restore:
+            await self._lats.restore(end.content.world)
+
+    async def simulate(self, node: SearchNode) -> SearchNode:
+        """Go on from the best child each time, until an answer or the depth limit."""
         while True:
             await self._expand(node)
+            await self._evaluate(node.children)
             node = max(node.children, key=_promise)
-            if node.closed or node.content.answer is not None:
+            if node.closed or node.content.attempt:
                 return node
 
-    async def _expand(self, parent: Tree[_Step]) -> None:
+    async def _expand(self, parent: SearchNode) -> None:
+        """Sample actions, give each distinct one a child, and carry it out."""
         lats, run = self._lats, self._run
-        depth = len(parent.path) + 1
-        history = [
-            Turn(
-                reply=jsonable(node.content.reply),
-                response=node.content.response + f"\n{_LAST_TURN}" * (at == lats.max_depth - 1),
+        replies = await run.sample(lats.act, lats.samples, history=self._history(parent))
+        is_deepest = len(parent.path) + 1 == lats.max_depth
+        for step in distinct_steps(replies):
+            step.world = parent.content.world
+            self_consistency = step.samples / len(replies)
+            child = parent.add(
+                step,
+                value=(1 - lats.score_weight) * self_consistency,
+                closed=is_deepest or (step.is_answer and not lats.revise),
             )
-            for at, node in enumerate(parent.path, 1)
-        ]
-        replies = await run.sample(lats.act, lats.samples, history=run.fitted(history))
-        alike = defaultdict(list)
-        for reply in replies:
-            alike[_identity(reply)].append(reply)
-        children = [Tree(_Step(same[0], len(same)), parent) for same in alike.values()]
-        for child in children:
-            if isinstance(action := child.content.reply.action, dict):
-                child.content.answer = answer_of(lats.signature, action)
+            if step.is_answer:
                 self._answered.append(child)
-                self._offer(child)
-            child.content.world = parent.content.world
-            child.value = (1 - lats.score_weight) * child.content.samples / len(replies)
-            child.closed = depth == lats.max_depth or (
-                child.content.answer is not None and not lats.revise
-            )
-        parent.children += children
-
+                with self._as_demos(child):
+                    step.attempt = self.attempts.add(answer_of(lats.signature, step.reply.action))
         if lats.snapshot and lats.restore:  # There is one world, so the children take turns in it.
-            for child in children:
+            for child in parent.children:
                 await lats.restore(parent.content.world)
                 with run.branch(restored=True):
-                    await self._act(child)
+                    await self._carry_out(child)
                 child.content.world = await lats.snapshot()
         else:
-            await run.gather(*map(self._act, children))
-        if not any(_has_passed(child) for child in children):
-            await run.gather(*(self._estimate(c) for c in children if c.content.answer is None))
+            await run.gather(*map(self._carry_out, parent.children))
 
-    async def _act(self, node: Tree[_Step]) -> None:
-        """Make the step's calls, or have its answer judged."""
-        lats, run, step = self._lats, self._run, node.content
-        if step.answer is not None:
+    async def _evaluate(self, children: list[SearchNode]) -> None:
+        """Add the model's score to the value of each unfinished child, unless one has passed."""
+        lats = self._lats
+
+        async def evaluate(node: SearchNode) -> None:
+            if lats.score_weight:
+                with suppress(ReplyError):  # It then has its self-consistency alone.
+                    node.content.score = (await self._score(lats.value, node)).score / TOP_SCORE
+                    node.value += lats.score_weight * node.content.score
+
+        if not any(child.content.passed for child in children):
+            await self._run.gather(*(evaluate(c) for c in children if not c.content.is_answer))
+
+    def reward(self, node: SearchNode) -> float:
+        """1 for a pass, and otherwise the answer's score as a share of the passing score."""
+        if node.content.passed:
+            return 1.0
+        verdict, evaluator = node.content.verdict, self._lats.evaluator
+        passing = evaluator.threshold if evaluator else 1
+        return min(max(verdict.score / passing, 0), 1) if verdict and passing > 0 else 0.0
+
+    async def reflect(self, end: SearchNode) -> None:
+        """Draw a lesson from a rollout that failed. An answer that nobody could judge has none."""
+        lats, run, step = self._lats, self._run, end.content
+        if not lats.max_lessons or (step.is_answer and not step.verdict):
+            return
+        steps = trajectory(end)
+        said = step.response if step.verdict else "It ran out of steps."
+        with run.branch():
+            reply = await run.ask(lats.reflector, attempt=run.fitted(steps), verdict=said)
+        self._reflections.append(reply)
+        told = " → ".join(readable(" ".join(each.split()), _LONGEST_IN_A_LESSON) for each in steps)
+        lesson = f"This attempt failed: {told}\n{reply.reflection}"
+        self.lessons = [*self.lessons, lesson][-lats.max_lessons :]
+
+    async def conclude(self) -> None:
+        """Answer from the most promising steps, since no branch has."""
+        lats, run, node = self._lats, self._run, self._best_node()
+        answer = await run.ask(lats.conclude, findings=run.fitted(trajectory(node)))
+        attempt = self.attempts.add(answer)
+        if lats.evaluator and lats.restore:
+            await lats.restore(node.content.world)
+        await self.attempts.judge(attempt)
+
+    def _history(self, node: SearchNode) -> list[Turn]:
+        turns = []
+        for depth, above in enumerate(node.path, 1):
+            response = above.content.response
+            if depth == self._lats.max_depth - 1:
+                response += f"\n{_LAST_TURN}"
+            turns.append(self._run.turn(above.content.reply, response))
+        return self._run.fitted(turns)
+
+    async def _carry_out(self, node: SearchNode) -> None:
+        """Make the step's tool calls, or have its answer judged."""
+        run, step = self._run, node.content
+        if step.attempt:
             with suppress(ReplyError):  # It stays unjudged, and the search goes on.
-                step.verdict = await self._judge(node, step.answer)
-                step.score, node.value = step.verdict.score, self._reward(step.verdict)
-                self._offer(node)
+                verdict = await self._judge(node, step.attempt)
+                with self._as_demos(node):
+                    self.attempts.rank(step.attempt, verdict, step.samples)
+                step.score, node.value = verdict.score, self.reward(node)
         elif step.asks_for:
             thought = Thought(text=step.reply.thought, calls=step.asks_for)
             with run.branch():
-                step.calls = await lats.tools.call_all(run, thought)
+                step.calls = await self._lats.tools.call_all(run, thought)
 
-    async def _estimate(self, node: Tree[_Step]) -> None:
-        if self._lats.score_weight:
-            with suppress(ReplyError):  # It then has its self-consistency alone.
-                node.content.score = (await self._score(self._lats.value, node)).score / TOP_SCORE
-                node.value += self._lats.score_weight * node.content.score
-
-    async def _judge(self, node: Tree[_Step], answer: dspy.Prediction) -> Verdict:
+    async def _judge(self, node: SearchNode, attempt: Attempt) -> Verdict:
         if self._lats.evaluator:
-            return await self._lats.evaluator.judge(self._run, answer)
+            return await self._lats.evaluator.judge(self._run, attempt.answer)
         reply = await self._score(self._lats.judge, node)
         score, passed = reply.score / TOP_SCORE, reply.right
         verdict = Verdict(role="judge", score=score, passed=passed, feedback=reply.assessment)
         self._run.record(verdict)
         return verdict
 
-    async def _score(self, role: dspy.Module, node: Tree[_Step]) -> dspy.Prediction:
+    async def _score(self, role: dspy.Module, node: SearchNode) -> dspy.Prediction:
         with self._run.branch():
-            reply = await self._run.ask(role, steps=self._run.fitted(_steps(node)))
+            reply = await self._run.ask(role, steps=self._run.fitted(trajectory(node)))
         node.content.scoring.append(reply)
         return reply
 
-    async def _reflect(self, end: Tree[_Step]) -> None:
-        run, steps = self._run, _steps(end)
-        said = end.content.response if end.content.verdict else "It ran out of steps."
-        with run.branch():
-            reply = await run.ask(self._lats.reflector, attempt=run.fitted(steps), verdict=said)
-        self._reflections.append(reply)
-        told = " → ".join(shorten(" ".join(step.split()), _LONGEST_IN_A_LESSON) for step in steps)
-        lesson = f"This attempt failed: {told}\n{reply.reflection}"
-        self._lessons = [*self._lessons, lesson][-self._lats.max_lessons :]
+    @contextmanager
+    def _as_demos(self, node: SearchNode) -> Iterator[None]:
+        """Should the answer ranked in this block be returned, these replies become the demos.
 
-    def _offer(self, node: Tree[_Step]) -> None:
-        """The answer's request holds its whole attempt, so it is the actor's only demo."""
-        run, step = self._run, node.content
+        The answer's request holds its whole attempt, so it is the actor's only demo.
+        """
         scoring = [reply for above in node.path for reply in above.content.scoring]
-        rank = (step.verdict.passed, step.verdict.score, step.samples) if step.verdict else ()
-        with run.branch():
-            run.keep(*self._reflections, step.reply, *scoring)
-            run.offer(step.answer, rank, step.verdict)
+        with self._run.branch():
+            self._run.keep(*self._reflections, node.content.reply, *scoring)
+            yield
 
-    def _reward(self, verdict: Verdict | None) -> float:
-        if verdict is None or verdict.passed:
-            return float(verdict is not None)
-        top = self._lats.evaluator.threshold if self._lats.evaluator else 1
-        return min(max(verdict.score / top, 0), 1) if top > 0 else 0.0
-
-    def best_node(self) -> Tree[_Step]:
+    def _best_node(self) -> SearchNode:
         """That of the best answer, or else the end of the most promising steps."""
         for node in self._answered:
-            if node.content.answer is self._run.best:
+            if node.content.attempt and node.content.attempt.answer is self._run.best:
                 return node
         node = self.root
         while taken := [c for c in node.children if c.content.calls or not c.content.asks_for]:
             node = max(taken, key=lambda child: child.value)
         return node
 
-    async def conclude(self, node: Tree[_Step]) -> None:
-        run = self._run
-        answer = await run.ask(self._lats.conclude, findings=run.fitted(_steps(node)))
-        run.offer(answer)
-        if self._lats.evaluator:
-            if self._lats.restore:
-                await self._lats.restore(node.content.world)
-            verdict = await self._lats.evaluator.judge(run, answer)
-            run.offer(answer, verdict.score, verdict)
 
-
-def _identity(reply: dspy.Prediction) -> str:
-    """The same for samples that do the same. Where they only think, the thought is the deed."""
-    calls: list[ToolCall] | dict[str, Any] | str = reply.action
-    if isinstance(calls, list):
-        return "calls " + " ".join(call_key(call.tool, call.args) for call in calls)
-    return (
-        f"thought {fold(reply.thought)}" if isinstance(calls, str) else f"answer {text_of(calls)}"
-    )
-
-
-def _has_passed(node: Tree[_Step]) -> bool:
-    return bool(node.content.verdict and node.content.verdict.passed)
-
-
-def _promise(node: Tree[_Step]) -> tuple[bool, bool, float]:
-    """A passing answer first, and then steps that may still lead to one."""
-    return _has_passed(node), not node.closed, node.value
-
-
-def _steps(node: Tree[_Step]) -> list[str]:
-    return [str(above.content) for above in node.path]
-
-
-def _as_record(node: Tree[_Step], chosen: list[Tree[_Step]]) -> Node:
-    step = node.content
-    return Node(
-        action=step.action,
-        calls=tuple(step.calls),
-        samples=step.samples,
-        score=step.score,
-        value=node.value,
-        visits=node.visits,
-        chosen=node.parent is None or node in chosen,
-        children=[_as_record(child, chosen) for child in node.children],
-    )
+def _promise(node: SearchNode) -> tuple[bool, bool, float]:
+    """A sort key: a passing answer first, and then steps that may still lead to one."""
+    return node.content.passed, not node.closed, node.value

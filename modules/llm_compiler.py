@@ -6,16 +6,21 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.authoring.planning import PlanningPattern
-from stratagem.runtime.authoring.worked import Worked, as_worked
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import check_count
-from stratagem.runtime.common.task import SignatureLike, unused_name
-from stratagem.runtime.common.text import as_text, bulleted
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
+from stratagem.authoring import (
+    Budget,
+    PlanningPattern,
+    Role,
+    Run,
+    SignatureLike,
+    StopReason,
+    Task,
+    Worked,
+    bulleted,
+    check_count,
+    readable,
+)
 from stratagem.signatures.llm_compiler import joiner
-from stratagem.signatures.plans import Evidence
+from stratagem.signatures.plans import Evidence, Plan
 from stratagem.signatures.turns import Turn, answer_of, answer_type
 
 
@@ -65,41 +70,54 @@ class LLMCompiler(PlanningPattern, name="llm-compiler"):
         self.max_replans = max_replans
         self.stream = stream
         self.concurrency = concurrency
-        self._replan = unused_name("replan", self.signature.output_fields)
+        self._replan = Task(self.signature).unused_name("replan")
         self.joiner = Role(self.signature, joiner(answer_type(self.signature), self._replan))
-        self.add_demos(as_worked(demos))
+        self.add_demos(demos)
 
     async def solve(self, run: Run) -> dspy.Prediction:
-        executor, history = self.executor(run, self.concurrency), list[Turn]()
+        executor = self.executor(run, self.concurrency)
+        rounds: list[Turn] = []  # The earlier plans, each with its results and what they lacked.
         async with run.reserve(calls=1, findings=executor.evidence), executor:
-            for replans_left in range(self.max_replans, -1, -1):
-                early = run.streaming(self.planner, "plan", executor.start_early)
-                with run.branch() as planning, early if self.stream else nullcontext():
-                    plan = await self.make_plan(run, executor, run.fitted(history))
-                results = await executor.execute(plan)
-                if not results or any(item.status == "done" for item in results):
-                    run.keep(planning)
-                if not replans_left:
-                    if history:
-                        run.stop_reason = "replan_limit"
-                    break
-                evidence = run.fitted(self.evidence_text(executor.evidence))
-                decision = (await run.ask(self.joiner, evidence=evidence)).decision
+            plan = await self._plan_and_execute(run, executor, rounds)
+            for _ in range(self.max_replans):
+                decision = await self._join(run, executor.evidence)
                 if self._replan not in decision:
                     return answer_of(self.signature, decision)
-                first = max((item.step.id for item in executor.evidence), default=0) + 1
-                response = (
-                    f"Results:\n{bulleted(self.evidence_text(results))}\n"
-                    f"Missing:\n{bulleted([decision[self._replan]])}\n"
-                    f"Plan further steps, numbered from {first}. They may cite these results, and "
-                    "must repeat no call."
-                )
-                history.append(Turn(reply=self.plan_reply(plan), response=response))
+                rounds.append(self._ask_for_more(plan, executor.evidence, decision[self._replan]))
+                plan = await self._plan_and_execute(run, executor, rounds)
+            if self.max_replans:
+                run.stop_reason = StopReason.REPLAN_LIMIT
         evidence = run.fitted(self.evidence_text(executor.evidence))
         return await run.ask(self.solver, evidence=evidence)
 
+    async def _plan_and_execute(self, run: Run, executor: Any, rounds: list[Turn]) -> Plan:
+        """With `stream`, the executor starts on the first steps while the rest are written."""
+        early = run.streaming(self.planner, "plan", executor.start_early)
+        with run.branch() as planning, early if self.stream else nullcontext():
+            plan = await self.make_plan(run, executor, run.fitted(rounds))
+        results = await executor.execute(plan)
+        if not results or any(item.status == "done" for item in results):
+            run.keep(planning)  # A plan of which nothing worked is no demo.
+        return plan
+
+    async def _join(self, run: Run, evidence: list[Evidence]) -> Any:
+        """The task's outputs, or what is missing for them."""
+        reply = await run.ask(self.joiner, evidence=run.fitted(self.evidence_text(evidence)))
+        return reply.decision
+
+    def _ask_for_more(self, plan: Plan, evidence: list[Evidence], missing: str) -> Turn:
+        results = [item for item in evidence if item.step in plan.steps]
+        first = max((item.step.id for item in evidence), default=0) + 1
+        response = (
+            f"Results:\n{bulleted(self.evidence_text(results))}\n"
+            f"Missing:\n{bulleted([missing])}\n"
+            f"Plan further steps, numbered from {first}. They may cite these results, and "
+            "must repeat no call."
+        )
+        return Turn(reply=self.plan_reply(plan), response=response)
+
     def caption(self, item: Evidence) -> str:
-        return f"{item.step.purpose} {item.step.tool}({as_text(item.step.args)})".strip()
+        return f"{item.step.purpose} {item.step.tool}({readable(item.step.args)})".strip()
 
     def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:
         yield from super().demos_from(worked)

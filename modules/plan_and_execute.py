@@ -5,16 +5,19 @@ from typing import Any
 
 import dspy
 
+from stratagem.authoring import (
+    Budget,
+    Pattern,
+    Role,
+    Run,
+    SignatureLike,
+    StopReason,
+    Toolbox,
+    Worked,
+    check_count,
+    fold,
+)
 from stratagem.modules.react import ReAct
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.authoring.worked import Worked, as_worked
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import check_count
-from stratagem.runtime.common.task import SignatureLike
-from stratagem.runtime.common.text import fold, text_of
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.toolbox import some_tools
 from stratagem.signatures.plan_and_execute import Conclude, Execute, planner, replanner
 from stratagem.signatures.turns import answer_of, answer_type
 
@@ -51,7 +54,7 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
         check_count("max_steps", max_steps)
         check_count("max_replans", max_replans, least=0)
         check_count("max_turns", max_turns)
-        self.tools = some_tools(tools)
+        self.tools = Toolbox(tools, required=True)
         self.max_steps = max_steps
         self.max_replans = max_replans
         listed = "; ".join(f"{tool.name}: {tool.description}".strip(": ") for tool in self.tools)
@@ -63,7 +66,7 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
             self.signature, replanner(listed, max_steps, answer_type(self.signature))
         )
         self.conclude = Role(self.signature, Conclude, answers=True)
-        self.add_demos(as_worked(demos))
+        self.add_demos(demos)
 
     async def solve(self, run: Run) -> dspy.Prediction:
         done: list[str] = []
@@ -72,7 +75,7 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
             plan = (await run.ask(self.planner)).plan
             while plan:
                 if len(tried) == self.max_steps:
-                    run.stop_reason = "step_limit"
+                    run.stop_reason = StopReason.STEP_LIMIT
                     break
                 step, *remaining = plan
                 reply = await run.ask(
@@ -82,7 +85,7 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
                 tried.append(fold(step))
                 if len(tried) > self.max_replans:
                     if self.max_replans:
-                        run.stop_reason = "replan_limit"
+                        run.stop_reason = StopReason.REPLAN_LIMIT
                     plan = remaining
                     continue
                 reply = await run.ask(self.replanner, done=run.fitted(done), remaining=remaining)
@@ -91,14 +94,14 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
                 unchanged = list(map(fold, reply.decision)) == list(map(fold, plan))
                 plan = reply.decision
                 if unchanged or (plan and tried.count(fold(plan[0])) >= _MOST_TRIES):
-                    run.stop_reason = "no_progress"
+                    run.stop_reason = StopReason.NO_PROGRESS
                     break
         return await run.ask(self.conclude, done=run.fitted(done))
 
     def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:
         worked.check(self.signature, self.tools, complete=True)
         steps = [step.purpose or f"Use {step.tool}." for step in worked.steps]
-        results = [text_of(step.result) for step in worked.steps]
+        results = [evidence.text for evidence in worked.evidence]
         done = list(map(_line, steps, results))
         yield self.planner, self.planner.demo(worked.inputs, plan=steps)
         for at, call in enumerate(worked.calls):

@@ -5,15 +5,18 @@ from typing import Any, Literal
 
 import dspy
 
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.authoring.worked import Worked, as_worked
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, check_count
-from stratagem.runtime.common.task import SignatureLike
-from stratagem.runtime.common.text import observed
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.toolbox import some_tools
+from stratagem.authoring import (
+    Budget,
+    InputError,
+    Pattern,
+    Role,
+    Run,
+    SignatureLike,
+    StopReason,
+    Toolbox,
+    Worked,
+    check_count,
+)
 from stratagem.signatures.react import AnswerFromFindings, Thought, act
 from stratagem.signatures.turns import Turn, answer_of, answer_type
 
@@ -50,7 +53,7 @@ class ReAct(Pattern, name="react"):
         check_count("max_steps", max_steps)
         if thoughts not in ("always", "optional"):
             raise InputError(f"thoughts must be 'always' or 'optional', not {thoughts!r}.")
-        self.tools = some_tools(tools)
+        self.tools = Toolbox(tools, required=True)
         self.max_steps = max_steps
         self.thoughts = thoughts
         turn = act(
@@ -58,7 +61,7 @@ class ReAct(Pattern, name="react"):
         )
         self.act = Role(self.signature, turn)
         self.conclude = Role(self.signature, AnswerFromFindings, answers=True)
-        self.add_demos(as_worked(demos))
+        self.add_demos(demos)
 
     async def solve(self, run: Run) -> dspy.Prediction:
         history: list[Turn] = []
@@ -75,15 +78,15 @@ class ReAct(Pattern, name="react"):
                 thought, known = Thought(text=reply.thought, calls=reply.action), len(findings)
                 steps = await self.tools.call_all(run, thought, findings)
                 repeats = 0 if len(findings) > known else repeats + 1
-                response = "\n".join(
-                    [observed([step.observation for step in steps]), *[_REPEATED] * bool(repeats)]
-                )
+                response = self.tools.response(steps)
+                if repeats:
+                    response += f"\n{_REPEATED}"
                 history.append(Turn(reply=thought.as_reply(), response=response))
                 if repeats == _MOST_REPEATS:
-                    run.stop_reason = "repeating"
+                    run.stop_reason = StopReason.REPEATING
                     break
             else:
-                run.stop_reason = "step_limit"
+                run.stop_reason = StopReason.STEP_LIMIT
         return await run.ask(self.conclude, findings=run.fitted(list(findings)))
 
     def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:

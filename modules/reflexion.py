@@ -2,27 +2,31 @@
 
 import threading
 from collections.abc import Callable, Iterable, MutableSequence
-from dataclasses import replace
 from typing import Any
 
 import dspy
 
+from stratagem.authoring import (
+    Attempt,
+    Attempts,
+    Budget,
+    Evaluator,
+    Hook,
+    InputError,
+    Pattern,
+    Role,
+    Run,
+    SignatureLike,
+    StopReason,
+    Task,
+    ToolStep,
+    check_count,
+    readable,
+)
 from stratagem.modules.chain_of_thought import ChainOfThought
 from stratagem.modules.react import ReAct
-from stratagem.runtime.authoring.judging import Evaluator
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.calling import Hook
-from stratagem.runtime.common.errors import BudgetExceededError, InputError, ReplyError, check_count
-from stratagem.runtime.common.record import FINISHED, OUT_OF_BUDGET, RunRecord, ToolStep
-from stratagem.runtime.common.task import SignatureLike, signature_of
-from stratagem.runtime.common.text import text_of
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
 from stratagem.signatures.reflexion import Reflect
 
-# An actor that has used up its own retries has still made a whole attempt.
-_WHOLE = frozenset({FINISHED, "round_limit", "trial_limit", "rollout_limit", "exhausted"})
 _memory_lock = threading.Lock()
 
 
@@ -63,7 +67,7 @@ class Reflexion(Pattern, name="reflexion"):
         budget: Budget | None = None,
     ) -> None:
         module = _actor(signature, tools, demos)
-        super().__init__(signature_of(module), budget=budget)
+        super().__init__(Task(module).signature, budget=budget)
         check_count("max_trials", max_trials)
         check_count("max_lessons", max_lessons)
         if evaluator is None:
@@ -85,44 +89,40 @@ class Reflexion(Pattern, name="reflexion"):
         return {name: value for name, value in super().settings().items() if name != "memory"}
 
     async def solve(self, run: Run) -> dspy.Prediction:
+        attempts = Attempts(run, self.evaluator)
         memory = self.memory if self.memory is not None and self.reflector else []
         for trial in range(1, self.max_trials + 1):
-            if trial > 1 and self._reset:
-                run.check_budget()  # Or the last answer would be undone for nothing.
-                await self._reset()
-            lessons, failure = list(memory)[-self.max_lessons :], None
-            try:
-                with (
-                    run.branch(fresh=trial > 1, restored=trial > 1 and bool(self._reset)),
-                    run.noting(lessons=lessons),
-                ):
-                    answer = await run.ask(self.module)
-            except (ReplyError, BudgetExceededError) as error:
-                failure, ending = error, error.reason
-                attempt, said = _calls(error.run), "It ended without an answer."
-            else:
-                run.offer(answer)
-                record = getattr(answer, "run", None)
-                ending = record.stop_reason if isinstance(record, RunRecord) else FINISHED
-                verdict = await self.evaluator.judge(run, answer)
-                verdict = replace(verdict, passed=verdict.passed and ending in _WHOLE)
-                run.offer(answer, (verdict.passed, verdict.score), verdict)
-                if verdict.passed:
-                    return answer
-                attempt = _calls(record) + [f"{k}: {text_of(v)}" for k, v in answer.items()]
-                said = verdict.feedback or "It did not pass."
-            if trial < self.max_trials and self.reflector:
-                said += f" It was cut short: {ending}." * (ending not in _WHOLE)
-                with run.noting(lessons=lessons):
-                    reply = await run.ask(self.reflector, attempt=run.fitted(attempt), verdict=said)
-                self._remember(memory, str(reply.reflection))
-        if failure and run.best is None:
-            raise failure
-        run.stop_reason = ending if ending in OUT_OF_BUDGET else "trial_limit"
-        return run.best
+            if trial > 1:
+                await self._reset_world(run)
+            with run.noting(lessons=list(memory)[-self.max_lessons :]):
+                attempt = await self._act(attempts, trial)
+                await attempts.judge(attempt)
+                if attempt.passed:
+                    return attempt.answer
+                if trial < self.max_trials and self.reflector:
+                    self._remember(memory, await self._reflect(run, attempt))
+        attempts.stop(StopReason.TRIAL_LIMIT)
+        return attempts.best()
+
+    async def _reset_world(self, run: Run) -> None:
+        if self._reset:
+            run.check_budget()  # Or the last answer would be undone for nothing.
+            await self._reset()
+
+    async def _act(self, attempts: Attempts, trial: int) -> Attempt:
+        """Later trials are samples, so that they can differ from the first."""
+        is_retry = trial > 1
+        was_reset = is_retry and self._reset is not None
+        return await attempts.make(self.module, fresh=is_retry, restored=was_reset)
+
+    async def _reflect(self, run: Run, attempt: Attempt) -> str:
+        """The lesson that the reflector draws from a failed attempt."""
+        trajectory = run.fitted(_trajectory(attempt))
+        reply = await run.ask(self.reflector, attempt=trajectory, verdict=_why_it_failed(attempt))
+        return str(reply.reflection)
 
     def _remember(self, memory: MutableSequence[str], lesson: str) -> None:
-        with _memory_lock:
+        with _memory_lock:  # Calls in several threads may share the user's list.
             if lesson not in memory:
                 memory.append(lesson)
             while len(memory) > self.max_lessons:
@@ -139,10 +139,20 @@ def _actor(signature: Any, tools: Iterable[Any], demos: Iterable[Any]) -> dspy.M
     return ChainOfThought(signature)
 
 
-def _calls(record: object) -> list[str]:
-    """An attempt's thoughts, tool calls and results."""
-    return [
-        f"{step.purpose} {step.role}({text_of(step.args)}) gave: {step.observation}".lstrip()
-        for step in (record.all_steps() if isinstance(record, RunRecord) else ())
+def _trajectory(attempt: Attempt) -> list[str]:
+    """Its thoughts, tool calls and results, and then its answer."""
+    calls = [
+        f"{step.purpose} {step.role}({readable(step.args)}) gave: {step.observation}".lstrip()
+        for step in (attempt.record.all_steps() if attempt.record else ())
         if isinstance(step, ToolStep)
     ]
+    fields = attempt.answer.items() if attempt.answer is not None else ()
+    return calls + [f"{name}: {readable(value)}" for name, value in fields]
+
+
+def _why_it_failed(attempt: Attempt) -> str:
+    if attempt.verdict is None:
+        said = "It ended without an answer."
+    else:
+        said = attempt.verdict.feedback or "It did not pass."
+    return f"{said} It was cut short: {attempt.stop_reason}." if attempt.was_cut_short else said

@@ -5,11 +5,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.authoring.planning import PlanningPattern
-from stratagem.runtime.authoring.worked import as_worked
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.task import SignatureLike
-from stratagem.runtime.run.run import Run
+from stratagem.authoring import Budget, PlanningPattern, Run, SignatureLike
 
 
 class ReWOO(PlanningPattern, name="rewoo"):
@@ -46,7 +42,7 @@ class ReWOO(PlanningPattern, name="rewoo"):
             repairs=repairs,
             budget=budget,
         )
-        self.add_demos(as_worked(demos))
+        self.add_demos(demos)
 
     async def solve(self, run: Run) -> dspy.Prediction:
         worker = self.executor(run, concurrency=1)

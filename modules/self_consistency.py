@@ -8,15 +8,21 @@ from typing import Any
 import dspy
 from dspy.utils.exceptions import DSPyError
 
+from stratagem.authoring import (
+    Budget,
+    BudgetExceededError,
+    InputError,
+    Pattern,
+    Result,
+    Run,
+    SignatureLike,
+    Step,
+    StopReason,
+    Task,
+    Toolbox,
+    check_count,
+)
 from stratagem.modules.chain_of_thought import ChainOfThought
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import BudgetExceededError, InputError, check_count
-from stratagem.runtime.common.record import FINISHED, Result, Step
-from stratagem.runtime.common.task import SignatureLike, signature_of, unused_name
-from stratagem.runtime.common.text import answer_key
-from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.tool import side_effects_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,12 +56,12 @@ class SelfConsistency(Pattern, name="self-consistency"):
         budget: Budget | None = None,
     ) -> None:
         module = signature if isinstance(signature, dspy.Module) else ChainOfThought(signature)
-        super().__init__(signature_of(module), budget=budget)
+        super().__init__(Task(module).signature, budget=budget)
         check_count("samples", samples)
         outputs = list(self.signature.output_fields)
         if vote_on is not None and not (vote_on and set(vote_on) <= set(outputs)):
             raise InputError(f"vote_on must list some of the outputs {outputs}, not {vote_on!r}.")
-        if writers := side_effects_of(module):
+        if writers := Toolbox.side_effects_in(module):
             raise InputError(
                 f"Each sample would repeat the side effects of {', '.join(writers)}. "
                 "Sample a module with read-only tools."
@@ -67,7 +73,7 @@ class SelfConsistency(Pattern, name="self-consistency"):
     async def solve(self, run: Run) -> dspy.Prediction:
         votes: Counter[str] = Counter()
         first: dict[str, dspy.Prediction] = {}
-        left = self.samples
+        task, left = Task(self.signature), self.samples
         while wave := _enough_to_settle(votes, left):
             left -= wave
             try:
@@ -82,19 +88,18 @@ class SelfConsistency(Pattern, name="self-consistency"):
                     raise
                 continue
             for reply in replies:
-                votes[ballot := answer_key([reply[name] for name in self.vote_on])] += 1
+                votes[ballot := task.answer_key(reply, self.vote_on)] += 1
                 first.setdefault(ballot, reply)
         ranking = votes.most_common()
-        winner = first[ranking[0][0]]
+        winning_ballot, winning_votes = ranking[0]
+        winner = first[winning_ballot]
         run.keep(winner)
-        if isinstance(winner, Result) and run.stop_reason == FINISHED:
+        if isinstance(winner, Result) and run.stop_reason == StopReason.FINISHED:
             run.stop_reason = winner.run.stop_reason
         tally = tuple((run.outputs(first[ballot]), count) for ballot, count in ranking)
         run.record(Vote(role="vote", tally=tally))
-        fields = dict(winner.items())
-        return dspy.Prediction(
-            fields | {unused_name("agreement", fields): ranking[0][1] / votes.total()}
-        )
+        agreement = {task.unused_name("agreement", winner.keys()): winning_votes / votes.total()}
+        return dspy.Prediction(dict(winner.items()) | agreement)
 
 
 def _enough_to_settle(votes: Counter[str], left: int) -> int:

@@ -5,19 +5,22 @@ from itertools import islice
 from typing import Any
 
 import dspy
-import pydantic
-from dspy.predict.parameter import Parameter
 
-from stratagem.runtime.adapter.lean import unusable
-from stratagem.runtime.adapter.prompt import task_in_words
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import BudgetExceededError, InputError, explain
-from stratagem.runtime.common.once import Once
-from stratagem.runtime.common.task import SignatureLike, description
-from stratagem.runtime.common.text import fields_text, shorten, words
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
+from stratagem.authoring import (
+    Budget,
+    BudgetExceededError,
+    InputError,
+    Once,
+    Pattern,
+    ReplyError,
+    Role,
+    Run,
+    SignatureLike,
+    Task,
+    Tuned,
+    readable,
+    words,
+)
 from stratagem.signatures import self_discover as roles
 from stratagem.signatures.reasoning_modules import REASONING_MODULES
 from stratagem.signatures.self_discover import ReasoningStructure
@@ -65,14 +68,14 @@ class SelfDiscover(Pattern, name="self-discover"):
             {**REASONING_MODULES, **(extra_modules or {})}, per_input=per_input
         )
         self.solver = Role(self.signature, roles.Follow, answers=True)
-        self.discovered = _Kept()
+        self.discovered = Tuned(ReasoningStructure, "The reasoning structure")
         self.structure = structure
         self._once = Once()
 
     @property
     def structure(self) -> ReasoningStructure | None:
         """Assign to it to edit it, or None to drop it and its demos."""
-        return self.discovered.structure
+        return self.discovered.value
 
     @structure.setter
     def structure(self, structure: ReasoningStructure | Iterable[str] | None) -> None:
@@ -80,7 +83,8 @@ class SelfDiscover(Pattern, name="self-discover"):
             raise InputError("With per_input=True, no structure is kept. Leave one of them out.")
         if structure is None:
             self.solver.demos = []
-        self.discovered.load_state(structure)
+        is_whole = structure is None or isinstance(structure, dict | ReasoningStructure)
+        self.discovered.load_state(structure if is_whole else {"steps": structure})
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in super().settings().items() if name != "structure"}
@@ -94,22 +98,20 @@ class SelfDiscover(Pattern, name="self-discover"):
     def _brief(self, examples: Iterable[Any] = ()) -> dict[str, Any]:
         """The task as the roles that discover are told it. No answer is in it."""
         inputs = self.signature.input_fields
-        lines = [task_in_words(self.signature)]
-        lines += [f"Its {name}: {description(f)}" for name, f in inputs.items() if description(f)]
         shown = []
         for example in islice(examples, _MOST_EXAMPLES):
             if not (isinstance(example, Mapping | dspy.Example) and inputs.keys() & example.keys()):
                 raise InputError(f"Each example must hold the inputs: {', '.join(inputs)}.")
-            text = fields_text({name: example[name] for name in inputs if name in example})
-            shown.append(shorten(text, _LONGEST_EXAMPLE))
-        return {"task": "\n".join(lines), "examples": shown or None, "chosen": None}
+            given = dspy.Example({name: example[name] for name in inputs if name in example})
+            shown.append(readable(given, _LONGEST_EXAMPLE))
+        return {"task": Task(self.signature).in_words(), "examples": shown or None, "chosen": None}
 
     async def solve(self, run: Run) -> dspy.Prediction:
         async def discover(*examples: Any) -> Any:
             return (await run.ask(self.discovery, **self._brief(examples))).structure
 
         async def discover_for_all() -> None:
-            with run.branch(), dspy.context(stratagem_notes=None):  # Notes are one caller's.
+            with run.branch(notes=False):  # Notes are one caller's.
                 try:
                     self.structure = self._structure_of_demos() or await discover()
                 except BudgetExceededError as limit:
@@ -155,7 +157,11 @@ class _Discovery(Pattern):
             advice = [line for line in advice if not _phrases(line) & quotes] or modules
         outline = (await run.ask(self.implement, advice=advice)).steps
         if not any(map(str.strip, outline)):
-            raise unusable(self.implement.signature, "the outline is blank")
+            raise ReplyError(
+                "The model's reply can't be used: the outline is blank. "
+                "Add demos, or use a stronger model.",
+                self.implement.signature,
+            )
         return dspy.Prediction(structure=ReasoningStructure(steps=outline, modules=names))
 
 
@@ -169,22 +175,3 @@ class _Discover(dspy.Signature):
     examples: list[str] | None = dspy.InputField()
     chosen: list[str] | None = dspy.InputField()
     structure: ReasoningStructure = dspy.OutputField()
-
-
-class _Kept(Parameter):
-    """The structure as tuned state, which is what DSPy's `save` and ours look for."""
-
-    structure: ReasoningStructure | None = None
-
-    def dump_state(self, json_mode: bool = True) -> dict[str, Any] | None:
-        return self.structure.model_dump(mode="json") if self.structure else None
-
-    def load_state(self, state: Any) -> None:
-        try:
-            fields = state if isinstance(state, dict | ReasoningStructure) else {"steps": state}
-            self.structure = None if state is None else ReasoningStructure.model_validate(fields)
-        except pydantic.ValidationError as error:
-            raise InputError(f"The reasoning structure is not valid: {explain(error)}.") from None
-
-    def reset(self) -> None:
-        """An optimizer that starts afresh on demos keeps the structure."""

@@ -6,19 +6,28 @@ from typing import Any, Literal
 
 import dspy
 
+from stratagem.authoring import (
+    Attempt,
+    Attempts,
+    Budget,
+    Evaluator,
+    InputError,
+    Pattern,
+    Role,
+    Run,
+    SignatureLike,
+    StopReason,
+    Task,
+    Toolbox,
+    Verdict,
+    bulleted,
+    check_count,
+    check_number,
+    readable,
+)
 from stratagem.modules.few_shot import FewShot
 from stratagem.modules.react import ReAct
 from stratagem.modules.zero_shot import ZeroShot
-from stratagem.runtime.authoring.judging import Evaluator
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, check_count, check_number, check_texts
-from stratagem.runtime.common.record import Verdict
-from stratagem.runtime.common.task import SignatureLike, signature_of
-from stratagem.runtime.common.text import bulleted, fields_text
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures import self_refine as roles
 from stratagem.signatures.chain_of_thought import Reason
 
@@ -35,7 +44,7 @@ class SelfRefine(Pattern, name="self-refine"):
     Args:
         signature: A signature, or a module that writes the first draft.
         criteria: What a good answer does. The critic gives a verdict on each.
-        feedback: "specific" names what to mend, "generic" is an overall impression, and with
+        feedback: "specific" names what to fix, "generic" is an overall impression, and with
             "none" the reviser is only asked to do better.
         max_rounds: The most revisions.
         fixed_rounds: Make them all, even after a draft has passed. This is Basic Reflection.
@@ -65,9 +74,12 @@ class SelfRefine(Pattern, name="self-refine"):
         budget: Budget | None = None,
     ) -> None:
         module = signature if isinstance(signature, dspy.Module) else ZeroShot(signature)
-        super().__init__(task := signature_of(module), budget=budget)
+        super().__init__(task := Task(module).signature, budget=budget)
         check_count("max_rounds", max_rounds, least=0)
-        check_texts("criteria", criteria)
+        if not isinstance(criteria, list | tuple) or not all(
+            isinstance(each, str) and each.strip() for each in criteria
+        ):
+            raise InputError(f"criteria must be a list of texts, not {criteria!r}.")
         self.module = module
         self.criteria = list(criteria)
         self.feedback = feedback
@@ -84,7 +96,9 @@ class SelfRefine(Pattern, name="self-refine"):
         )
         self.critic = self.critic_solver = self.fact_checker = None
         if critic and feedback != "none":
-            aids = ["your_answer"] * solve_first + ["facts"] * bool(self.tools)
+            aids = ["your_answer"] if solve_first else []
+            if self.tools:
+                aids.append("facts")
             listed = self._criteria if feedback == "specific" else None
             self.critic = Role(task, roles.critic(listed, aids), reviews=True)
         if solve_first:
@@ -95,111 +109,24 @@ class SelfRefine(Pattern, name="self-refine"):
             self.fact_checker = ReAct(check.signature, tools=self.tools, max_steps=4)
 
     async def solve(self, run: Run) -> dspy.Prediction:
-        drafts: list[str] = []
-        verdicts: dict[str, Verdict | None] = {}
-        own: list[dspy.Prediction] = []  # The critic's own answer, once it has one.
-        repeated = False
-        for left in range(self.max_rounds, -1, -1):
-            # A draft is a demo only if it is returned. After a repeat, the next one is sampled.
-            with run.branch(fresh=repeated):
-                draft = await (
-                    run.ask(self.reviser, drafts=run.fitted(drafts))
-                    if drafts
-                    else run.ask(self.module)
-                )
-            run.offer(draft)
-            text = fields_text(run.outputs(draft))
-            if not (repeated := text in verdicts):
-                verdicts[text] = await self._review(run, draft, own, last=not left)
-            if (verdict := verdicts[text]) and verdict.passed and not self.fixed_rounds:
+        attempts = Attempts(run)
+        reviewer = _Reviewer(self, run, attempts)
+        draft = await attempts.make(self.module)
+        for rounds_left in range(self.max_rounds, -1, -1):
+            if draft.error:
+                attempts.stop(draft.stop_reason)
                 break
-            drafts.append(f"{_in_words(run, draft)}\nFeedback: {self._feedback(verdict)}")
-        else:
-            if verdict and not self.fixed_rounds:
-                run.stop_reason = "round_limit"
-        return run.best
-
-    async def _review(
-        self, run: Run, draft: dspy.Prediction, own: list[dspy.Prediction], *, last: bool
-    ) -> Verdict | None:
-        """Score a draft and offer it. The critic is asked only if its words can matter."""
-        if self.evaluator is None:
-            if self.critic is None:
-                return None
-            verdict = await self._criticise(run, self.critic, draft, own)
-            run.offer(draft, verdict.score, verdict)
-            return verdict
-
-        outside = await self.evaluator.judge(run, draft)
-        whole = replace(outside, passed=outside.passed and not self.criteria)
-        run.offer(draft, (whole.passed, outside.passed, outside.score), whole)
-        goes_on = not last and (self.fixed_rounds or not outside.passed)
-        if self.critic is None or not (self.criteria or goes_on):
-            return outside
-        inside = await self._criticise(run, self.critic, draft, own, outside.feedback)
-        whole = replace(
-            outside,
-            passed=outside.passed and (inside.passed or not self.criteria),
-            feedback="\n".join(filter(None, [self._from_evaluator(outside), inside.feedback])),
-            criteria=inside.criteria,
-        )
-        tie_break = [inside.score] * bool(self.criteria)
-        run.offer(draft, (whole.passed, outside.passed, outside.score, *tie_break), whole)
-        return whole
-
-    async def _criticise(
-        self,
-        run: Run,
-        critic: Role,
-        draft: dspy.Prediction,
-        own: list[dspy.Prediction],
-        found: str = "",
-    ) -> Verdict:
-        text = _in_words(run, draft)
-        # The critic's helpers run on its model, unless they have been given another.
-        with dspy.context(lm=critic.lm or dspy.settings.lm):
-            if self.critic_solver and not own:
-                with run.branch():
-                    own.append(await run.ask(self.critic_solver))
-            aids = {"your_answer": _in_words(run, own[0])} if own else {}
-            if self.fact_checker:
-                checked = await run.ask(self.fact_checker, **{self._names["draft"]: text})
-                aids["facts"] = checked[self._names["facts"]]
-        with run.noting(faults_found=[found] * bool(found)):
-            reply = await run.ask(critic, draft=text, **aids)
-
-        if self.feedback == "generic":
-            met, score, feedback = {}, (reply.mark - 1) / (roles.TOP_MARK - 1), reply.remark
-        else:
-            checks = dict(zip(self._criteria, reply.checks.values(), strict=True))
-            met = {criterion: check.met for criterion, check in checks.items()}
-            score = sum(met.values()) / len(met)
-            unmet = [
-                f"{check.comment} (Required: {criterion})" if self.criteria else check.comment
-                for criterion, check in checks.items()
-                if not check.met
-            ]
-            feedback = bulleted(unmet) or " ".join(check.comment for check in checks.values())
-        passed = score >= (1 if self.evaluator else self.threshold)
-        if passed and own and run.outputs(own[0]) == run.outputs(draft):
-            run.keep(own[0])
-        if passed and self.evaluator and not self.fixed_rounds:
-            feedback = ""  # Beside the evaluator's objection, praise would mislead the reviser.
-        verdict = Verdict(
-            role="critic", score=score, passed=passed, feedback=feedback, criteria=met
-        )
-        run.record(verdict)
-        return verdict
-
-    def _from_evaluator(self, verdict: Verdict) -> str:
-        if self.feedback == "specific" and verdict.feedback:
-            return verdict.feedback
-        return "" if verdict.passed else "That draft did not pass the check."
-
-    def _feedback(self, verdict: Verdict | None) -> str:
-        if verdict is None or self.feedback == "none":
-            return _NO_FEEDBACK
-        return (verdict.feedback if self.critic else self._from_evaluator(verdict)) or _NO_FEEDBACK
+            is_repeat = reviewer.has_seen(draft)
+            await reviewer.review(draft, is_last=not rounds_left)
+            if draft.passed and not self.fixed_rounds:
+                break
+            if rounds_left:
+                # After a repeat the next draft is sampled, so that it can differ.
+                drafts = run.fitted(reviewer.drafts_with_feedback)
+                draft = await attempts.make(self.reviser, fresh=is_repeat, drafts=drafts)
+            elif draft.verdict and not self.fixed_rounds:
+                attempts.stop(StopReason.ROUND_LIMIT)
+        return attempts.best()
 
     @property
     def _criteria(self) -> list[str]:
@@ -220,6 +147,116 @@ class SelfRefine(Pattern, name="self-refine"):
             raise InputError("tools and solve_first are for the critic, and here there is none.")
 
 
-def _in_words(run: Run, reply: dspy.Prediction) -> str:
-    """The outputs, with any reasoning before them."""
-    return fields_text({**reply, **run.outputs(reply)})
+class _Reviewer:
+    """Gives the feedback in one call: from the critic, from the evaluator, or from both.
+
+    Attributes:
+        drafts_with_feedback: What the reviser is shown.
+    """
+
+    def __init__(self, pattern: SelfRefine, run: Run, attempts: Attempts) -> None:
+        self.drafts_with_feedback: list[str] = []
+        self._pattern = pattern
+        self._run = run
+        self._attempts = attempts
+        self._verdicts: dict[str, Verdict | None] = {}
+        self._critics_answer: dspy.Prediction | None = None
+
+    def has_seen(self, draft: Attempt) -> bool:
+        return self._outputs_in_words(draft) in self._verdicts
+
+    async def review(self, draft: Attempt, *, is_last: bool) -> None:
+        """Give the draft a verdict, if there is anyone to give one. A repeat keeps its first."""
+        pattern, outputs = self._pattern, self._outputs_in_words(draft)
+        if outputs in self._verdicts:
+            draft.verdict = self._verdicts[outputs]
+        elif pattern.evaluator:
+            await self._evaluate(pattern.evaluator, draft, is_last=is_last)
+        elif pattern.critic:
+            self._attempts.rank(draft, await self._criticise(pattern.critic, draft))
+        self._verdicts[outputs] = draft.verdict
+        text = f"{self._in_words(draft.answer)}\nFeedback: {self._feedback(draft.verdict)}"
+        self.drafts_with_feedback.append(text)
+
+    async def _evaluate(self, evaluator: Evaluator, draft: Attempt, *, is_last: bool) -> None:
+        """The evaluator ranks the draft. The critic is asked only if its words can matter."""
+        pattern = self._pattern
+        outside = await evaluator.judge(self._run, draft.answer)
+        self._attempts.rank(draft, replace(outside, passed=outside.passed and not pattern.criteria))
+        will_be_revised = not is_last and (pattern.fixed_rounds or not outside.passed)
+        if pattern.critic is None or not (pattern.criteria or will_be_revised):
+            return
+        inside = await self._criticise(pattern.critic, draft, outside.feedback)
+        both = replace(
+            outside,
+            passed=outside.passed and (inside.passed or not pattern.criteria),
+            feedback="\n".join(filter(None, [self._from_evaluator(outside), inside.feedback])),
+            criteria=inside.criteria,
+        )
+        tie_breaks = [inside.score] if pattern.criteria else []
+        self._attempts.rank(draft, both, *tie_breaks)
+
+    async def _criticise(self, critic: Role, draft: Attempt, fault_found: str = "") -> Verdict:
+        pattern, run, text = self._pattern, self._run, self._in_words(draft.answer)
+        # The critic's helpers run on its model, unless they have been given another.
+        with dspy.context(lm=critic.lm or dspy.settings.lm):
+            aids = await self._aids(text)
+        with run.noting(faults_found=[fault_found] if fault_found else []):
+            verdict = self._read(await run.ask(critic, draft=text, **aids))
+        own = self._critics_answer
+        if verdict.passed and own is not None and run.outputs(own) == run.outputs(draft.answer):
+            run.keep(own)
+        if verdict.passed and pattern.evaluator and not pattern.fixed_rounds:
+            # Beside the evaluator's objection, praise would mislead the reviser.
+            verdict = replace(verdict, feedback="")
+        run.record(verdict)
+        return verdict
+
+    async def _aids(self, draft: str) -> dict[str, str]:
+        """What the critic is shown besides the draft: an answer of its own, and checked facts."""
+        pattern, run, aids = self._pattern, self._run, {}
+        if pattern.critic_solver:
+            if self._critics_answer is None:
+                with run.branch():
+                    self._critics_answer = await run.ask(pattern.critic_solver)
+            aids["your_answer"] = self._in_words(self._critics_answer)
+        if pattern.fact_checker:
+            checked = await run.ask(pattern.fact_checker, **{pattern._names["draft"]: draft})
+            aids["facts"] = checked[pattern._names["facts"]]
+        return aids
+
+    def _read(self, reply: dspy.Prediction) -> Verdict:
+        """The critic's reply as a verdict."""
+        pattern = self._pattern
+        if pattern.feedback == "generic":
+            met, score, feedback = {}, (reply.mark - 1) / (roles.TOP_MARK - 1), reply.remark
+        else:
+            checks = dict(zip(pattern._criteria, reply.checks.values(), strict=True))
+            met = {criterion: check.met for criterion, check in checks.items()}
+            score = sum(met.values()) / len(met)
+            unmet = [
+                f"{check.comment} (Required: {criterion})" if pattern.criteria else check.comment
+                for criterion, check in checks.items()
+                if not check.met
+            ]
+            feedback = bulleted(unmet) or " ".join(check.comment for check in checks.values())
+        passed = score >= (1 if pattern.evaluator else pattern.threshold)
+        return Verdict(role="critic", score=score, passed=passed, feedback=feedback, criteria=met)
+
+    def _feedback(self, verdict: Verdict | None) -> str:
+        if verdict is None or self._pattern.feedback == "none":
+            return _NO_FEEDBACK
+        said = verdict.feedback if self._pattern.critic else self._from_evaluator(verdict)
+        return said or _NO_FEEDBACK
+
+    def _from_evaluator(self, verdict: Verdict) -> str:
+        if self._pattern.feedback == "specific" and verdict.feedback:
+            return verdict.feedback
+        return "" if verdict.passed else "That draft did not pass the check."
+
+    def _outputs_in_words(self, draft: Attempt) -> str:
+        return readable(dspy.Prediction(self._run.outputs(draft.answer)))
+
+    def _in_words(self, reply: Any) -> str:
+        """The outputs, with any reasoning before them."""
+        return readable(dspy.Prediction({**reply, **self._run.outputs(reply)}))

@@ -2,11 +2,7 @@
 
 import dspy
 
-from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.task import SignatureLike
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.run.run import Run
+from stratagem.authoring import Budget, Pattern, Role, Run, SignatureLike
 
 
 class ZeroShot(Pattern, name="zero-shot"):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pydantic
 from typing_extensions import TypedDict
 
-from stratagem.optimizers.report import SearchReport
+from stratagem.optimizers.scoring.report import SearchReport
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.limits import (

@@ -13,7 +13,7 @@ from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
 from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import difference, from_spec, with_wording
 from stratagem.artifact.tools import as_saved, tool_difference, tool_specs, tools_of
-from stratagem.optimizers.report import attach
+from stratagem.optimizers.scoring.report import attach
 from stratagem.runtime.authoring.compiled_for import CompiledFor
 from stratagem.runtime.authoring.registry import pattern_named
 from stratagem.runtime.common.errors import InputError, StratagemError
@@ -123,7 +123,18 @@ def _build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any]
         raise InputError(f"{file} doesn't fit the tools given: {problem}. Pass its own tools.")
     if unused := hooks.keys() - {name for s in artifact.patterns.values() for name in s.needs}:
         raise InputError(f"{file} was compiled without {min(unused)}=. Leave it out.")
-    return part(ROOT)
+    program = part(ROOT)
+    _set_inner_options(program, artifact)
+    return program
+
+
+def _set_inner_options(program: dspy.Module, artifact: Artifact) -> None:
+    """A pattern that another's constructor makes may have had an option changed afterwards."""
+    for path, pattern in patterns_of(program).items():
+        saved = artifact.patterns[path].settings if path in artifact.patterns else {}
+        for option, value in pattern.settings().items():
+            if option in saved and is_data(value) and jsonable(value) != saved[option]:
+                setattr(pattern, option, saved[option])
 
 
 def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:

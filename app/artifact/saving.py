@@ -12,7 +12,7 @@ from stratagem.artifact.format import Artifact, GenerationOptions, PatternSpec, 
 from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
-from stratagem.optimizers.report import report_of
+from stratagem.optimizers.scoring.report import report_of
 from stratagem.runtime.adapter.prompt import is_media
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.common.errors import InputError

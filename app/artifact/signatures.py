@@ -8,7 +8,7 @@ import pydantic
 from typing_extensions import TypedDict
 
 from stratagem.artifact.format import FieldSpec, SignatureSpec
-from stratagem.artifact.types import TypeBuilder
+from stratagem.artifact.types import TypeBuilder, builder_for
 from stratagem.runtime.adapter.schema import canonical, outline
 from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.common.errors import InputError
@@ -50,7 +50,7 @@ def to_spec(signature: type[dspy.Signature]) -> SignatureSpec:
 
 
 def from_spec(spec: SignatureSpec) -> type[dspy.Signature]:
-    builder = TypeBuilder(spec.definitions)
+    builder = builder_for(json.dumps(spec.definitions))
     fields = {}
     for make, specs in ((dspy.InputField, spec.inputs), (dspy.OutputField, spec.outputs)):
         for name, field in specs.items():

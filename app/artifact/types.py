@@ -7,6 +7,8 @@ methods are code, and are not in the file.
 import copy
 import datetime
 import enum
+import functools
+import json
 import keyword
 import re
 import uuid
@@ -55,9 +57,16 @@ class _Keywords:
         return nested | copy.deepcopy(self._saved)
 
 
+@functools.cache
+def builder_for(definitions_json: str) -> "TypeBuilder":
+    """The same definitions give the same classes, also after a value has been unpickled."""
+    return TypeBuilder(definitions_json)
+
+
 class TypeBuilder:
-    def __init__(self, definitions: dict[str, Schema]) -> None:
-        self._definitions = definitions
+    def __init__(self, definitions_json: str) -> None:
+        self._source = definitions_json
+        self._definitions: dict[str, Schema] = (definitions := json.loads(definitions_json))
         self._aliases = {name: f"Type{number}" for number, name in enumerate(definitions)}
         self._built: dict[str, Any] = {}
         for name in definitions:
@@ -106,9 +115,9 @@ class TypeBuilder:
             self._built[name] = ForwardRef(self._aliases[name])
             node = self._definitions[name]
             if "properties" in node:
-                self._built[name] = self._model(name, node)
+                self._built[name] = _picklable(self._model(name, node), self._source, name)
             elif "enum" in node:
-                self._built[name] = _enum(name, node)
+                self._built[name] = _picklable(_enum(name, node), self._source, name)
             else:
                 self._built[name] = _alias(TypeAliasType(name, self.build(node)))
         return self._built[name]
@@ -134,6 +143,26 @@ class TypeBuilder:
         return pydantic.create_model(
             name, __doc__=node.get("description"), __config__=config, **fields
         )
+
+
+def _picklable(built: Any, definitions_json: str, name: str) -> Any:
+    """No module holds a rebuilt class, so its values are pickled with its definitions."""
+
+    def reduce(value: Any, protocol: int) -> tuple[Any, ...]:
+        state = value.value if isinstance(value, enum.Enum) else value.__getstate__()
+        return _unpickled, (definitions_json, name, state)
+
+    built.__reduce_ex__ = reduce
+    return built
+
+
+def _unpickled(definitions_json: str, name: str, state: Any) -> Any:
+    built = builder_for(definitions_json).build({"$ref": f"#/$defs/{name}"})
+    if issubclass(built, enum.Enum):
+        return built(state)
+    value = built.__new__(built)
+    value.__setstate__(state)
+    return value
 
 
 def _enum(name: str, node: Schema) -> Any:

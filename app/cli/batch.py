@@ -13,9 +13,9 @@ import dspy
 
 from stratagem.cli.output import printable, tell
 from stratagem.data.tables import Row
-from stratagem.optimizers.progress import progress_bar
-from stratagem.optimizers.running import HOPELESS, concurrency_for, for_each
-from stratagem.optimizers.search.fingerprints import digest
+from stratagem.optimizers.scoring.progress import progress_bar
+from stratagem.optimizers.scoring.running import FATAL_ERRORS, concurrency_for, for_each
+from stratagem.optimizers.storage.fingerprints import digest
 from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing
@@ -42,11 +42,12 @@ class Batch:
         if output and self._journal and output.exists() and not self._journal.exists():
             raise InputError(f"{output} exists, and is no batch's result. Give -o another name.")
         self._lines = self._read_journal()
-        self._rows: dict[str, tuple[int, Row]] = {}
+        self._rows: dict[str, Row] = {}
         seen = Counter[str]()
-        for number, row in enumerate(rows, 1):
+        for row in rows:
             seen[key := digest(text_of(row.cells))[:16]] += 1
-            self._rows[f"{mark}-{key}-{seen[key]}"] = number, row
+            self._rows[f"{mark}-{key}-{seen[key]}"] = row
+        self._numbers = {key: number for number, key in enumerate(self._rows, 1)}
 
     def run(self, concurrency: int | None) -> int:
         """Return how many rows failed."""
@@ -69,8 +70,8 @@ class Batch:
         return sum("error" in line for line in self._lines.values())
 
     async def _answer(self, key: str) -> tuple[Line, Exception | None]:
-        number, (where, inputs) = self._rows[key]
-        line: Line = {"row": number, "id": key}
+        where, inputs = self._rows[key]
+        line: Line = {"row": self._numbers[key], "id": key}
         try:
             if isinstance(inputs, InputError):
                 raise inputs
@@ -81,7 +82,7 @@ class Batch:
         except Exception as error:
             # Some servers answer 403 to one text that they dislike.
             is_the_rows = isinstance(error, InputError) or getattr(error, "status", 0) == 403
-            if isinstance(error, HOPELESS) and not is_the_rows:
+            if isinstance(error, FATAL_ERRORS) and not is_the_rows:
                 raise
             said = str(error) or repr(error)
             tell(said if said.startswith(where) else f"{where}, failed: {said}")
@@ -104,7 +105,9 @@ class Batch:
     def _ordered(self) -> list[Line]:
         """The results of rows that have left the input come last, without a number."""
         rows = self._rows
-        lines = [self._lines[key] | {"row": rows[key][0]} for key in rows if key in self._lines]
+        lines = [
+            self._lines[key] | {"row": self._numbers[key]} for key in rows if key in self._lines
+        ]
         return lines + [line | {"row": None} for k, line in self._lines.items() if k not in rows]
 
     def _rewrite(self, journal: Path) -> None:

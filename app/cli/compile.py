@@ -18,10 +18,10 @@ from stratagem.cli.user_code import function_in_file, pattern_from, tools_in_fil
 from stratagem.data.reading import read_examples
 from stratagem.data.splitting import split
 from stratagem.modules.self_discover import SelfDiscover
-from stratagem.optimizers.demo_search import DemoSearch
-from stratagem.optimizers.pattern_search import PatternSearch
+from stratagem.optimizers.proposing.demo_search import DemoSearch
+from stratagem.optimizers.proposing.pattern_search import PatternSearch
+from stratagem.optimizers.proposing.structure_search import StructureSearch
 from stratagem.optimizers.search.base import Search
-from stratagem.optimizers.structure_search import StructureSearch
 from stratagem.report.page import write_report
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import InputError, ModelError

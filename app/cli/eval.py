@@ -10,11 +10,12 @@ from stratagem.cli import options
 from stratagem.cli.output import show, tell
 from stratagem.data.reading import read_examples
 from stratagem.data.splitting import input_key
-from stratagem.optimizers import metrics
-from stratagem.optimizers.evaluation import evaluate
-from stratagem.optimizers.report import report_of
+from stratagem.optimizers.scoring import metrics
+from stratagem.optimizers.scoring.evaluation import evaluate
+from stratagem.optimizers.scoring.report import report_of
 from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, StratagemError, check_number
+from stratagem.runtime.common.checks import check_number
+from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.parts import roles_of
 
 

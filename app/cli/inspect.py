@@ -30,10 +30,13 @@ def inspect_command(
 def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
     for path, pattern in artifact.patterns.items():
         place = "" if path == ROOT else f" at {path}"
-        settings = f" {json.dumps(pattern.settings, ensure_ascii=False)}" * bool(pattern.settings)
+        settings = (
+            f" {json.dumps(pattern.settings, ensure_ascii=False)}" if pattern.settings else ""
+        )
         yield f"Pattern{place}: {pattern.name or 'your own'}{settings}"
         for tool in pattern.tools:
-            yield f"  tool {tool.name}{' (side effects)' * tool.side_effects}: {tool.description}"
+            mark = " (side effects)" if tool.side_effects else ""
+            yield f"  tool {tool.name}{mark}: {tool.description}"
         if pattern.budget:
             limits = (f"{k}={v}" for k, v in vars(pattern.budget).items() if v is not None)
             yield f"  budget: {', '.join(limits)}"

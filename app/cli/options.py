@@ -9,8 +9,8 @@ import typer
 from stratagem.artifact.loading import load
 from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file, run_file, tools_in_file
-from stratagem.optimizers import metrics
-from stratagem.optimizers.report import report_of
+from stratagem.optimizers.scoring import metrics
+from stratagem.optimizers.scoring.report import report_of
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.models.embedded.local import DEFAULT_MODEL, local
 from stratagem.runtime.models.server.connect import connect

@@ -13,9 +13,9 @@ from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.trace import traced
 from stratagem.data.cells import decimal_mark, typed
 from stratagem.data.reading import read_rows
-from stratagem.optimizers.search.fingerprints import digest
+from stratagem.optimizers.storage.fingerprints import digest
 from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.record import FINISHED
+from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.task import checked_inputs
 from stratagem.runtime.common.text import as_text
 
@@ -60,7 +60,7 @@ def run_command(
         with dspy.context(lm=(lm := options.open_model(model, base_url, program))):
             mark = digest(file.read_bytes().hex(), lm.model)[:8]
             if failed := Batch(program, mark, table, output).run(concurrency):
-                again = " Run this again to retry them." * bool(output)
+                again = " Run this again to retry them." if output else ""
                 raise StratagemError(f"{failed} of {len(table)} rows failed.{again}")
         return
     values = _values(inputs or [], program.signature)
@@ -75,7 +75,7 @@ def run_command(
         if run.saw_gold:
             data |= {"saw_gold": True}
             tell("The evaluator saw the gold answer.")
-        if run.stop_reason != FINISHED and not trace:
+        if run.stop_reason != StopReason.FINISHED and not trace:
             tell(f"The run was cut short: {run.stop_reason}.")
     lines = [f"{name}: {as_text(value)}" for name, value in outputs.items()]
     show("\n".join(lines), data, as_json=as_json)

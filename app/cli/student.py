@@ -49,7 +49,8 @@ def make_student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any]
 def _untyped_outputs(signature: str) -> list[str]:
     """DSPy reads `label` and `label: str` alike, so look at what was written."""
     try:
-        function: Any = ast.parse(f"def f({signature.partition('->')[2]}): pass").body[0]
+        _, _, outputs = signature.partition("->")
+        function: Any = ast.parse(f"def f({outputs}): pass").body[0]
     except SyntaxError:
         return []
     return [argument.arg for argument in function.args.args if argument.annotation is None]
@@ -65,7 +66,9 @@ def with_label_sets(
         forms = {label_key(each[name]): each[name].strip() for each in reversed(examples)}
         if labels := closed_set([forms[label_key(each[name])] for each in examples]):
             task = task.with_updated_fields(name, type_=Literal[tuple(labels)])
-            listed = ", ".join(labels[:_LABELS_NAMED]) + (", ..." * (len(labels) > _LABELS_NAMED))
+            listed = ", ".join(labels[:_LABELS_NAMED]) + (
+                ", ..." if len(labels) > _LABELS_NAMED else ""
+            )
             tell(
                 f"Treating {name!r} as a closed set of {len(labels)} labels: {listed}. "
                 f"For free text, write '{name}: str'."

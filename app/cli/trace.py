@@ -60,7 +60,7 @@ def _details(step: Step) -> Iterator[str]:
     elif isinstance(step, ModelStep):
         yield from _pairs(step.outputs or {"error": step.error})
     elif isinstance(step, Verdict):
-        gold = ", with the gold answer in view" * step.saw_gold
+        gold = ", with the gold answer in view" if step.saw_gold else ""
         yield f"{'passed' if step.passed else 'not passed'}, score {step.score:.3g}{gold}"
         yield from step.feedback.splitlines()
     elif not isinstance(step, TreeRecord):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stratagem.data.splitting import Labelling
-from stratagem.optimizers.running import Outcome
+from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.search.base import Search
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing

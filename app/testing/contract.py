@@ -11,11 +11,12 @@ import pydantic
 
 from stratagem.artifact.loading import load
 from stratagem.artifact.saving import save
-from stratagem.optimizers.demo_search import DemoSearch
+from stratagem.optimizers.proposing.demo_search import DemoSearch
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import BudgetExceededError, InputError, ModelError, ReplyError
-from stratagem.runtime.common.record import FINISHED, Usage
+from stratagem.runtime.common.record import Usage
+from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.task import SignatureLike
 from stratagem.runtime.common.text import as_text
 from stratagem.testing.scripted import Call, Reply, ScriptedModel
@@ -79,7 +80,7 @@ class PatternContract:
         out = self._ask(self.make(_TASK), model := ScriptedModel(self.reply))
         assert isinstance(out.answer, int)
         assert "run" not in out
-        assert out.run.stop_reason == FINISHED
+        assert out.run.stop_reason == StopReason.FINISHED
         assert out.run.usage.calls == len(model.calls) > 0
         assert sum(out.run.usage_by_role.values(), Usage()) == out.run.usage
 
@@ -131,7 +132,7 @@ class PatternContract:
 
     def test_keeps_the_input_out_of_the_system_message(self) -> None:
         self._ask(self.make(_TASK), model := ScriptedModel(self.reply), question="Only mine?")
-        assert not any("Only mine?" in call.messages[0][1] for call in model.calls)
+        assert not any("Only mine?" in call.messages[0].text for call in model.calls)
 
     def test_never_passes_a_call_limit(self) -> None:
         needed = self._ask(self.make(_TASK)).run.usage.calls
@@ -188,8 +189,8 @@ class PatternContract:
             save(compiled, Path(folder, "ours.json"))
             into = None if compiled.pattern_name else self.make(_TASK)
             loaded = load(Path(folder, "ours.json"), into=into, **self.supplies())
-        for twin in (fresh, loaded, compiled.deepcopy()):
-            assert self._prompts(twin) == self._prompts(compiled)
+        for copied in (fresh, loaded, compiled.deepcopy()):
+            assert self._prompts(copied) == self._prompts(compiled)
 
     def test_compiles_and_loads_inside_another_module(self) -> None:
         def showed_a_demo(example: dspy.Example, prediction: Any, trace: Any = None) -> bool:

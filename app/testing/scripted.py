@@ -12,6 +12,7 @@ from dspy import lm15
 
 from stratagem.runtime.adapter.schema import Schema, resolve
 from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.messages import PromptMessage, messages_of
 from stratagem.runtime.common.text import as_text
 
 _FORMATS = {
@@ -31,10 +32,9 @@ class Call:
     request: lm15.Request
 
     @property
-    def messages(self) -> list[tuple[str, str]]:
+    def messages(self) -> list[PromptMessage]:
         """Each message's role and text, the system message first."""
-        system = [("system", str(self.request.system))] if self.request.system else []
-        return system + [(turn.role, turn.text or "") for turn in self.request.messages]
+        return messages_of(self.request)
 
     @property
     def text(self) -> str:
@@ -44,7 +44,7 @@ class Call:
     @property
     def last(self) -> str:
         """The last message: the input, or the correction of a bad reply."""
-        return self.messages[-1][1]
+        return self.messages[-1].text
 
     @property
     def outputs(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""What all searches share: their flow, their budget and their storage."""
+"""The course of one `compile`, which puts a proposer, the race and the store together."""

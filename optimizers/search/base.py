@@ -1,44 +1,44 @@
 """What the three searches have in common: their options, and the course of `compile`."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import dspy
 
 from stratagem.data.splitting import Split, split
-from stratagem.optimizers.demos.sources import carry_over, given_demos
-from stratagem.optimizers.progress import progress_bar
-from stratagem.optimizers.racing import Rules
-from stratagem.optimizers.report import SearchReport
-from stratagem.optimizers.running import Metric, check_metric, checked_examples, models_of
-from stratagem.optimizers.search.findings import Findings, FrontPoint, findings_of
-from stratagem.optimizers.search.fingerprints import (
-    code_mark,
-    digest,
-    function_mark,
-    model_mark,
-    program_mark,
-)
+from stratagem.optimizers.racing.execution import LocalExecutor
+from stratagem.optimizers.racing.race import Race, Rules
+from stratagem.optimizers.racing.runs import Runs
+from stratagem.optimizers.racing.session import Session
+from stratagem.optimizers.scoring.demos import given_demos
+from stratagem.optimizers.scoring.progress import progress_bar
+from stratagem.optimizers.scoring.report import SearchReport, metric_name
+from stratagem.optimizers.scoring.running import Metric, check_metric, checked_examples, models_of
+from stratagem.optimizers.search.earlier_program import carry_over
+from stratagem.optimizers.search.findings import Findings, FrontPoint, Origin, findings_of
 from stratagem.optimizers.search.preparing import prepare, without_memory
-from stratagem.runtime.authoring.worked import Worked, as_worked
-from stratagem.runtime.budget.budget import Budget, check_budget, spending
-from stratagem.runtime.common.errors import (
-    BudgetExceededError,
-    InputError,
-    check_count,
-    check_number,
+from stratagem.optimizers.storage.fingerprints import (
+    code_fingerprint,
+    digest,
+    embedder_fingerprint,
+    function_fingerprint,
+    model_fingerprint,
+    program_fingerprint,
 )
+from stratagem.optimizers.storage.spending import Spending
+from stratagem.optimizers.storage.trial import Trial
+from stratagem.runtime.authoring.worked import Worked, as_worked
+from stratagem.runtime.budget.budget import Budget, check_budget
+from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.common.checks import check_count, check_number
+from stratagem.runtime.common.errors import BudgetExceededError, InputError
 from stratagem.runtime.common.loops import run_sync
 from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.text import text_of
 from stratagem.runtime.tools.tool import side_effects_of
-
-if TYPE_CHECKING:
-    from stratagem.optimizers.search.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -128,9 +128,7 @@ class Search:
             demos: `Worked` examples or earlier runs, for tool patterns to choose from as well.
             start: A program compiled earlier. The student takes over what still fits.
         """
-        from stratagem.optimizers.search.account import Account
-        from stratagem.optimizers.search.session import Session
-        from stratagem.optimizers.search.store import open_store
+        from stratagem.optimizers.storage.opening import open_store
 
         self._findings, worked = None, as_worked(demos)
         given = self._student(student, worked)
@@ -149,19 +147,24 @@ class Search:
         )
         budget = self.budget or Budget(calls=self.default_calls)
         with (
-            open_store(self.storage, self._mark(program, parts, worked)) as store,
+            open_store(self.storage, self._fingerprint(program, parts, worked)) as store,
             spending(budget) as ledger,
             progress_bar(self.progress, budget.calls) as show,
         ):
-            account = Account(budget, ledger, store)
-            session = Session(self.metric, account, parts, concurrency=self.concurrency, show=show)
+            spent = Spending(budget, ledger, store)
+            executor = LocalExecutor(self.metric, store, spent)
+            runs = Runs(executor, store, spent, concurrency=self.concurrency, show=show)
+            session = Session(runs, spent, parts)
             finished = False
             try:
                 run_sync(self._run(session, program, worked))
+                store.publish(_trials(session.race))
+                self._check_winner(session.race)
                 finished = True
             finally:
-                if session.progress:
-                    self._findings = findings_of(self, session, given, finished=finished)
+                if session.has_begun:
+                    origin = Origin(type(self).__name__, metric_name(self.metric), self.seed)
+                    self._findings = findings_of(session, origin, given, finished=finished)
         return self.best
 
     def _student(self, student: Any, worked: list[Worked]) -> dspy.Module:
@@ -181,8 +184,8 @@ class Search:
 
     async def _run(self, session: Session, program: dspy.Module, worked: list[Worked]) -> None:
         rules = Rules(self.margin, self.max_tokens_per_input, self.max_calls_per_input)
-        for _ in session.account.stages():
-            if not session.progress:
+        for _ in session.spending.stages():
+            if not session.has_begun:
                 await prepare(session, program, self.teacher)
                 await session.begin(program, rules)
             else:
@@ -192,27 +195,43 @@ class Search:
                 await self._explore(session, worked)
                 await race.finish()
             except BudgetExceededError:
-                race.too_dear = True
+                race.ran_out_of_budget = True
             await session.end()
-        session.account.store.publish([(each, race.estimate(each)) for each in race.candidates])
-        if not rules.allow(race.winner):
+
+    def _check_winner(self, race: Race) -> None:
+        if not race.rules.allow(race.winner):
             least = min(race.finishers or race.candidates[:1], key=lambda each: each.price)
             raise InputError(
                 "No candidate kept to the limit for each input. The cheapest took "
                 f"{least.tokens:.0f} tokens and {least.calls:.3g} calls. Raise the limit."
             )
 
-    def _mark(self, program: dspy.Module, parts: Split, worked: list[Worked]) -> str:
-        """Searches with the same mark are one search, on one budget."""
-        options = {k: function_mark(v) for k, v in vars(self).items() if k not in _NO_BEARING}
+    def _fingerprint(self, program: dspy.Module, parts: Split, worked: list[Worked]) -> str:
+        """Searches with the same fingerprint are one search, on one budget."""
+        options = {
+            k: function_fingerprint(v) for k, v in vars(self).items() if k not in _NO_BEARING
+        }
         examples = [list(map(dict, part)) for part in (parts.pool, parts.selection, parts.test)]
-        teacher = self.teacher and model_mark(self.teacher)
+        teacher = self.teacher and model_fingerprint(self.teacher)
+        first_input = text_of(next(iter(parts.pool[0].inputs().values())))
+        embedders = [
+            embedder_fingerprint(embedder, first_input)
+            for role in roles_of(program).values()
+            if (embedder := getattr(role, "embedder", None))
+        ]
         return digest(
             type(self).__name__,
             options,
             teacher,
-            program_mark(program),
-            code_mark(program),
+            program_fingerprint(program),
+            code_fingerprint(program),
             examples,
             worked,
+            *embedders,
         )
+
+
+def _trials(race: Race) -> list[Trial]:
+    return [
+        Trial(each.summary, len(each.measured), race.estimate(each)) for each in race.candidates
+    ]

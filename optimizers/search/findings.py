@@ -1,25 +1,22 @@
 """What a search has to show at its end, or when it is cut short."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dspy
 
 from stratagem.data.splitting import Labelling
-from stratagem.optimizers.racing import Candidate, front
-from stratagem.optimizers.report import Point, SearchReport, attach, metric_name
-from stratagem.optimizers.running import Outcome, caveats, models_of
+from stratagem.optimizers.racing.candidate import Candidate
+from stratagem.optimizers.racing.planner import Progress
+from stratagem.optimizers.racing.race import front
+from stratagem.optimizers.racing.session import Session
+from stratagem.optimizers.scoring.report import Point, SearchReport, attach
+from stratagem.optimizers.scoring.running import Outcome, caveats, models_of
+from stratagem.optimizers.scoring.statistics import Score, compare, summarize
 from stratagem.optimizers.search.preparing import with_memory
-from stratagem.optimizers.statistics import Score, compare, summarize
 from stratagem.runtime.common.errors import StorageError
-
-if TYPE_CHECKING:
-    from stratagem.optimizers.search.base import Search
-    from stratagem.optimizers.search.session import Session
 
 _URL = re.compile(r"\w+://\S+")  # A note may quote an error, and an artifact names no server.
 
@@ -50,13 +47,22 @@ class Findings:
     front: list[FrontPoint]
     candidates: list[Point]
     winner: Point
-    progress: list[tuple[int, float]]
+    progress: list[Progress]
     tested: list[Outcome]
     label_of: Labelling
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Which search it was."""
+
+    optimizer: str
+    metric: str
+    seed: int
+
+
 def findings_of(
-    search: Search, session: Session, given: dspy.Module, *, finished: bool
+    session: Session, origin: Origin, given: dspy.Module, *, finished: bool
 ) -> Findings:
     race = session.race
     start, winner = race.candidates[0], race.winner
@@ -67,24 +73,25 @@ def findings_of(
         for old, new in zip(session.before, session.after, strict=False)
         if old.score is not None and new.score is not None
     ]
-    before, after = ([pair[side] for pair in tested] for side in (0, 1))
+    before, after = [old for old, _ in tested], [new for _, new in tested]
     old, new = ([outcome.score or 0 for outcome in side] for side in (before, after))
-    costs = [Candidate(None, "", side) for side in (before, after)] if tested else [start, winner]
-    usage = session.account.used
+    as_given = Candidate(None, "", before) if tested else start
+    as_chosen = Candidate(None, "", after) if tested else winner
+    usage = session.spending.used
     with contextlib.suppress(StorageError):
-        usage = session.account.store.usage()
+        usage = session.spending.paid
 
     program = with_memory(winner.program, given)
     models = models_of(program)
-    runs = [*session.before, *(session.after * (winner is not start))]
+    runs = list(session.before) if winner is start else [*session.before, *session.after]
     runs += [outcome for each in race.candidates for outcome in each.outcomes]
-    notes = [*session.notes, *_endings(session) * finished, *caveats(runs)]
+    notes = [*session.notes, *(_endings(session) if finished else []), *caveats(runs)]
     report = SearchReport(
-        optimizer=type(search).__name__,
-        metric=metric_name(search.metric),
+        optimizer=origin.optimizer,
+        metric=origin.metric,
         models=sorted({lm.model for lm in models}),
         embedded=all(getattr(lm, "embedded", False) for lm in models),
-        seed=search.seed,
+        seed=origin.seed,
         finished=finished,
         before=summarize(old) if tested else None,
         after=summarize(new) if tested else None,
@@ -96,8 +103,8 @@ def findings_of(
             "selection": len(race.examples),
             "test": len(tested),
         },
-        tokens_per_input=(round(costs[0].tokens, 1), round(costs[1].tokens, 1)),
-        calls_per_input=(round(costs[0].calls, 2), round(costs[1].calls, 2)),
+        tokens_per_input=(round(as_given.tokens, 1), round(as_chosen.tokens, 1)),
+        calls_per_input=(round(as_given.calls, 2), round(as_chosen.calls, 2)),
         front=[points[each] for each in edge],
         modules=session.modules,
         usage=usage,
@@ -111,7 +118,7 @@ def findings_of(
         front=[FrontPoint(p, **dict(points[c])) for p, c in zip(programs, edge, strict=True)],
         candidates=list(points.values()),
         winner=points[winner],
-        progress=session.progress,
+        progress=session.planner.progress,
         tested=after,
         label_of=Labelling([*session.parts.pool, *session.parts.selection, *session.parts.test]),
     )
@@ -130,7 +137,7 @@ def _endings(session: Session) -> list[str]:
     race = session.race
     if any(not 0 <= (o.score or 0) <= 1 for each in race.candidates for o in each.outcomes):
         return ["The metric gave scores outside 0 to 1, which the search misreads. Scale it."]
-    if session.account.refused:
+    if session.spending.was_refused:
         return [
             "The budget ran out sooner than planned, as it does after failed requests or earlier "
             "runs. Raise it to go on."
@@ -142,6 +149,8 @@ def _endings(session: Session) -> list[str]:
             f"The program as given got all {len(race.examples)} selection examples right, so "
             "nothing could do better there. Add more or harder examples."
         ]
-    if len(race.finishers) == 1 and (race.too_dear or not (race.candidates[1:] or race.has_room())):
+    if len(race.finishers) == 1 and (
+        race.ran_out_of_budget or not (race.candidates[1:] or race.has_room())
+    ):
         return ["The budget ran out before a candidate was seen through. Raise it to go on."]
     return []

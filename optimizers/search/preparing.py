@@ -1,20 +1,17 @@
 """Making a program fit to be raced: the same for every example, and with nothing left to find."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dspy
 
 from stratagem.modules.reflexion import Reflexion
 from stratagem.modules.self_discover import SelfDiscover
+from stratagem.optimizers.racing.execution import Purpose
+from stratagem.optimizers.racing.session import Session
 from stratagem.runtime.common.errors import ReplyError
 from stratagem.runtime.common.parts import parts_of
 from stratagem.signatures.self_discover import ReasoningStructure
-
-if TYPE_CHECKING:
-    from stratagem.optimizers.search.session import Session
 
 
 def without_memory(program: dspy.Module) -> Any:
@@ -47,14 +44,14 @@ async def prepare(session: Session, program: dspy.Module, teacher: dspy.BaseLM |
 async def discover(
     session: Session, part: SelfDiscover, teacher: dspy.BaseLM | None, chosen: Sequence[str] = ()
 ) -> ReasoningStructure:
-    session.doing = "Discovering a structure"
+    session.runs.doing = "Discovering a structure"
     pool, discovery = session.parts.pool, part.discovery.deepcopy()
     if teacher:
         discovery.set_lm(teacher)
     fits = part.signature.input_fields.keys() <= set(pool[0].inputs().keys())
     brief = part._brief(pool if fits else ()) | {"chosen": list(chosen) or None}
     example = dspy.Example(brief).with_inputs(*brief)
-    (outcome,) = await session.bench.run(discovery, [example], purpose="outputs")
+    (outcome,) = await session.runs.run(discovery, [example], purpose=Purpose.OUTPUTS)
     if outcome.prediction is None:
         # Another worker's error is known by its words alone, and a score of 0 marks a bad reply.
         assert outcome.error is not None

@@ -3,21 +3,31 @@
 import json
 import re
 from collections.abc import Generator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dspy
-from dspy.adapters.base import Prompt
-from dspy.clients.call_result import response_text
-from dspy.clients.requests import CLIENT_KEYS, build_request
 from dspy.lm15 import Message, RefusalPart, Request, Response
 
 from stratagem.runtime.adapter.prompt import build_prompt
 from stratagem.runtime.adapter.reply import UnreadableError, form_of
-from stratagem.runtime.common.errors import ReplyError, check_count
+from stratagem.runtime.bridge.converters import CLIENT_KEYS, Prompt, build_request, response_text
+from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import ReplyError
+from stratagem.runtime.common.quoting import servers_own_words
 
 Fields = dict[str, Any]
-_Dialogue = Generator[tuple[Request, dict[str, Any]], Response, None]
+
+
+@dataclass(frozen=True)
+class _Outgoing:
+    """A request, and the options for sending it."""
+
+    request: Request
+    options: Fields
+
+
+_Dialogue = Generator[_Outgoing, Response, None]
 
 _REFUSALS = (dspy.LMInvalidRequestError, dspy.LMUnsupportedFeatureError)
 _refused: set[tuple[Any, ...]] = set()
@@ -67,7 +77,7 @@ class LeanAdapter(dspy.Adapter):
         outcome: Any = None
         while turn := _advance(dialogue, outcome):
             try:
-                outcome = lm(turn[0], **turn[1])
+                outcome = lm(turn.request, **turn.options)
             except _REFUSALS as error:
                 outcome = error
         return answers
@@ -85,7 +95,7 @@ class LeanAdapter(dspy.Adapter):
         outcome: Any = None
         while turn := _advance(dialogue, outcome):
             try:
-                outcome = await lm.acall(turn[0], **turn[1])
+                outcome = await lm.acall(turn.request, **turn.options)
             except _REFUSALS as error:
                 outcome = error
         return answers
@@ -104,7 +114,8 @@ class LeanAdapter(dspy.Adapter):
         opening = build_request(lm, self.format(signature, demos, inputs), lm_kwargs)
         if reply_format := _reply_format(lm, signature):
             opening = replace(opening, config=replace(opening.config, response_format=reply_format))
-        for request, options in _candidates(lm, lm_kwargs, opening):
+        for candidate in _candidates(lm, lm_kwargs, opening):
+            request, options = candidate.request, candidate.options
             for repairs_left in range(self.repairs, -1, -1):
                 response = yield from _sent(lm, request, options)
                 try:
@@ -129,7 +140,7 @@ def unusable(signature: type[dspy.Signature], problem: str, reply: str = "") -> 
     return ReplyError(f"The model's reply can't be used: {problem}. {remedy}", signature, reply)
 
 
-def _advance(dialogue: _Dialogue, outcome: Any) -> tuple[Request, Fields] | None:
+def _advance(dialogue: _Dialogue, outcome: Any) -> _Outgoing | None:
     try:
         return dialogue.throw(outcome) if isinstance(outcome, Exception) else dialogue.send(outcome)
     except StopIteration:
@@ -142,13 +153,14 @@ def _sent(lm: dspy.BaseLM, request: Request, options: Fields) -> Generator[Any, 
         key = lm.model, lm.kwargs.get("api_base"), json.dumps(reply_format)
         if key not in _refused:
             try:
-                return (yield request, options)
+                return (yield _Outgoing(request, options))
             except _REFUSALS as error:
-                if not re.search(r"schema|response.format", str(error), re.IGNORECASE):
+                said = servers_own_words(str(error), request)
+                if not re.search(r"schema|response.format", said, re.IGNORECASE):
                     raise
                 _refused.add(key)
         request = replace(request, config=replace(request.config, response_format=None))
-    return (yield request, options)
+    return (yield _Outgoing(request, options))
 
 
 def _reply_format(lm: dspy.BaseLM, signature: type[dspy.Signature]) -> Fields | None:
@@ -157,17 +169,15 @@ def _reply_format(lm: dspy.BaseLM, signature: type[dspy.Signature]) -> Fields | 
     return {"type": "json_object"} if "response_format" in lm.supported_params else None
 
 
-def _candidates(
-    lm: dspy.BaseLM, lm_kwargs: Fields, request: Request
-) -> list[tuple[Request, Fields]]:
+def _candidates(lm: dspy.BaseLM, lm_kwargs: Fields, request: Request) -> list[_Outgoing]:
     """One request for each of DSPy's `n` completions, with the options for sending it."""
     options = {k: v for k, v in lm_kwargs.items() if k in {"cache", "rollout_id", *CLIENT_KEYS}}
-    candidates = [(request, options)]
+    candidates = [_Outgoing(request, options)]
     merged, seed = {**lm.kwargs, **lm_kwargs}, request.config.seed
     for index in range(1, merged.get("n") or 1):
         config = replace(request.config, seed=None if seed is None else seed + index)
         distinct = {**options, "rollout_id": f"{merged.get('rollout_id')}#{index}"}
-        candidates.append((replace(request, config=config), distinct))
+        candidates.append(_Outgoing(replace(request, config=config), distinct))
     return candidates
 
 

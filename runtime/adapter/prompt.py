@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import dspy
-from dspy.adapters.base import Prompt
 from dspy.lm15 import Message, TextPart
 
 from stratagem.runtime.adapter.reply import form_of
+from stratagem.runtime.bridge.converters import Prompt
 from stratagem.runtime.common.task import description, label_set, own_instructions
 from stratagem.runtime.common.text import as_text, bulleted, jsonable
 from stratagem.signatures.turns import Turn
@@ -81,7 +81,9 @@ def _user(names: list[str], values: Values) -> Message:
             pieces += _pieces(value)
             continue
         # Further lines are indented, so that no value can pass for another field.
-        pieces.append("\n" * bool(pieces) + name + (":\n  " if _is_texts(value) else ": "))
+        if pieces:
+            pieces.append("\n")
+        pieces.append(f"{name}:\n  " if _is_texts(value) else f"{name}: ")
         pieces += [
             "\n  ".join(piece.splitlines()) if isinstance(piece, str) else piece
             for piece in _pieces(value)

@@ -31,6 +31,14 @@ def form_of(signature: type[dspy.Signature]) -> "ReplyForm":
     return form
 
 
+def fields_in_words(signature: Any) -> str:
+    """The names of the fields, and the types of the outputs."""
+    try:
+        return f"{signature.signature} {form_of(signature).shape}"
+    except InputError:  # Its types are for one of DSPy's adapters.
+        return str(signature.signature)
+
+
 class ReplyForm:
     """The output fields as one JSON object: its shape in words, its schema and its reader."""
 
@@ -53,7 +61,7 @@ class ReplyForm:
         self.response_format = response_format(schema)
 
     def read(self, text: str) -> dict[str, Any]:
-        """The typed fields. Prose and fences around the object are ignored; nothing is mended."""
+        """The typed fields. Prose and fences around the object are ignored; nothing is repaired."""
         if len(text) > LONGEST_REPLY:
             raise UnreadableError(f"it is longer than {LONGEST_REPLY:,} characters")
         source = self._find_object(without_thinking(text))

@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 class CompiledFor:
-    """The roles of one loaded program share this, so each stranger is named once."""
+    """The roles of one loaded program share this, so each other model is named once."""
 
     def __init__(self, models: Iterable[str]) -> None:
         self._models = list(models)

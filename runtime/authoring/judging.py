@@ -3,15 +3,18 @@
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 import dspy
 
-from stratagem.runtime.budget.budget import spending
+from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.calling import Hook
-from stratagem.runtime.common.errors import InputError, check_number
+from stratagem.runtime.common.checks import check_number
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.record import Step, Verdict
 from stratagem.runtime.common.text import text_of
+from stratagem.runtime.context.context import current
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.run.watching import inside
 
@@ -36,16 +39,17 @@ class Evaluator:
         """Record and return the verdict. Any model calls that it takes are on the run's budget."""
         inputs = copy.deepcopy(dict(run.inputs))
         prediction = answer.copy(**copy.deepcopy(run.outputs(answer)))
-        with spending(trace=[], stratagem_notes=None, stratagem_sample=None) as ledger:
+        with spending(context=replace(current(), notes={}, sample=None), trace=[]) as ledger:
             try:
                 with inside(_ROLE):
                     async with ledger.on_time():
                         said = await self._hook(inputs, prediction)
-                score, details = _read(said)
+                details = _read(said)
             except BaseException:
                 if ledger.usage.calls:
                     run.record(Step(role=_ROLE, usage=ledger.usage))
                 raise
+        score = details["score"]
         verdict = Verdict(
             role=_ROLE,
             usage=ledger.usage,
@@ -60,11 +64,11 @@ class Evaluator:
         return verdict
 
 
-def _read(said: Any) -> tuple[SupportsFloat, dict[str, Any]]:
+def _read(said: Any) -> dict[str, Any]:
     details = dict(said.items()) if isinstance(said, dspy.Prediction) else {"score": said}
     if not (isinstance(score := details.get("score"), SupportsFloat) and math.isfinite(score)):
         raise InputError(
             f"The evaluator returned {said!r}. "
             "Return a bool, a number or dspy.Prediction(score=..., feedback=...)."
         )
-    return score, details
+    return details

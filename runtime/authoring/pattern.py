@@ -1,14 +1,17 @@
 """The base of every pattern."""
 
-import inspect
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import dspy
 
 from stratagem.runtime.adapter.lean import LeanAdapter
+from stratagem.runtime.authoring.options import Construction, change_option
 from stratagem.runtime.authoring.registry import register
-from stratagem.runtime.budget.budget import Budget, check_budget, spending
+from stratagem.runtime.authoring.worked import Worked, as_worked
+from stratagem.runtime.bridge.retention import add_to_trace
+from stratagem.runtime.budget.budget import Budget, check_budget
+from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.errors import (
     BudgetExceededError,
     InputError,
@@ -17,23 +20,27 @@ from stratagem.runtime.common.errors import (
 )
 from stratagem.runtime.common.loops import run_sync
 from stratagem.runtime.common.record import Result
+from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.task import SignatureLike, as_signature, checked_inputs
 from stratagem.runtime.common.text import is_data
 from stratagem.runtime.requests.metering import chosen_adapter, metered_adapter
-from stratagem.runtime.requests.retention import add_to_trace
 from stratagem.runtime.requests.telemetry import span
-from stratagem.runtime.run.branches import opening_settings
+from stratagem.runtime.run.branches import opening_context
 from stratagem.runtime.run.run import Run
 
-if TYPE_CHECKING:
-    from stratagem.runtime.authoring.worked import Worked
-
-# What `load` is given, or restores by itself.
-_NOT_SETTINGS = frozenset({"budget", "demos", "tools", "embedder"})
 _DEFAULT_ADAPTER = metered_adapter(LeanAdapter())
 
 
-class Pattern(dspy.Module):
+class _RemembersConstruction(type(dspy.Module)):  # type: ignore[misc]
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        if isinstance(options.get("tools"), Iterator):
+            options["tools"] = list(options["tools"])  # It could be read only once.
+        pattern = super().__call__(*args, **options)
+        pattern._construction = Construction.of(pattern, args, options)
+        return pattern
+
+
+class Pattern(dspy.Module, metaclass=_RemembersConstruction):
     """A module whose one loop, `solve`, runs both synchronously and asynchronously.
 
     A subclass makes its roles in `__init__`, which takes the task's signature and then keyword
@@ -49,7 +56,7 @@ class Pattern(dspy.Module):
 
     pattern_name: ClassVar[str | None] = None
     search_settings: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
-    _options: dict[str, Any]
+    _construction: Construction | None = None
 
     def __init_subclass__(cls, *, name: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -57,14 +64,6 @@ class Pattern(dspy.Module):
         cls.search_settings = vars(cls).get("search_settings", Pattern.search_settings)
         if name is not None:
             register(name, cls)
-
-    def __new__(cls, *args: Any, **options: Any) -> Self:
-        pattern: Self = super().__new__(cls)
-        # Only data is held on to: `deepcopy` must not clone a model or a tool by way of this.
-        pattern._options = {k: v if is_data(v) else NotImplemented for k, v in options.items()}
-        if len(args) > 1:
-            pattern._options["positional options"] = NotImplemented
-        return pattern
 
     def __init__(self, signature: SignatureLike, *, budget: Budget | None = None) -> None:
         super().__init__()
@@ -85,21 +84,30 @@ class Pattern(dspy.Module):
         meaning when a default changes. Of one that isn't data, such as an evaluator, only the name
         is saved, and `load` asks for it. Demos and instructions are saved with the roles.
         """
-        defaults = {
-            name: parameter.default
-            for name, parameter in inspect.signature(type(self).__init__).parameters.items()
-            if parameter.kind is parameter.KEYWORD_ONLY
-        }
-        options = defaults | self._options
-        return {k: v for k, v in options.items() if k not in _NOT_SETTINGS | {"signature"}}
+        return self._construction.settings(self) if self._construction else {}
 
-    def demos_from(self, worked: "Worked") -> Iterable[tuple[dspy.Predict, dspy.Example]]:
+    def __getattr__(self, name: str) -> Any:
+        """An option can be read as an attribute, even if the constructor didn't keep it."""
+        is_option = self._construction and not name.startswith("_")
+        options = Pattern.settings(self) if is_option else {}
+        if not is_data(value := options.get(name, NotImplemented)):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning to an option has the effect that passing it to the constructor would have."""
+        if self._construction and self._construction.is_change_of_option(self, name, value):
+            change_option(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def demos_from(self, worked: Worked) -> Iterable[tuple[dspy.Predict, dspy.Example]]:
         """The demos that a worked example gives, each with its role. Tool patterns define this."""
         return ()
 
-    def add_demos(self, examples: Iterable["Worked"]) -> None:
-        """Give each role the demos that these worked examples make for it."""
-        for worked in examples:
+    def add_demos(self, examples: Iterable[Any]) -> None:
+        """Give each role the demos that these `Worked` examples, or earlier runs, make for it."""
+        for worked in as_worked(examples):
             for role, demo in self.demos_from(worked):
                 role.demos = [*role.demos, demo]
 
@@ -113,18 +121,20 @@ class Pattern(dspy.Module):
         inputs = checked_inputs(self.signature, inputs)
         name = self.pattern_name or type(self).__name__
         with span("invoke_agent", "gen_ai.agent.name", name) as agent:
-            outcome, trace = await self._drive(inputs)
+            trace: list[Any] = []
+            outcome = await self._drive(inputs, trace)
             agent.set_usage(outcome.run.usage)
             agent.set({"stratagem.stop_reason": outcome.run.stop_reason})
         add_to_trace(trace)
         return outcome
 
-    async def _drive(self, inputs: dict[str, Any]) -> tuple[Result, list[Any]]:
+    async def _drive(self, inputs: dict[str, Any], trace: list[Any]) -> Result:
         with spending(
             self.budget,
+            opening_context(),
             adapter=chosen_adapter() or _DEFAULT_ADAPTER,
             warn_on_type_mismatch=False,  # They have been checked, and by content.
-            **opening_settings(),
+            trace=[],
         ) as ledger:
             ledger.open_run()
             run = Run(self, inputs, ledger)
@@ -135,11 +145,13 @@ class Pattern(dspy.Module):
                 except (BudgetExceededError, ReplyError, dspy.ContextWindowExceededError) as error:
                     if run.best is None:
                         raise
-                    answer, run.stop_reason = run.best, getattr(error, "reason", "context_limit")
-                return run._finish(answer)
+                    ledger.note_survived(error)
+                    answer = run.best
+                    run.stop_reason = getattr(error, "reason", StopReason.CONTEXT_LIMIT)
+                return run._finish(answer, trace)
             except StratagemError as error:
                 run.stop_reason = (
-                    error.reason if isinstance(error, BudgetExceededError) else "error"
+                    error.reason if isinstance(error, BudgetExceededError) else StopReason.ERROR
                 )
                 error.run = run._record()
                 raise

@@ -8,7 +8,8 @@ import dspy
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, check_count, check_number
+from stratagem.runtime.common.checks import check_count, check_number
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.limits import LONGEST_PLAN
 from stratagem.runtime.common.task import SignatureLike
 from stratagem.runtime.plans.checking import as_shown, step_type
@@ -16,7 +17,7 @@ from stratagem.runtime.plans.executor import PlanExecutor
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.tool import Tool
-from stratagem.runtime.tools.toolbox import Toolbox, some_tools
+from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.plans import Evidence, Plan
 from stratagem.signatures.rewoo import AskModel, Solve, planner
 from stratagem.signatures.turns import Turn
@@ -45,7 +46,8 @@ class PlanningPattern(Pattern):
         self.tools = Toolbox(tools)
         if model_tool and _MODEL_TOOL in self.tools:
             raise InputError(f"The model is the tool {_MODEL_TOOL!r}. Give yours another name.")
-        self._all_tools = some_tools([*self.tools, *[Tool(_llm, name=_MODEL_TOOL)] * model_tool])
+        model_as_tool = [Tool(_llm, name=_MODEL_TOOL)] if model_tool else []
+        self._all_tools = Toolbox([*self.tools, *model_as_tool], required=True)
         self.planner = Role(self.signature, planner(step_type(self._all_tools), max_steps))
         self.llm = dspy.Predict(AskModel) if model_tool else None
         self.solver = Role(self.signature, Solve, answers=True)

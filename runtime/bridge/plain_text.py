@@ -3,26 +3,39 @@
 from typing import Any
 
 import dspy
+from dspy import lm15
 from dspy.clients import execution
 from dspy.clients.errors import error_boundary
 from dspy.utils.callback import with_callbacks
 
-from stratagem.runtime.models.server.wire import is_text
+from stratagem.runtime.bridge.calls import is_streamified
 
 
-class DirectLM(dspy.LM):
+class PlainTextLM(dspy.LM):
     """DSPy goes to a thread twice a request: to read media files, and to look up prices. Text for
     an engine of ours needs neither, and the two switches cost more CPU than the work."""
 
     async def acall(self, prompt: Any = None, **options: Any) -> Any:
-        plain = not (options or self.cache or self.num_retries or dspy.settings.send_stream)
-        if plain and isinstance(prompt, dspy.lm15.Request) and is_text(prompt):
+        plain = not (options or self.cache or self.num_retries or is_streamified())
+        if plain and isinstance(prompt, lm15.Request) and is_text(prompt):
             return await self._direct(prompt=prompt)
         return await super().acall(prompt, **options)
 
     @with_callbacks  # type: ignore[untyped-decorator]
-    async def _direct(self, prompt: dspy.lm15.Request) -> Any:
+    async def _direct(self, prompt: lm15.Request) -> Any:
         call = execution.prepare(self, prompt, {}, asynchronous=True)
         with error_boundary(self.model, unexpected=True):
             response = await self.async_engine.complete(call.request)
         return execution.finalize(self, call, execution._result(self, response, call, None))
+
+
+def is_text(request: lm15.Request) -> bool:
+    """Whether it is a conversation of plain texts, without tools or media."""
+    return (
+        not request.tools
+        and isinstance(request.system, str | None)
+        and all(
+            message.role in ("user", "assistant") and [p.type for p in message.parts] == ["text"]
+            for message in request.messages
+        )
+    )

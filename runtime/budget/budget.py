@@ -1,17 +1,14 @@
 """Limits on what a run, a search or any block of calls may spend."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
-import dspy
-
-from stratagem.runtime.common.errors import InputError, check_count, check_number
+from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.common.checks import check_count, check_number
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.record import Usage
-from stratagem.runtime.context.ledger import Ledger
-from stratagem.runtime.requests.metering import metered, metered_adapter
+from stratagem.runtime.context.ledger import Ledger, Limits
 
 _open_blocks: ContextVar[tuple[AbstractContextManager[Ledger], ...]] = ContextVar(
     "open_blocks", default=()
@@ -19,7 +16,7 @@ _open_blocks: ContextVar[tuple[AbstractContextManager[Ledger], ...]] = ContextVa
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class Budget(Limits):
     """Limits for each call of a pattern, for one search, or for a `with` block.
 
     Budgets nest: a request must fit every budget around it. Repairs, fallbacks and retries count;
@@ -38,11 +35,6 @@ class Budget:
         seconds: Wall time. Requests in flight at the deadline are given up.
         cost: Dollars, where the model's prices are known. Passed as `tokens` can be.
     """
-
-    calls: int | None = None
-    tokens: int | None = None
-    seconds: float | None = None
-    cost: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("calls", "tokens"):
@@ -73,20 +65,6 @@ class Spent:
     @property
     def usage(self) -> Usage:
         return self._ledger.usage
-
-
-@contextmanager
-def spending(budget: Budget | None = None, **settings: Any) -> Iterator[Ledger]:
-    """Open a ledger and route the block's requests through it, under further DSPy settings."""
-    ledger = Ledger(budget)
-    settings["adapter"] = metered_adapter(settings.get("adapter", dspy.settings.adapter))
-    if isinstance(lm := dspy.settings.lm, dspy.BaseLM):
-        settings["lm"] = metered(lm)
-    try:
-        with dspy.context(stratagem_ledger=ledger, **settings):
-            yield ledger
-    finally:
-        ledger.close()
 
 
 def check_budget(budget: object) -> None:

@@ -45,7 +45,7 @@ class Hook:
         except (StratagemError, dspy.LMError):
             raise
         except Exception as error:
-            raise InputError(f"Your {self.name} function raised {error!r}. Mend it.") from error
+            raise InputError(f"Your {self.name} function raised {error!r}. Fix it.") from error
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
         return self

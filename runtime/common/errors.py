@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import TYPE_CHECKING, Any
 
 import dspy
 import pydantic
 from dspy.utils.exceptions import AdapterParseError, DSPyError
+
+from stratagem.runtime.common.stop_reason import StopReason
 
 if TYPE_CHECKING:
     from stratagem.runtime.common.record import RunRecord
@@ -31,15 +32,15 @@ class StorageError(InputError):
 class BudgetExceededError(StratagemError):
     """A limit was reached before there was an answer. `reason` is the stop reason."""
 
-    def __init__(self, message: str, reason: str = "call_limit") -> None:
+    def __init__(self, message: str, reason: str = StopReason.CALL_LIMIT.value) -> None:
         super().__init__(message)
-        self.reason = reason
+        self.reason = str(reason)
 
 
 class ReplyError(StratagemError, AdapterParseError):
     """The model replied, but not with the fields that were asked for."""
 
-    reason = "bad_reply"
+    reason = StopReason.BAD_REPLY.value
 
     def __init__(self, message: str, signature: Any = None, reply: str = "") -> None:
         DSPyError.__init__(self, message)
@@ -48,6 +49,10 @@ class ReplyError(StratagemError, AdapterParseError):
         self.signature = signature
         self.lm_response = reply
         self.parsed_result = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A role's signature is a class made at run time, which another process can't import.
+        return type(self), (self.message,), {**vars(self), "signature": None}
 
 
 class ModelError(StratagemError, dspy.LMError):
@@ -58,8 +63,10 @@ class ModelError(StratagemError, dspy.LMError):
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kind = type(self).__bases__[-1]
-        return model_error, (kind, ""), {**vars(self), "args": self.args}
+        state = {**vars(self), "args": self.args}
+        if kind := vars(type(self)).get("_dspy_class"):  # `model_error` made its class.
+            return model_error, (kind, ""), state
+        return type(self), ("",), state
 
 
 def model_error(kind: Any, message: str, **details: Any) -> ModelError:
@@ -70,7 +77,11 @@ def model_error(kind: Any, message: str, **details: Any) -> ModelError:
 
 @functools.cache
 def _both(kind: Any) -> Any:
-    return type("ModelError", (ModelError, kind), {"__module__": __name__})
+    return type("ModelError", (ModelError, kind), {"__module__": __name__, "_dspy_class": kind})
+
+
+class ResendError(ModelError):
+    """The server refused an option that is now left out, so the request is sent again at once."""
 
 
 def missing_extra(extra: str, need: str) -> InputError:
@@ -86,25 +97,12 @@ def explain(error: pydantic.ValidationError, most: int = 5) -> str:
     return "; ".join(findings)
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse an option that isn't a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+def failed_request(error: BaseException | None) -> dspy.LMError | None:
+    """The failure of the server or the network behind an error, if there is one.
 
-
-def check_number(name: str, value: object, least: float, most: float = math.inf) -> None:
-    """Refuse an option that isn't a finite number within bounds."""
-    if isinstance(value, bool) or not (
-        isinstance(value, int | float) and math.isfinite(value) and least <= value <= most
-    ):
-        bounds = f" of at least {least}" * (least > -math.inf)
-        bounds += f" and at most {most}" * (most < math.inf)
-        raise InputError(f"{name} must be a number{bounds}, not {value!r}.")
-
-
-def check_texts(name: str, values: object) -> None:
-    """Refuse an option that isn't a list of texts, none of them blank."""
-    if not isinstance(values, list | tuple) or not all(
-        isinstance(value, str) and value.strip() for value in values
-    ):
-        raise InputError(f"{name} must be a list of texts, not {values!r}.")
+    A prompt that is too long is the program's fault. A budget that retries used up is not.
+    """
+    cause = error.__cause__ if isinstance(error, BudgetExceededError) else error
+    if isinstance(cause, dspy.LMError) and not isinstance(cause, dspy.ContextWindowExceededError):
+        return cause
+    return None

@@ -27,10 +27,10 @@ def parts_of(program: dspy.Module, kind: type | tuple[type, ...]) -> dict[str, A
             inside = [(f"{path}[{key}]", value) for key, value in pairs]
         else:
             continue
-        for entry in inside:
-            if id(entry[1]) not in seen:
-                seen.add(id(entry[1]))
-                queue.append(entry)
+        for inner_path, value in inside:
+            if id(value) not in seen:
+                seen.add(id(value))
+                queue.append((inner_path, value))
     return found
 
 

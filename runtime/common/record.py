@@ -8,9 +8,6 @@ import dspy
 
 from stratagem.signatures.plans import Evidence
 
-FINISHED = "finished"
-OUT_OF_BUDGET = frozenset({"call_limit", "token_limit", "time_limit", "cost_limit"})
-
 
 @dataclass(frozen=True, slots=True)
 class Usage:

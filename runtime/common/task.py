@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args, get_origin
 
 import dspy
 import pydantic
-from dspy.adapters.utils import annotation_allows_none
 from pydantic.fields import FieldInfo
 
+from stratagem.runtime.bridge.converters import annotation_allows_none
 from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.common.text import jsonable

@@ -13,7 +13,7 @@ from stratagem.runtime.common.errors import InputError
 
 # Scripts that are written without spaces count one word to a character.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
-_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+WORD = regex.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _CUT = " [… cut]"
 
 
@@ -78,6 +78,15 @@ def fields_text(fields: Mapping[str, Any]) -> str:
     return "\n".join(f"{name}: {text_of(value)}" for name, value in fields.items())
 
 
+def readable(value: Any, limit: int | None = None) -> str:
+    """Any value as text for a model, cut to at most `limit` characters.
+
+    Text stays as it is, a prediction or an example gives its fields, and all else is JSON.
+    """
+    text = fields_text(value) if isinstance(value, dspy.Example) else text_of(value)
+    return text if limit is None else shorten(text, limit)
+
+
 def shorten(text: str, most: int) -> str:
     """The start of the text, with a mark where the rest was."""
     return text if len(text) <= most else f"{text[: max(most - len(_CUT), 0)]}{_CUT}"
@@ -109,5 +118,6 @@ def answer_key(value: Any) -> str:
 
 
 def words(text: str) -> list[str]:
-    found: list[str] = _WORD.findall(fold(text))
+    """The folded words of a text. A Chinese character is a word."""
+    found: list[str] = WORD.findall(fold(text))
     return found

@@ -13,25 +13,27 @@ import time
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import dspy
 
-from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.common.errors import BudgetExceededError, failed_request
 from stratagem.runtime.common.record import Usage
-
-if TYPE_CHECKING:
-    from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.stop_reason import StopReason
 
 _LOCK = threading.Lock()
 _ONE_CALL = Usage(calls=1)
 _SECONDS_TO_HAND_OVER = 0.05
 
 
-def current_ledger() -> Ledger | None:
-    # It lives in DSPy's settings, not in a variable of ours, so that DSPy's thread pools see it.
-    ledger: Ledger | None = dspy.settings.get("stratagem_ledger")
-    return ledger
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The limits of a `Budget`, which says what each of them counts."""
+
+    calls: int | None = None
+    tokens: int | None = None
+    seconds: float | None = None
+    cost: float | None = None
 
 
 class Ledger:
@@ -39,16 +41,17 @@ class Ledger:
 
     Attributes:
         uncached: What the usage would have been without cache hits.
-        starved: Whether a limit further out, not this ledger's own, refused it a request.
+        hit_outer_limit: Whether a limit further out, not its own, refused it a request.
+        failed_request: A request that failed in the block, if a pattern went on without it.
         cut_off: Whether the last reply charged to it ended at the token limit.
         saw_gold: Whether an evaluator in the block knew the right answer.
     """
 
-    def __init__(self, budget: Budget | None = None) -> None:
-        parent = current_ledger()
+    def __init__(self, parent: Ledger | None, budget: Limits | None = None) -> None:
         self.usage = Usage()
         self.uncached = Usage()
-        self.starved = False
+        self.hit_outer_limit = False
+        self.failed_request: dspy.LMError | None = None
         self.cut_off = False
         self.saw_gold = False
         self._budget = budget
@@ -93,15 +96,15 @@ class Ledger:
         """Whether so much more would fit every limit."""
         if self.seconds_left is not None and seconds > self.seconds_left:
             return False
-        return all(
-            limit is None or spent + more <= limit
-            for ledger in self._chain
-            if (budget := ledger._budget)
-            for limit, spent, more in (
-                (budget.calls, ledger.usage.calls + ledger._held, usage.calls),
-                (budget.tokens, ledger.usage.tokens, usage.tokens),
-                (budget.cost, ledger._dollars, usage.cost or 0),
-            )
+        return all(ledger._has_room_for(usage) for ledger in self._chain)
+
+    def _has_room_for(self, usage: Usage) -> bool:
+        if (budget := self._budget) is None:
+            return True
+        return (
+            _is_within(self.usage.calls + self._held + usage.calls, budget.calls)
+            and _is_within(self.usage.tokens + usage.tokens, budget.tokens)
+            and _is_within(self._dollars + (usage.cost or 0), budget.cost)
         )
 
     def check(self) -> None:
@@ -149,6 +152,11 @@ class Ledger:
         for ledger in self._chain:
             ledger.saw_gold = True
 
+    def note_survived(self, error: BaseException) -> None:
+        """Note that a run goes on after this error, so that no score blames a server on it."""
+        for ledger in self._chain:
+            ledger.failed_request = ledger.failed_request or failed_request(error)
+
     def hold(self, calls: int) -> int:
         """Keep up to `calls` calls from everyone who shares a limit; return how many were free."""
         with _LOCK:
@@ -191,8 +199,10 @@ class Ledger:
 
     def out_of_time(self) -> BudgetExceededError:
         for inner, outer in zip(self._chain, self._outer, strict=False):
-            inner.starved |= outer._deadline == self._deadline
-        return BudgetExceededError("The time is up. Raise Budget(seconds=...).", "time_limit")
+            inner.hit_outer_limit |= outer._deadline == self._deadline
+        return BudgetExceededError(
+            "The time is up. Raise Budget(seconds=...).", StopReason.TIME_LIMIT
+        )
 
     def _release(self, calls: int) -> None:
         self._credit -= calls
@@ -203,23 +213,27 @@ class Ledger:
         for depth, ledger in enumerate(chain):
             if refusal := ledger._refusal():
                 for inner in chain[:depth]:
-                    inner.starved = True
+                    inner.hit_outer_limit = True
                 raise refusal
 
     def _refusal(self) -> BudgetExceededError | None:
         if (budget := self._budget) is None:
             return None
         # A held call is assumed to be as large as the largest so far.
-        for reason, name, limit, committed in (
-            ("call_limit", "calls", budget.calls, self.usage.calls + self._held),
-            (
-                "token_limit",
-                "tokens",
-                budget.tokens,
-                self.usage.tokens + self._held * self._most_tokens,
-            ),
-            ("cost_limit", "cost", budget.cost, self._dollars + self._held * self._most_dollars),
-        ):
-            if limit is not None and committed >= limit:
-                return BudgetExceededError(f"Budget({name}={limit}) is spent. Raise it.", reason)
+        tokens = self.usage.tokens + self._held * self._most_tokens
+        dollars = self._dollars + self._held * self._most_dollars
+        if budget.calls is not None and self.usage.calls + self._held >= budget.calls:
+            return _spent(f"calls={budget.calls}", StopReason.CALL_LIMIT)
+        if budget.tokens is not None and tokens >= budget.tokens:
+            return _spent(f"tokens={budget.tokens}", StopReason.TOKEN_LIMIT)
+        if budget.cost is not None and dollars >= budget.cost:
+            return _spent(f"cost={budget.cost}", StopReason.COST_LIMIT)
         return None
+
+
+def _is_within(amount: float, limit: float | None) -> bool:
+    return limit is None or amount <= limit
+
+
+def _spent(limit: str, reason: StopReason) -> BudgetExceededError:
+    return BudgetExceededError(f"Budget({limit}) is spent. Raise it.", reason)

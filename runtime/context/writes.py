@@ -1,12 +1,17 @@
 """The side effects of one run, with all that is nested in it."""
 
 import json
-from typing import Any
-
-import dspy
+from typing import Any, NamedTuple
 
 from stratagem.runtime.common.record import ToolStep
 from stratagem.runtime.common.text import text_of
+
+
+class ToolResult(NamedTuple):
+    """A call as it is recorded, and what the tool returned."""
+
+    step: ToolStep
+    value: Any
 
 
 class WriteLog:
@@ -19,18 +24,13 @@ class WriteLog:
     def __init__(self, undone: "WriteLog | None" = None) -> None:
         # The tools of calls that were given up. They may yet take effect, so nothing undoes them.
         self.unsettled: list[str] = undone.unsettled if undone else []
-        self._made: dict[str, tuple[ToolStep, Any]] = {}
+        self._made: dict[str, ToolResult] = {}
 
-    def find(self, tool: str, args: dict[str, Any]) -> tuple[ToolStep, Any] | None:
+    def find(self, tool: str, args: dict[str, Any]) -> ToolResult | None:
         return self._made.get(call_key(tool, args))
 
-    def add(self, step: ToolStep, args: dict[str, Any], value: Any) -> None:
-        self._made[call_key(step.role, args)] = step, value
-
-
-def write_log() -> WriteLog:
-    log: WriteLog = dspy.settings.stratagem_writes
-    return log
+    def add(self, args: dict[str, Any], made: ToolResult) -> None:
+        self._made[call_key(made.step.role, args)] = made
 
 
 def call_key(tool: str, args: dict[str, Any]) -> str:

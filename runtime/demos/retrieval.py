@@ -2,13 +2,18 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from stratagem.runtime.common.text import words
 
 Embedder = Callable[[list[str]], Any]
 
 _PIECE = 4  # Characters.
+
+
+class Match(NamedTuple):
+    position: int
+    score: float
 
 
 class Index:
@@ -30,13 +35,13 @@ class Index:
             self._bm25 = bm25s.BM25()
             self._bm25.index([_terms(text, loose) for text in texts], show_progress=False)
 
-    def ranked(self, query: str) -> list[tuple[int, float]]:
-        """Each text's position and score, the best first. Ties keep the texts' order."""
+    def ranked(self, query: str) -> list[Match]:
+        """The best first. Ties keep the texts' order."""
         if self._embedder:
             scores = self._vectors @ _unit_vectors(self._embedder, [query])[0]
         else:
             scores = self._bm25.get_scores(_terms(query, self._loose))
-        return [(int(at), float(scores[at])) for at in (-scores).argsort(kind="stable")]
+        return [Match(int(at), float(scores[at])) for at in (-scores).argsort(kind="stable")]
 
 
 def _terms(text: str, loose: bool) -> list[str]:

@@ -84,7 +84,8 @@ def _within(node: Schema, ref: Schema, join: Schema) -> Schema:
             if "anyOf" in child and "description" in child
             else {}
         )
-        return {"anyOf": [*options, dict(ref), *[dict(join)] * is_text], **notes}
+        references = [dict(ref), dict(join)] if is_text else [dict(ref)]
+        return {"anyOf": [*options, *references], **notes}
 
     node = dict(node)
     if "properties" in node:

@@ -10,7 +10,8 @@ from typing import Any, Self, TypeVar
 
 import pydantic
 
-from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.record import PlanRecord, ToolStep
 from stratagem.runtime.common.text import is_data, text_of
 from stratagem.runtime.context.writes import call_key
@@ -23,7 +24,18 @@ from stratagem.signatures.plans import Evidence, Plan, PlanStep
 from stratagem.signatures.turns import ToolCall
 
 T = TypeVar("T")
-_Call = asyncio.Task[tuple[ToolStep, Any, Branch]]
+
+
+@dataclass(frozen=True)
+class _Made:
+    """A finished call, and the branch that it ran in."""
+
+    step: ToolStep
+    value: Any
+    branch: Branch
+
+
+_Call = asyncio.Task[_Made]
 
 
 @dataclass
@@ -67,7 +79,7 @@ class PlanExecutor:
         self._functions = functions or {}
         self._in_order = concurrency == 1
         self._slots = asyncio.Semaphore(concurrency)
-        self._calls: dict[tuple[str, int], _Call] = {}
+        self._calls: dict[str, _Call] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._draft: _Pass | None = None
         self._drafted: list[PlanStep] = []
@@ -140,7 +152,7 @@ class PlanExecutor:
         self._calls = {  # A later plan may try a failed read again.
             key: call
             for key, call in self._calls.items()
-            if not call.cancelled() and call.result()[0].error is None
+            if not call.cancelled() and call.result().step.error is None
         }
         return evidence
 
@@ -167,17 +179,16 @@ class PlanExecutor:
         args = fill(step.args, lambda other: _own_copy(known[other].value))
         call = ToolCall(tool=step.tool, args=as_declared(args, self._tools[step.tool].parameters))
         current.begun.add(step.id)
-        made, value, current.branches[step.id] = await asyncio.shield(
-            self._call(call, step, current)
-        )
-        if made.error is not None:
-            return Evidence(step=step, status="failed", text=made.error)
-        return Evidence(step=step, status="done", text=made.observation, value=value)
+        made = await asyncio.shield(self._call(call, step, current))
+        current.branches[step.id] = made.branch
+        if made.step.error is not None:
+            return Evidence(step=step, status="failed", text=made.step.error)
+        return Evidence(step=step, status="done", text=made.step.observation, value=made.value)
 
     def _call(self, call: ToolCall, step: PlanStep, current: _Pass) -> _Call:
         """The task that makes this call, which may have been started before."""
 
-        async def make() -> tuple[ToolStep, Any, Branch]:
+        async def make() -> _Made:
             async with self._slots:
                 with self._run.branch() as branch:
                     made = await self._tools.call(
@@ -186,14 +197,14 @@ class PlanExecutor:
                         purpose=step.purpose,
                         function=self._functions.get(call.tool),
                     )
-            return *made, branch
+            return _Made(made.step, made.value, branch)
 
         if self._tools.has_side_effects(call):
             self._calls.clear()  # What was read before may have changed.
             return self._spawn(make())
         # Counted, since a plan that asks for the same twice, as for two dice, means twice.
         text = call_key(call.tool, call.args)
-        key = text, current.uses[text]
+        key = f"{text} #{current.uses[text]}"
         current.uses[text] += 1
         if key not in self._calls:
             self._calls[key] = self._spawn(make())

@@ -6,24 +6,26 @@ They are added where the adapter is called, so they reach modules that know noth
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import dspy
 
 from stratagem.runtime.common.task import unused_name
+from stratagem.runtime.context.context import current, using
 
 
-def noting(notes: Mapping[str, Sequence[str]]) -> AbstractContextManager[Any]:
-    merged = dict(dspy.settings.get("stratagem_notes") or {})
+def noting(notes: Mapping[str, Sequence[str]]) -> AbstractContextManager[None]:
+    context = current()
+    merged = dict(context.notes)
     for name, texts in notes.items():
         if texts:
             merged[name] = [*merged.get(name, ()), *texts]
-    context: AbstractContextManager[Any] = dspy.context(stratagem_notes=merged)
-    return context
+    return using(replace(context, notes=merged))
 
 
 def with_notes(signature: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    for name, texts in (dspy.settings.get("stratagem_notes") or {}).items():
+    for name, texts in current().notes.items():
         shown = unused_name(name, signature.fields)
         signature, inputs = _extended(signature, shown), {**inputs, shown: texts}
     return signature, inputs

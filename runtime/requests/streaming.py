@@ -3,10 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-
-import dspy
 
 from stratagem.runtime.adapter.reply import without_thinking
 from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
@@ -45,14 +42,3 @@ class ItemReader:
                 return
             self._on_item(self._index, item)
             self._index += 1
-
-
-def streamed(lm: dspy.BaseLM) -> AbstractContextManager[Any]:
-    """Stream one request to the reader that is waiting, if there is one and the model can."""
-    reader = dspy.settings.get("stratagem_reader")
-    able = isinstance(lm.engine, str) or hasattr(lm.async_engine, "stream")
-    if reader is None or not able or dspy.settings.send_stream is not None:
-        return nullcontext()
-    reader.restart()
-    context: AbstractContextManager[Any] = dspy.context(send_stream=reader)
-    return context

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import dspy
 from dspy.lm15 import Request
 
+from stratagem.runtime.bridge.calls import Exchange
 from stratagem.runtime.common.record import Usage
 from stratagem.runtime.common.text import text_of
 
@@ -65,17 +67,25 @@ def span(operation: str, name_attribute: str, name: str) -> Iterator[Span]:
             raise
 
 
-def describe_chat(chat: Span, entry: dict[str, Any], usage: Usage) -> None:
-    """From DSPy's history entry for the request."""
-    ending = getattr(entry["response"], "finish_reason", None)
+@contextmanager
+def chat_span(lm: dspy.BaseLM, *, cached: bool) -> Iterator[Span]:
+    # The conventions name a compatible server by the API that it speaks.
+    provider = "openai" if getattr(lm, "server_id", None) else lm.model.partition("/")[0]
+    with span("chat", "gen_ai.request.model", lm.model) as chat:
+        chat.set({"gen_ai.provider.name": provider, "stratagem.cache_hit": cached})
+        yield chat
+
+
+def describe_chat(chat: Span, exchange: Exchange, usage: Usage) -> None:
+    ending = exchange.finish_reason
     chat.set_usage(usage)
     chat.set(
         {
-            "gen_ai.response.model": entry.get("response_model"),
+            "gen_ai.response.model": exchange.response_model,
             "gen_ai.response.finish_reasons": ending and [ending],
         }
     )
-    if isinstance(request := entry.get("request"), Request):
+    if isinstance(request := exchange.request, Request):
         chat.set({"gen_ai.request.temperature": request.config.temperature})
         chat.set_content(
             lambda: {
@@ -86,7 +96,7 @@ def describe_chat(chat: Span, entry: dict[str, Any], usage: Usage) -> None:
                 ],
                 "gen_ai.output.messages": [
                     {"role": "assistant", "parts": _parts(output), "finish_reason": ending}
-                    for output in entry["outputs"]
+                    for output in exchange.outputs
                 ],
             }
         )

@@ -1,14 +1,15 @@
-"""The tree of branches in a run, which lives in DSPy's settings so that tasks inherit it."""
+"""The branches of a run. Each has a position and a trace of its own, which its tasks inherit."""
 
 import asyncio
-import itertools
-from collections.abc import Awaitable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import dspy
 
 from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.context.context import Context, current, using
+from stratagem.runtime.context.position import Position
 from stratagem.runtime.context.writes import WriteLog
 
 T = TypeVar("T")
@@ -21,36 +22,35 @@ class Branch:
     _trace: list[Any] = field(default_factory=list)
 
 
-@dataclass
-class Place:
-    """A position in the tree of branches. It doesn't depend on which task ran first."""
-
-    name: str = ""
-    children: Iterator[int] = field(default_factory=itertools.count)
-
-
-def opening_settings() -> dict[str, Any]:
-    """The DSPy settings that a run starts from. A nested run shares its parent's write log."""
-    if dspy.settings.get("stratagem_place") is not None:
-        return {"trace": [], "stratagem_place": next_place()}
-    return {"trace": [], "stratagem_place": Place(), "stratagem_writes": WriteLog()}
+def opening_context() -> Context:
+    """The context that a run starts in. A nested run shares its parent's write log."""
+    context = current()
+    if context.in_a_pattern:
+        return next_branch()
+    return replace(context, position=Position(), writes=WriteLog())
 
 
-def next_place() -> Place:
-    place: Place = dspy.settings.stratagem_place
-    return Place(f"{place.name}.{next(place.children)}")
+def next_branch() -> Context:
+    """The present context, at the next position below the present one."""
+    context = current()
+    return replace(context, position=(context.position or Position()).next_child())
 
 
-async def side_by_side(work: Sequence[Awaitable[T]]) -> tuple[list[T], list[Branch]]:
-    """Await each in a branch of its own. `Run.gather` tells what a failure does."""
-    branches = [Branch() for _ in work]
+def write_log() -> WriteLog:
+    log = current().writes
+    assert log is not None, "Tools are called inside a run."
+    return log
 
-    async def within(awaitable: Awaitable[T], branch: Branch, place: Place) -> T:
-        with dspy.context(trace=branch._trace, stratagem_place=place):
+
+async def side_by_side(work: Sequence[Awaitable[T]], branches: Sequence[Branch]) -> list[T]:
+    """Await each in its branch. `Run.gather` tells what a failure does."""
+
+    async def within(awaitable: Awaitable[T], branch: Branch, context: Context) -> T:
+        with using(context, trace=branch._trace):
             return await awaitable
 
     tasks = [
-        asyncio.create_task(within(awaitable, branch, next_place()))
+        asyncio.create_task(within(awaitable, branch, next_branch()))
         for awaitable, branch in zip(work, branches, strict=True)
     ]
     try:
@@ -62,7 +62,7 @@ async def side_by_side(work: Sequence[Awaitable[T]]) -> tuple[list[T], list[Bran
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    return results, branches
+    return results
 
 
 def current_path() -> list[Any]:

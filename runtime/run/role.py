@@ -4,6 +4,7 @@ import copy
 import functools
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import dspy
@@ -22,6 +23,17 @@ _SHORTEST_NAME = 4  # Labels such as 5, B or no would match inputs by chance.
 class _Renamed(dict[str, str]):
     def __missing__(self, name: str) -> str:
         return name
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The two parts of a role's instructions, as they were before any optimizer changed them."""
+
+    task: str
+    role: str
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [self.task, self.role]))
 
 
 class Role(dspy.Predict):
@@ -58,16 +70,15 @@ class Role(dspy.Predict):
             **{renamed[name]: field for name, field in own.items()},
             **(task.output_fields if answers else {}),
         }
-        instructions = [
-            task_in_words(task) if reviews else own_instructions(task),
-            own_instructions(signature) if signature else "",
-        ]
-        merged = dspy.make_signature(
-            copy.deepcopy(fields), "\n".join(filter(None, instructions)) or None
+        wording = Wording(
+            task=task_in_words(task) if reviews else own_instructions(task),
+            role=own_instructions(signature) if signature else "",
         )
+        merged = dspy.make_signature(copy.deepcopy(fields), str(wording) or None)
         form_of(merged)  # Refuse an output type now, not at the first call.
         super().__init__(merged, **config)
         self.renamed = renamed
+        self._untuned = wording
         self.nearest: int | None = None
         self.embedder: Embedder | None = None
         self._index = _DemoIndex()
@@ -112,9 +123,9 @@ class Role(dspy.Predict):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Role":
         memo[id(self.embedder)] = self.embedder  # It is a model, which copies share.
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
 
     def _in_prompt(self, own_fields: Mapping[str, Any]) -> dict[str, Any]:
         """The role's own fields under the names that they have in the prompt."""

@@ -12,33 +12,34 @@ import dspy
 from dspy.utils.exceptions import DSPyError
 
 from stratagem.runtime.adapter.lean import unusable
-from stratagem.runtime.budget.budget import Budget, spending
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.calling import call_module
+from stratagem.runtime.common.checks import check_count
 from stratagem.runtime.common.errors import (
     BudgetExceededError,
     InputError,
     ReplyError,
     StratagemError,
-    check_count,
 )
 from stratagem.runtime.common.parts import parts_of
-from stratagem.runtime.common.record import (
-    FINISHED,
-    ModelStep,
-    Result,
-    RunRecord,
-    Step,
-    Verdict,
-    result,
-)
+from stratagem.runtime.common.record import ModelStep, Result, RunRecord, Step, Verdict, result
+from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.text import jsonable
-from stratagem.runtime.context.ledger import Ledger, current_ledger
-from stratagem.runtime.context.writes import WriteLog, write_log
+from stratagem.runtime.context.context import current, using
+from stratagem.runtime.context.ledger import Ledger
+from stratagem.runtime.context.writes import WriteLog
+from stratagem.runtime.requests.caching import uncached_if_unusable
 from stratagem.runtime.requests.notes import noting
-from stratagem.runtime.requests.retention import uncached_if_unusable
 from stratagem.runtime.requests.streaming import ItemReader
 from stratagem.runtime.run.answers import Answers
-from stratagem.runtime.run.branches import Branch, current_path, joined, next_place, side_by_side
+from stratagem.runtime.run.branches import (
+    Branch,
+    current_path,
+    joined,
+    next_branch,
+    side_by_side,
+)
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.watching import announce, inside
 from stratagem.runtime.run.window import shrink
@@ -59,7 +60,7 @@ class Run:
 
     def __init__(self, pattern: Any, inputs: dict[str, Any], ledger: Ledger) -> None:
         self.inputs: Mapping[str, Any] = MappingProxyType(inputs)
-        self.stop_reason = FINISHED
+        self.stop_reason: str = StopReason.FINISHED
         self._pattern = pattern
         self._ledger = ledger
         self._started = time.monotonic()
@@ -88,6 +89,10 @@ class Run:
         self._fitted.append(items)
         return items
 
+    def turn(self, reply: dspy.Prediction, response: str) -> Turn:
+        """A role's reply and what it is told in return, as an item of the role's history."""
+        return Turn(reply=jsonable(reply), response=response)
+
     async def insist(
         self,
         role: Role,
@@ -114,7 +119,7 @@ class Run:
                     self.keep(reply)
                     return reply
                 correction = f"That reply can't be used. {problem} Reply again, in full."
-                turns = [*turns, Turn(reply=jsonable(reply), response=correction)]
+                turns = [*turns, self.turn(reply, correction)]
             raise unusable(role.signature, str(problem).rstrip("."))
 
     def streaming(
@@ -126,8 +131,7 @@ class Run:
         and a cache hit or a model that can't stream gives no items: only the reply is certain.
         """
         reader = ItemReader(role.renamed[field], on_item)
-        context: AbstractContextManager[Any] = dspy.context(stratagem_reader=reader)
-        return context
+        return using(replace(current(), stream_listener=reader))
 
     async def _ask_once(self, role: dspy.Module, fields: dict[str, Any]) -> dspy.Prediction:
         renamed = role.renamed if isinstance(role, Role) else {}
@@ -188,6 +192,8 @@ class Run:
 
         outcomes = await self.gather(*map(tried, work))
         errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        for error in errors:
+            self._ledger.note_survived(error)
         if errors and len(errors) == len(work):
             raise errors[0]
         for error in errors:
@@ -201,22 +207,29 @@ class Run:
         If one fails the rest are cancelled, unless the budget refused it: what is in flight
         then is paid for, and is let finish.
         """
-        results, branches = await side_by_side(work)
+        branches = [Branch() for _ in work]
+        results = await side_by_side(work, branches)
         self.keep(*branches)
         return results
 
     @contextmanager
-    def branch(self, *, fresh: bool = False, restored: bool = False) -> Iterator[Branch]:
+    def branch(
+        self, *, fresh: bool = False, restored: bool = False, notes: bool = True
+    ) -> Iterator[Branch]:
         """Keep the block's steps out of the demos, unless the branch is kept afterwards.
 
         With `fresh`, its requests are samples: a second attempt is not the first over again.
         With `restored`, earlier side effects have been undone, so tools may make them again.
+        Without `notes`, the block is shown none of those that `noting` has set around it.
         """
-        branch, place = Branch(), next_place()
-        settings: dict[str, Any] = {"stratagem_sample": place.name} if fresh else {}
+        branch, context = Branch(), next_branch()
+        if fresh and context.position:
+            context = replace(context, sample=context.position.name)
         if restored:
-            settings["stratagem_writes"] = WriteLog(write_log())
-        with dspy.context(trace=branch._trace, stratagem_place=place, **settings):
+            context = replace(context, writes=WriteLog(undone=context.writes))
+        if not notes:
+            context = replace(context, notes={})
+        with using(context, trace=branch._trace):
             yield branch
 
     def noting(self, **notes: Sequence[str]) -> AbstractContextManager[Any]:
@@ -259,7 +272,7 @@ class Run:
         When the block reaches a limit it ends quietly, with `stop_reason` set. So it does at an
         unusable reply, if `findings` by then holds something to answer from.
         """
-        ledger = current_ledger() or self._ledger
+        ledger = current().ledger or self._ledger
         held, seconds = ledger.hold(calls), ledger.seconds_left
         share = None if seconds is None else seconds * (1 - _TIME_KEPT_BACK)
         try:
@@ -267,6 +280,7 @@ class Run:
                 async with block.on_time():
                     yield
         except BudgetExceededError as limit:
+            self._ledger.note_survived(limit)
             self.stop_reason = limit.reason
         except ReplyError as error:
             if not len(findings):
@@ -296,15 +310,15 @@ class Run:
             inputs=dict(self.inputs),
             outputs=outputs,
             steps=tuple(self._steps),
-            stop_reason=self.stop_reason,
+            stop_reason=str(self.stop_reason),
             usage=self._ledger.usage,
             seconds=time.monotonic() - self._started,
             verdict=verdict,
             saw_gold=self._ledger.saw_gold,
         )
 
-    def _finish(self, answer: dspy.Prediction) -> tuple[Result, list[Any]]:
-        """The caller's result, and the trace that led to it."""
+    def _finish(self, answer: dspy.Prediction, trace: list[Any]) -> Result:
+        """The caller's result. `trace` gets the steps that led to it."""
         is_prediction = isinstance(answer, dspy.Prediction)
         fields = self._answers.fields_of(answer) if is_prediction else {}
         if missing := [
@@ -318,9 +332,10 @@ class Run:
         verdict = offer.verdict
         if isinstance(answer, Result):
             verdict = verdict or answer.run.verdict
-            if self.stop_reason == FINISHED:
+            if self.stop_reason == StopReason.FINISHED:
                 self.stop_reason = answer.run.stop_reason
-        return result(fields, self._record(self.outputs(answer), verdict)), offer.trace
+        trace += offer.trace
+        return result(fields, self._record(self.outputs(answer), verdict))
 
     def _inputs(self, role: dspy.Module, fields: dict[str, Any]) -> dict[str, Any]:
         wanted = getattr(getattr(role, "signature", None), "input_fields", self.inputs)

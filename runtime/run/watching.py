@@ -14,21 +14,24 @@ from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.loops import in_background
 from stratagem.runtime.common.record import Step
+from stratagem.runtime.context.context import current, using
 
 
 def announce(step: Step) -> None:
-    if watcher := dspy.settings.get("stratagem_watcher"):
+    if watcher := current().watcher:
         watcher(step)
 
 
 def inside(role: str) -> AbstractContextManager[Any]:
     """Mark the block's steps as nested in this role or tool."""
-    if not (outer := dspy.settings.get("stratagem_watcher")):
+    context = current()
+    if not (outer := context.watcher):
         return nullcontext()
-    context: AbstractContextManager[Any] = dspy.context(
-        stratagem_watcher=lambda step: outer(replace(step, within=(role, *step.within)))
-    )
-    return context
+
+    def watcher(step: Step) -> None:
+        outer(replace(step, within=(role, *step.within)))
+
+    return using(replace(context, watcher=watcher))
 
 
 def watch(program: dspy.Module, /, **inputs: Any) -> "Watch":
@@ -92,7 +95,7 @@ class Watch:
         self._started = True
 
         async def run() -> None:
-            with dspy.context(stratagem_watcher=watcher):
+            with using(replace(current(), watcher=watcher)):
                 self._result = await call_module(self._program, self._inputs)
 
         return asyncio.create_task(run(), context=self._context.copy())

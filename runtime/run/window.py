@@ -18,8 +18,8 @@ def shrink(items: list[Any]) -> bool:
     sizes = [len(_text(item)) for item in items]
     goal, limit = sum(sizes) // 2, max(sizes, default=0)
     # The newest turn is what the model must act on, so it is cut only if it is most of the bulk.
-    spared = int(bool(items) and isinstance(items[-1], Turn) and sizes[-1] < goal)
-    cut = len(items) - spared
+    spares_last = items and isinstance(items[-1], Turn) and sizes[-1] < goal
+    cut = len(items) - 1 if spares_last else len(items)
     while (
         limit > _SHORTEST
         and sum(min(size, limit) for size in sizes[:cut]) + sum(sizes[cut:]) > goal

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.demos.retrieval import Embedder, Index
 from stratagem.runtime.tools.tool import Tool
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,10 +12,12 @@ import dspy
 
 from stratagem.runtime.adapter.schema import Schema
 from stratagem.runtime.common.calling import call_module
-from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.common.parts import parts_of
 from stratagem.runtime.common.task import is_optional, own_instructions, signature_of
+from stratagem.runtime.context.context import current, using
 from stratagem.runtime.tools.arguments import Parameters, SchemaParameters, parameters_of
 
 _MOST_ITEMS = 10_000
@@ -131,7 +134,7 @@ class Tool:
 
         async def call(**args: Any) -> Any:
             # A tool's predictors are not its caller's to tune, or to give notes to.
-            with dspy.context(trace=[], stratagem_notes=None):
+            with using(replace(current(), notes={}), trace=[]):
                 prediction = await call_module(module, args)
             values = {name: prediction[name] for name in outputs}
             return values if len(values) > 1 else values[outputs[0]]

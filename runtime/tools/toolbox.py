@@ -7,31 +7,36 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, Any
 
+import dspy
 import pydantic
 from typing_extensions import TypeAliasType
 
 from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.budget.budget import spending
+from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.errors import BudgetExceededError, InputError
 from stratagem.runtime.common.record import ToolStep, Usage
-from stratagem.runtime.common.text import shorten, text_of
-from stratagem.runtime.context.writes import write_log
+from stratagem.runtime.common.text import observed, shorten, text_of
+from stratagem.runtime.context.writes import ToolResult, call_key
 from stratagem.runtime.requests.telemetry import span
+from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.run.watching import inside
-from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.tool import Tool, side_effects_of
 from stratagem.signatures.react import Thought
 from stratagem.signatures.turns import ToolCall
 
 _LONGEST_ERROR = 300
 _SECONDS_TO_CLEAN_UP = 0.05
-_DOUBT = " It may still take effect."
 
 
 class Toolbox:
-    """Tools by name, in the order given. Keep it as a pattern's `tools`, where `save` looks."""
+    """Tools by name, in the order given. Keep it as a pattern's `tools`, where `save` looks.
 
-    def __init__(self, tools: Iterable[Any]) -> None:
+    Args:
+        required: Whether to refuse an empty list.
+    """
+
+    def __init__(self, tools: Iterable[Any], *, required: bool = False) -> None:
         if not isinstance(tools, Iterable) or isinstance(tools, str | dict):
             raise InputError(f"tools must be a list, as in tools=[look_up], not {tools!r}.")
         self._tools: dict[str, Tool] = {}
@@ -39,6 +44,8 @@ class Toolbox:
             tool = given if isinstance(given, Tool) else Tool(given)
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise InputError(f"Two tools are named {tool.name!r}. Use Tool(..., name=...).")
+        if required and not self._tools:
+            raise InputError("This pattern needs a tool. Pass tools=[...], or --tools in the CLI.")
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._tools.values())
@@ -76,7 +83,7 @@ class Toolbox:
         *,
         purpose: str = "",
         function: Callable[..., Awaitable[Any]] | None = None,
-    ) -> tuple[ToolStep, Any]:
+    ) -> ToolResult:
         """Make a call and record it. Return the step, which tells of any failure, and the result.
 
         `function` stands in for the tool's own, to let a role of the pattern serve as a tool.
@@ -89,8 +96,8 @@ class Toolbox:
                 args = self._arguments(call)
                 tool = self[call.tool]
                 if tool.side_effects and (earlier := _earlier_write(tool, args)):
-                    first, value = earlier
-                    step = replace(step, result=f"Not run again. It gave: {first.result}")
+                    value = earlier.value
+                    step = replace(step, result=f"Not run again. It gave: {earlier.step.result}")
                 else:
                     written = dict(args) if tool.side_effects else None
                     value = await (function(**args) if function else _on_time(tool, args))
@@ -99,8 +106,9 @@ class Toolbox:
                 step = replace(step, error=self.cut_short(call))
                 raise
             except Exception as error:
-                if isinstance(error, BudgetExceededError) and ledger.starved:
+                if isinstance(error, BudgetExceededError) and ledger.hit_outer_limit:
                     run.stop_reason = error.reason
+                ledger.note_survived(error)
                 step = replace(step, error=_brief(error))
                 traced.fail(error)
             finally:
@@ -110,8 +118,8 @@ class Toolbox:
                 said = {"arguments": step.args, "result": step.observation}
                 traced.set_content(lambda: {f"gen_ai.tool.call.{k}": v for k, v in said.items()})
                 if written is not None:
-                    write_log().add(step, written, value)
-        return step, value
+                    write_log().add(written, ToolResult(step, value))
+        return ToolResult(step, value)
 
     async def call_all(
         self, run: Run, thought: Thought, findings: dict[str, None] | None = None
@@ -125,7 +133,7 @@ class Toolbox:
             purpose = (thought.text or "") if call is thought.calls[0] else ""
             result = self.cut_short(call)
             try:
-                step, _ = await self.call(run, call, purpose=purpose)
+                step = (await self.call(run, call, purpose=purpose)).step
                 result = step.observation
             finally:
                 if findings is not None:
@@ -140,9 +148,24 @@ class Toolbox:
             )
         return steps
 
+    @staticmethod
+    def response(steps: Iterable[ToolStep]) -> str:
+        """What a model is told after a turn's calls."""
+        return observed([step.observation for step in steps])
+
+    @staticmethod
+    def key(call: ToolCall) -> str:
+        """A text that is the same for two calls if they would do the same."""
+        return call_key(call.tool, call.args)
+
+    @staticmethod
+    def side_effects_in(module: dspy.Module) -> list[str]:
+        """The names of the tools with side effects, in a module and all within it."""
+        return side_effects_of(module)
+
     def cut_short(self, call: ToolCall) -> str:
         """What a model is told of a call that had begun when the run reached its limit."""
-        return "The run reached its limit first." + _DOUBT * self.has_side_effects(call)
+        return _given_up("The run reached its limit first.", self.has_side_effects(call))
 
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         if call.tool not in self:
@@ -152,12 +175,6 @@ class Toolbox:
             return self[call.tool]._check(call.args)
         except ValueError as error:
             raise _CallError(f"Bad arguments for {call.tool}: {error}.") from None
-
-
-def some_tools(tools: Iterable[Any]) -> Toolbox:
-    if not (toolbox := Toolbox(tools)):
-        raise InputError("This pattern needs a tool. Pass tools=[...], or --tools in the CLI.")
-    return toolbox
 
 
 class _CallError(ValueError):
@@ -181,11 +198,11 @@ def offered(parameters: Schema) -> Schema:
     return parameters | {"properties": properties}
 
 
-def _earlier_write(tool: Tool, args: dict[str, Any]) -> tuple[ToolStep, Any] | None:
+def _earlier_write(tool: Tool, args: dict[str, Any]) -> ToolResult | None:
     """The outcome of this same call, if it has been made. Raises if it must not be made now."""
     earlier = None if tool.repeatable else write_log().find(tool.name, args)
-    if earlier and earlier[0].error is not None:
-        raise _CallError(f"Not run again. It failed: {earlier[0].error}")
+    if earlier and earlier.step.error is not None:
+        raise _CallError(f"Not run again. It failed: {earlier.step.error}")
     if not earlier and (unsettled := write_log().unsettled):
         raise _CallError(f"Not run, since an earlier call to {unsettled[0]} may still be at work.")
     return earlier
@@ -211,10 +228,16 @@ async def _on_time(tool: Tool, args: dict[str, Any]) -> Any:
                 write_log().unsettled.append(tool.name)
             await asyncio.wait([task], timeout=_SECONDS_TO_CLEAN_UP)
     if not ended:
-        raise _CallError(f"No result within {tool.timeout:g} seconds." + _DOUBT * tool.side_effects)
+        raise _CallError(
+            _given_up(f"No result within {tool.timeout:g} seconds.", tool.side_effects)
+        )
     if task.cancelled():
         raise _CallError("The tool cancelled itself.")
     return task.result()
+
+
+def _given_up(why: str, has_side_effects: bool) -> str:
+    return f"{why} It may still take effect." if has_side_effects else why
 
 
 def _brief(error: BaseException) -> str:

@@ -2,11 +2,8 @@ import itertools
 
 import dspy
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import stratagem as sg
-from stratagem.runtime.authoring.tree import Tree
 from stratagem.testing import ScriptedModel
 from support.agents import act, call, echo, finish
 from support.tasks import ask
@@ -41,27 +38,6 @@ def model(actions, scores=None, **options):
 
 def tree(out):
     return next(step.root for step in out.run.steps if isinstance(step, sg.TreeRecord))
-
-
-def test_selection_goes_level_by_level():
-    root = Tree("root", visits=5)
-    strong, weak = root.children = [
-        Tree(n, root, value=v, visits=2) for n, v in enumerate((0.8, 0.3))
-    ]
-    strong.children = [Tree("under the strong", strong, value=0.1)]
-    weak.children = [Tree("best of all", weak, value=1.0)]
-    assert root.select(1.0).content == "under the strong"
-    strong.visits, root.visits = 40, 43
-    assert root.select(1.0).content == "best of all"
-
-
-@given(st.lists(st.floats(0, 1), min_size=1))
-def test_a_value_is_the_running_mean(rewards):
-    leaf = Tree("leaf", root := Tree("root"), value=0.5)
-    for reward in rewards:
-        leaf.back_up(reward)
-    assert leaf.value == pytest.approx((0.5 + sum(rewards)) / (len(rewards) + 1))
-    assert leaf.visits == root.visits == len(rewards) + 1
 
 
 def test_each_child_keeps_its_own_score_and_the_best_is_simulated():

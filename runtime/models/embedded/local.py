@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 import dspy
 
-from stratagem.runtime.common.errors import InputError, check_count, missing_extra
+from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import InputError, missing_extra
 from stratagem.runtime.models.server.connect import on_endpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

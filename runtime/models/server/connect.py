@@ -8,16 +8,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import dspy
-from dspy.clients.requests import build_request
 
-from stratagem.runtime.bridge.plain_text import DirectLM
-from stratagem.runtime.common.errors import InputError, check_count
+from stratagem.runtime.bridge.converters import build_request
+from stratagem.runtime.bridge.plain_text import PlainTextLM
+from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.requests.metering import MeteredLM
 
 _OPENAI = "https://api.openai.com/v1"
 
 
-class Model(MeteredLM, DirectLM):
+class Model(MeteredLM, PlainTextLM):
     """A model of ours. It answers to the budget wherever it is called.
 
     Attributes:

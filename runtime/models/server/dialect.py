@@ -6,9 +6,10 @@ import re
 from typing import Any
 
 import dspy
+from dspy.lm15 import Request
 
-from stratagem.runtime.common.errors import ModelError
-from stratagem.runtime.requests.pipeline import ResendError
+from stratagem.runtime.common.errors import ModelError, ResendError
+from stratagem.runtime.common.quoting import servers_own_words
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +54,14 @@ class Dialect:
                 body["response_format"] = {"type": _FORMATS[level]}
         return body
 
-    def learn(self, body: dict[str, Any], failure: ModelError) -> ModelError:
+    def learn(self, request: Request, body: dict[str, Any], failure: ModelError) -> ModelError:
         """Return the error to raise: a request to resend, if `fit` would now change the body."""
         if failure.status not in (400, 415, 422, 500, 501) or isinstance(
             failure, dspy.ContextWindowExceededError
         ):
             return failure
-        said = failure.message.partition(f"answered {failure.status}")[2]
+        _, _, quoted = failure.message.partition(f"answered {failure.status}")
+        said = servers_own_words(quoted, request)
         level = _level(body)
         if level == 0 and _ABOUT_THIS_SCHEMA.search(said):
             self._refused_schemas.add(_schema(body))

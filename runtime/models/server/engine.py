@@ -60,9 +60,9 @@ class Endpoint:
                 raise
             except Exception as error:
                 secrets = [self.key, *self.headers.values()]
-                failure = failures.translate(error, self.url, request.model, secrets)
+                failure = failures.translate(error, self.url, request, secrets)
         # Raised out here so that the SDK's error, which holds the key, isn't chained to it.
-        raise self._dialect.learn(body, failure)
+        raise self._dialect.learn(request, body, failure)
 
     async def _complete(self, body: dict[str, Any]) -> Response:
         return wire.response(_parsed(await self._send(body, stream=False)), body["model"])

@@ -10,8 +10,10 @@ from urllib.parse import urlsplit
 import dspy
 import httpx2
 import openai
+from dspy.lm15 import Request
 
 from stratagem.runtime.common.errors import ModelError, model_error
+from stratagem.runtime.common.quoting import servers_own_words
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceeds the context window"  # OpenAI
@@ -23,7 +25,7 @@ _LONGEST_QUOTE = 300
 _SHORTEST_SECRET = 6
 
 
-def translate(error: Exception, url: str, model: str, secrets: list[str]) -> ModelError:
+def translate(error: Exception, url: str, request: Request, secrets: list[str]) -> ModelError:
     parts = urlsplit(url)
     server = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
     said = _quote(error, [*secrets, parts.password or ""])
@@ -35,7 +37,8 @@ def translate(error: Exception, url: str, model: str, secrets: list[str]) -> Mod
         return model_error(dspy.LMTransportError, message)
 
     status = error.status_code if isinstance(error, openai.APIStatusError) else None
-    kind, remedy = _diagnose(status, f"{getattr(error, 'body', '')} {error}", model)
+    own_words = servers_own_words(f"{getattr(error, 'body', '')} {error}", request)
+    kind, remedy = _diagnose(status, own_words, request.model)
     headers = error.response.headers if isinstance(error, openai.APIStatusError) else {}
     outcome = f"answered {status}" if status else "failed"
     message = f"{server} {outcome}: {said.rstrip('.')}. {remedy}"

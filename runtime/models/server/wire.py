@@ -6,8 +6,9 @@ from typing import Any
 
 import dspy
 from dspy import lm15
-from dspy.clients.lm15_boundary import request_kwargs
 
+from stratagem.runtime.bridge.converters import request_kwargs
+from stratagem.runtime.bridge.plain_text import is_text
 from stratagem.runtime.common.errors import model_error
 
 _OPTIONS = ("temperature", "top_p", "seed", "response_format", "max_tokens")
@@ -18,24 +19,12 @@ class BadReplyError(Exception):
     """A reply with status 200 that isn't a chat completion."""
 
 
-def is_text(request: lm15.Request) -> bool:
-    """Whether it is a conversation of plain texts, without tools or media."""
-    return (
-        not request.tools
-        and isinstance(request.system, str | None)
-        and all(
-            message.role in ("user", "assistant") and [p.type for p in message.parts] == ["text"]
-            for message in request.messages
-        )
-    )
-
-
 def request_body(request: lm15.Request) -> dict[str, Any]:
     config = request.config
     options = {name: value for name in _OPTIONS if (value := getattr(config, name)) is not None}
     if not is_text(request) or any(getattr(config, k) != v for k, v in _OTHER_OPTIONS.items()):
         return _by_dspy(request)
-    messages = [{"role": "system", "content": request.system}] * bool(request.system)
+    messages = [{"role": "system", "content": request.system}] if request.system else []
     messages += [{"role": each.role, "content": each.text} for each in request.messages]
     if (form := config.response_format) and form["type"] == "json_schema":
         schema = {"name": "response"} | {k: v for k, v in form.items() if k != "type"}

@@ -119,7 +119,7 @@ def test_passing_faults_are_retried_and_counted(server, fault):
 
 def test_waits_are_jittered_and_retry_after_is_capped(server, monkeypatch):
     monkeypatch.setattr(
-        "stratagem.runtime.requests.metering.time",
+        "stratagem.runtime.requests.pipeline.time",
         type("Clock", (), {"sleep": (waits := []).append}),
     )
     hints = ["2", "2", "86400", "Fri, 01 Jan 2100 00:00:00 GMT", "soon"]

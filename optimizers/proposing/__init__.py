@@ -1,0 +1,1 @@
+"""Which candidates are worth trying? Each search is one proposer."""

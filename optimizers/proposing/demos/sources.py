@@ -1,0 +1,117 @@
+"""Where demos come from: labelled examples, worked examples, and runs that passed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import dspy
+
+from stratagem.data.splitting import Labelling
+from stratagem.optimizers.proposing.demos.space import Demo, DemoPool, DemoSet
+from stratagem.optimizers.racing.execution import Purpose
+from stratagem.optimizers.racing.session import Session
+from stratagem.optimizers.scoring.demos import given_demos
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.task import is_optional
+from stratagem.runtime.run.role import Role
+
+GOOD_ENOUGH = 0.8
+_MOST_TO_CHOOSE_FROM = 200
+_BATCH = 4
+_PASSES = 4
+_SHOWN_MEANWHILE = 3
+_ENOUGH_TO_STOP_SAMPLING = 8
+
+
+async def gather_pools(
+    session: Session,
+    program: dspy.Module,
+    worked: list[Worked],
+    *,
+    teacher: dspy.BaseLM | None,
+    most: int,
+    until: float,
+) -> tuple[list[DemoPool], list[str]]:
+    """Each role's pool, and the names of the roles that have none because no run passed.
+
+    A labelled example is a demo for a role whose fields it fills. Other roles get the traces of
+    runs that the metric passed, made until this share of the budget is used.
+    """
+    examples, label_of = session.parts.pool[:_MOST_TO_CHOOSE_FROM], Labelling(session.parts.pool)
+    roles, given = dict(program.named_predictors()), given_demos(program, worked)
+    own, found, lacking = {}, {}, []
+    for name, role in roles.items():
+        own[name] = [Demo(label_of(demo), _demo(role, demo)) for demo in role.demos]
+        labelled = [Demo(label_of(ex), _demo(role, ex)) for ex in examples if _fills(role, ex)]
+        found[name] = [*own[name], *(Demo(label_of(d), d) for d in given[name]), *labelled]
+        if not labelled:
+            lacking.append(name)
+
+    session.runs.doing, successes, failures, left = "Collecting demos", 0, 0, list(examples)
+    for attempt in range(_PASSES if lacking else 0):
+        # Those that failed are sampled again, while successes are scarce.
+        if attempt and successes >= min(most, _ENOUGH_TO_STOP_SAMPLING):
+            break
+        tried, left = left, []
+        for start in range(0, len(tried), _BATCH):
+            if successes >= most or not session.is_open(until):
+                break
+            for outcome in await session.runs.run(
+                _maker(program, {name: found[name] for name in lacking}, teacher),
+                tried[start : start + _BATCH],
+                purpose=Purpose.DEMOS,
+                sample=f"demos {attempt}" if attempt else None,
+            ):
+                if (outcome.score or 0) < GOOD_ENOUGH:
+                    failures += 1
+                    left.append(outcome.example)
+                    continue
+                successes += 1
+                for name, fields in outcome.demos:
+                    if name in lacking:
+                        demo = _demo(roles[name], fields)
+                        found[name].append(Demo(label_of(outcome.example), demo))
+
+    pools = [
+        DemoPool(
+            role=name,
+            groups=_by_label(found[name]),
+            own=DemoSet(own[name], getattr(role, "nearest", None)),
+            most=most,
+            can_be_nearest=isinstance(role, Role),
+            may_go_without=bool(own[name]) or sum(map(bool, found.values())) > 1,
+        )
+        for name, role in roles.items()
+        if found[name]
+    ]
+    return pools, [name for name in roles if failures and not (found[name] or successes)]
+
+
+def _maker(program: dspy.Module, found: dict[str, list[Demo]], teacher: Any) -> dspy.Module:
+    """The program that makes demos. It is shown its first successes, which bring on more."""
+    maker = program.deepcopy()
+    for name, role in maker.named_predictors():
+        role.lm = teacher or role.lm
+        role.demos = role.demos or [d.example for d in found.get(name, [])[:_SHOWN_MEANWHILE]]
+    return maker
+
+
+def _by_label(demos: Sequence[Demo]) -> list[list[Demo]]:
+    groups: dict[str, list[Demo]] = defaultdict(list)
+    for demo in demos:
+        if demo not in groups[demo.label]:
+            groups[demo.label].append(demo)
+    return [groups[label] for label in sorted(groups)]
+
+
+def _fills(role: dspy.Predict, example: dspy.Example) -> bool:
+    signature = role.signature
+    return any(name in example for name in signature.output_fields) and all(
+        name in example or is_optional(field) for name, field in signature.fields.items()
+    )
+
+
+def _demo(role: dspy.Predict, values: Any) -> dspy.Example:
+    fields = {name: values[name] for name in role.signature.fields if name in values}
+    demo: dspy.Example = dspy.Example(fields).with_inputs(*role.signature.input_fields)
+    return demo

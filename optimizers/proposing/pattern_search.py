@@ -1,0 +1,195 @@
+"""Searching for the pattern that suits a task best, after AutoPDL (Spiess et al., 2504.04365)."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import dspy
+
+from stratagem.modules.few_shot import FewShot
+from stratagem.modules.react import ReAct
+from stratagem.optimizers.proposing.demo_search import search_demos
+from stratagem.optimizers.proposing.structure_search import search_structures
+from stratagem.optimizers.racing.candidate import Candidate
+from stratagem.optimizers.racing.race import front
+from stratagem.optimizers.racing.session import Session
+from stratagem.optimizers.search.base import Search
+from stratagem.optimizers.search.preparing import discoverers, prepare
+from stratagem.optimizers.storage.fingerprints import digest
+from stratagem.runtime.authoring.judging import Evaluator
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.registry import pattern_named, pattern_names
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import (
+    BudgetExceededError,
+    InputError,
+    ModelError,
+    StorageError,
+)
+from stratagem.runtime.common.task import signature_of
+from stratagem.runtime.tools.toolbox import Toolbox
+
+logger = logging.getLogger(__name__)
+
+_SURVIVORS = 2
+# Where each phase ends, as a share of what is left when the search begins.
+_OPENING, _SCREENING, _PROMOTING, _TUNING = 0.25, 0.55, 0.6, 0.85
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    program: Pattern
+    words: str
+    sort_key: tuple[Any, ...]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class PatternSearch(Search):
+    """Races the patterns that fit a task, and tunes those that survive.
+
+    `compile` takes a signature, or a program to beat. Besides the options of every search, which
+    the manual lists, it takes these.
+
+    Args:
+        tools: For the patterns that take them, as is `evaluator`.
+        patterns: Names or classes. By default every named pattern, your own included.
+        max_demos: The most that one prompt shows.
+    """
+
+    default_calls: ClassVar[int] = 1000
+
+    tools: Iterable[Any] = ()
+    evaluator: Callable[..., Any] | None = None
+    patterns: Sequence[str | type[Pattern]] | None = None
+    max_demos: int = 24
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("max_demos", self.max_demos)
+        self.tools = Toolbox(self.tools)
+        if self.evaluator is not None:
+            Evaluator(self.evaluator)
+        if self.patterns is not None:
+            self._classes()
+
+    def _student(self, student: Any, worked: list[Worked]) -> dspy.Module:
+        if not isinstance(student, dspy.Module):
+            student = FewShot(student)
+        if worked:
+            ReAct(signature_of(student), tools=self.tools, demos=worked)
+        return super()._student(student, [])
+
+    def _writers(self, program: dspy.Module) -> list[str]:
+        own = [tool.name for tool in self.tools if tool.side_effects]
+        return list(dict.fromkeys([*super()._writers(program), *own]))
+
+    def _fingerprint(self, *parts: Any) -> str:
+        names = [kind.pattern_name or kind.__name__ for kind in self._classes()]
+        return "-".join(
+            [super()._fingerprint(*parts), digest(names, [t.name for t in self.tools])[:8]]
+        )
+
+    async def _explore(self, session: Session, worked: list[Worked]) -> None:
+        race, used = session.race, session.share_used
+        start = race.candidates[0]
+
+        def phase(share: float) -> float:
+            return used + (1 - used) * share
+
+        def is_settled() -> bool:
+            return race.is_unbeatable and race.leader.calls <= 1
+
+        # Demos for the start go first: they gain the most for the fewest calls.
+        await self._tune(session, start, worked, until=phase(_OPENING))
+        entrants = self._entrants(signature_of(start.program), worked)
+        kinds = {start: type(start.program)}
+        while entrants and session.is_open(phase(_SCREENING)) and not is_settled():
+            entrant = entrants.pop(0)
+            if candidate := await self._screen(session, entrant.program, entrant.words):
+                kinds.setdefault(candidate, type(entrant.program))
+        if entrants and not is_settled():
+            left_out = ", ".join(entrant.words for entrant in entrants)
+            session.notes.append(f"The budget left no room to try {left_out}.")
+        while session.share_used < phase(_PROMOTING) and await race.promote():
+            pass
+
+        ranked = sorted(kinds, key=lambda each: (-round(race.estimate(each), 9), each.price))
+        best_of_kind = {kinds[each]: each for each in reversed(ranked) if race.rules.allow(each)}
+        others = [
+            each
+            for each in ranked
+            if each in best_of_kind.values()
+            and each is not start
+            and session.affords(each, len(race.examples))
+        ]
+        survivors = [*others[:_SURVIVORS], start]
+        for left, base in zip(range(len(survivors), 0, -1), survivors, strict=True):
+            now = session.share_used
+            await self._tune(session, base, worked, until=now + (phase(_TUNING) - now) / left)
+        await race.finish()
+        measured = [each for each in race.candidates if len(each.measured) > 1]
+        for point in front(measured, {each: race.estimate(each) for each in measured}):
+            await race.complete(point)
+
+    async def _tune(
+        self, session: Session, base: Candidate, worked: list[Worked], *, until: float
+    ) -> None:
+        for path in discoverers(base.program):
+            halfway = (session.share_used + until) / 2
+            base = await search_structures(self, session, base, path, until=halfway)
+        if session.is_open(until):
+            await search_demos(self, session, base, worked, most=self.max_demos, until=until)
+
+    async def _screen(self, session: Session, program: Pattern, words: str) -> Candidate | None:
+        """A pattern that crashes on this task is out, and takes no other with it."""
+        try:
+            await prepare(session, program, self.teacher)
+            candidate = await session.enter(program, words, promote=False)
+        except (BudgetExceededError, ModelError, StorageError):
+            raise
+        except Exception as error:
+            session.notes.append(f"{words} failed, and was left out: {error}")
+            return None
+        if len(candidate.outcomes) == 1:
+            session.notes.append(f"{words} takes more than the budget could see through.")
+            return None
+        return candidate
+
+    def _entrants(self, task: Any, worked: list[Worked]) -> list[_Entrant]:
+        """Each pattern's first setting before any second, the user's own and the small first."""
+        supplies: dict[str, Any] = {
+            "tools": list(self.tools),
+            "evaluator": self.evaluator,
+            "demos": worked,
+        }
+        found = []
+        for kind in self._classes():
+            name = kind.pattern_name or kind.__name__
+            taken = inspect.signature(kind.__init__).parameters
+            given = {k: v for k, v in supplies.items() if v and k in taken}
+            if "tools" not in given:
+                given.pop("demos", None)
+            for turn, settings in enumerate(kind.search_settings):
+                try:
+                    program = kind(task, **settings, **given)
+                except (InputError, TypeError) as error:
+                    logger.debug("%s doesn't fit: %s", name, error)
+                    continue
+                words = ", ".join(f"{key}={value}" for key, value in settings.items())
+                built_in = kind.__module__.startswith("stratagem.")
+                without_tools = bool(self.tools) and "tools" not in given
+                rank = turn, built_in, without_tools, len(program.predictors()), name
+                found.append(_Entrant(program, f"{name} ({words})" if words else name, rank))
+        return sorted(found, key=lambda entrant: entrant.sort_key)
+
+    def _classes(self) -> list[type[Pattern]]:
+        listed = pattern_names() if self.patterns is None else self.patterns
+        if not isinstance(listed, list | tuple) or not all(
+            isinstance(each, str) or (isinstance(each, type) and issubclass(each, Pattern))
+            for each in listed
+        ):
+            raise InputError(f"patterns must list names or Pattern classes, not {listed!r}.")
+        return [pattern_named(each) if isinstance(each, str) else each for each in listed]

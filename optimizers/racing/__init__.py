@@ -1,0 +1,1 @@
+"""Which candidate is best, found on as few runs as will tell?"""

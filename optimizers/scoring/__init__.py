@@ -1,0 +1,1 @@
+"""How good is a program, and how sure is that?"""

@@ -1,0 +1,79 @@
+"""Scoring a program on labelled examples."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import dspy
+
+from stratagem.optimizers.scoring.progress import progress_bar
+from stratagem.optimizers.scoring.running import (
+    Metric,
+    Outcome,
+    Runner,
+    caveats,
+    checked_examples,
+    concurrency_for,
+    for_each,
+)
+from stratagem.optimizers.scoring.statistics import Score, summarize
+from stratagem.runtime.budget.budget import Budget, check_budget
+from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.common.record import Usage
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A score over the measured examples, and each example's outcome in the order given."""
+
+    score: Score
+    outcomes: tuple[Outcome, ...] = field(repr=False)
+    usage: Usage
+
+    @property
+    def failures(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.error]
+
+    def __str__(self) -> str:
+        return "\n".join([str(self.score), *caveats(self.outcomes)])
+
+
+def evaluate(
+    program: dspy.Module,
+    examples: Iterable[dspy.Example],
+    *,
+    metric: Metric,
+    budget: Budget | None = None,
+    concurrency: int | None = None,
+    progress: bool = False,
+) -> Evaluation:
+    """Score any DSPy module.
+
+    A failed request is not a wrong answer: its example is left out of the score and listed in
+    `failures`. A wrong key, or five failed requests or crashes in a row, raise the error.
+
+    Args:
+        budget: For the whole evaluation, the metric's own calls included.
+        concurrency: Examples in flight. By default 8, and never more than the model takes.
+        progress: Whether to draw a bar on stderr.
+    """
+    check_budget(budget)
+    checked = checked_examples(examples, "examples")
+    runner, at_once = Runner(metric), concurrency_for(program, concurrency)
+    done: dict[int, Outcome] = {}
+    with spending(budget) as ledger, progress_bar(progress, len(checked)) as show:
+
+        async def work(position: int) -> None:
+            done[position] = await runner.one(program, checked[position])
+            show("Examples", len(done))
+
+        for_each(range(len(checked)), work, at_once)
+    outcomes = [done[position] for position in range(len(checked))]
+    scores = [outcome.score for outcome in outcomes if outcome.score is not None]
+    if not scores:
+        raise next(outcome.error for outcome in outcomes if outcome.error)
+    for line in caveats(outcomes):
+        logger.warning(line)
+    return Evaluation(summarize(scores), tuple(outcomes), ledger.usage)

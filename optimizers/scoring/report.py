@@ -1,0 +1,150 @@
+"""What a search found, in a form that can be printed and stored."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import dspy
+import pydantic
+from dspy.predict.parameter import Parameter
+
+from stratagem.optimizers.scoring import metrics
+from stratagem.optimizers.scoring.statistics import Gain, Score
+from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.common.record import Usage
+
+
+class Point(pydantic.BaseModel, frozen=True):
+    """A candidate's score on selection examples, and what it takes for each input."""
+
+    summary: str
+    score: Score
+    tokens: float
+    calls: float
+
+
+class ModuleEffect(pydantic.BaseModel, frozen=True):
+    """How a reasoning module fared in selection.
+
+    Attributes:
+        subsets: How many of those raced had it.
+        effect: Their mean score less that of the others. None if all had it.
+    """
+
+    name: str
+    in_best: bool
+    subsets: int
+    effect: float | None
+
+    @property
+    def earned_its_place(self) -> bool:
+        return self.in_best and (self.effect or 0) > 0
+
+    def __str__(self) -> str:
+        return f"{self.name} ({'always in' if self.effect is None else f'{self.effect:+.2f}'})"
+
+
+class SearchReport(pydantic.BaseModel, frozen=True):
+    """Scores are on held-out examples, which were neither demos nor used to choose.
+
+    Attributes:
+        embedded: Whether the models ran in the process, not on a server.
+        finished: False for the best so far of a search that was cut off, which has no scores.
+        chosen: The winning candidate, in words.
+        examples: How many served as a source of demos, for selection, and for the test.
+        tokens_per_input: What a call of the program takes, before and after.
+        front: The candidates that no other matched for less.
+        usage: All that the search spent, over all its workers and restarts.
+    """
+
+    optimizer: str
+    metric: str
+    models: list[str]
+    embedded: bool
+    seed: int
+    finished: bool
+    before: Score | None
+    after: Score | None
+    gain: Gain | None
+    chosen: str
+    candidates: int
+    examples: dict[str, int]
+    tokens_per_input: tuple[float, float]
+    calls_per_input: tuple[float, float]
+    front: list[Point]
+    modules: list[ModuleEffect]
+    usage: Usage
+    notes: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        counts = self.examples
+        if self.after:
+            yield f"Held-out {self.metric} on {', '.join(self.models)}"
+            yield from (f"  {name:<8}{getattr(self, name)}" for name in ("before", "after", "gain"))
+        elif self.finished:
+            yield "The budget ran out before the test, so there is no held-out score. Raise it."
+        else:
+            yield "The search was cut off, so there is no held-out score. Run it again to go on."
+        yield f"Chose {self.chosen}. Candidates raced: {self.candidates}."
+        yield (
+            f"Examples: {counts.get('demos')} for demos, {counts.get('selection')} for selection, "
+            f"{counts.get('test')} held out."
+        )
+        yield "Tokens for each input: {:,.0f} before, {:,.0f} after.".format(*self.tokens_per_input)
+        yield "Calls for each input: {:g} before, {:g} after.".format(*self.calls_per_input)
+        usage = self.usage
+        dollars = f", ${usage.cost:,.2f}" if usage.cost else ""
+        yield f"The search took {usage.calls:,} calls and {usage.tokens:,} tokens{dollars}."
+        if len(self.front) > 1:
+            yield "Quality against cost, on the selection examples, which flatter those chosen:"
+            for number, point in enumerate(self.front, 1):
+                yield f"  {number}. {point.tokens:,.0f} tokens, {point.score}: {point.summary}"
+        if self.modules:
+            earned = [str(each) for each in self.modules if each.earned_its_place]
+            rest = [
+                str(each) for each in self.modules if each.in_best and not each.earned_its_place
+            ]
+            yield f"Modules that earned their place in selection: {', '.join(earned) or 'none'}."
+            if rest:
+                yield f"In the best structure raced, with no gain shown: {', '.join(rest)}."
+        yield from self.notes
+
+
+def metric_name(metric: Any) -> str:
+    """Marked unless it is one of ours as it stands, so that nobody takes it for that."""
+    function = getattr(metric, "func", metric)
+    name = getattr(function, "__name__", type(function).__name__)
+    return name if metric is getattr(metrics, name, None) else f"{name} (custom)"
+
+
+# Kept beside the program, not on it: a copy that is tuned further must not inherit the score.
+_reports: weakref.WeakKeyDictionary[dspy.Module, tuple[SearchReport, object]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def attach(program: dspy.Module, report: SearchReport) -> None:
+    _reports[program] = report, _prompts(program)
+
+
+def report_of(program: dspy.Module) -> SearchReport | None:
+    """The program's report, unless its prompts or options have changed since."""
+    report, prompts = _reports.get(program, (None, None))
+    return report if report and prompts == _prompts(program) else None
+
+
+def _prompts(program: dspy.Module) -> object:
+    return [
+        (
+            part.signature.dump_state(),
+            dict(part.config),
+            getattr(part, "nearest", None),
+            list(map(dict, part.demos)),
+        )
+        if isinstance(part, dspy.Predict)
+        else part.dump_state()
+        for part in parts_of(program, Parameter).values()
+    ]

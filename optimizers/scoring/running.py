@@ -1,0 +1,241 @@
+"""Running a program on examples, and telling a wrong answer from a failed request."""
+
+import asyncio
+import inspect
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import dspy
+from dspy.utils.exceptions import AdapterParseError
+
+from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.common.calling import call_module
+from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import BudgetExceededError, InputError, failed_request
+from stratagem.runtime.common.loops import off_loop, run_sync
+from stratagem.runtime.common.messages import PromptMessage
+from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.record import Usage
+
+Metric = Callable[..., Any]
+T = TypeVar("T")
+
+DEFAULT_CONCURRENCY = 8
+_FAILURES_IN_A_ROW = 5
+_SAW_GOLD = "The program's evaluator saw the gold answers, so this score is an upper bound."
+# No other example would fare better after one of these.
+FATAL_ERRORS = (
+    InputError,
+    dspy.LMAuthError,
+    dspy.LMBillingError,
+    dspy.LMConfigurationError,
+    dspy.LMUnsupportedModelError,
+)
+
+
+class RoleDemo(NamedTuple):
+    """The fields of one request and its reply, and the path of the role that made it."""
+
+    role: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One example's result.
+
+    Attributes:
+        score: 0 if the program itself failed, as on an unreadable reply. None if the example
+            wasn't measured, because a request failed or the evaluation's budget ran out.
+        uncached: What the usage would have been without cache hits.
+        demos: For a search, each role's path and fields along the way to the answer.
+        prompts: For a search's report, the messages of each request.
+    """
+
+    example: dspy.Example
+    prediction: dspy.Prediction | None
+    score: float | None
+    error: Exception | None
+    usage: Usage
+    uncached: Usage
+    seconds: float
+    saw_gold: bool = False
+    demos: list[RoleDemo] = field(default_factory=list, repr=False)
+    prompts: list[list[PromptMessage]] = field(default_factory=list, repr=False)
+
+
+class Runner:
+    """Runs a program on an example, and scores it."""
+
+    def __init__(self, metric: Metric) -> None:
+        check_metric(metric)
+        self._metric = metric
+        self._failures_in_a_row = 0
+
+    async def one(
+        self,
+        program: dspy.Module,
+        example: dspy.Example,
+        *,
+        traced: bool = False,
+        scored: bool = True,
+    ) -> Outcome:
+        """With `traced`, keep the demos, and ask the metric if they are good enough for that."""
+        prediction, error, trace, started = None, None, list[Any](), time.monotonic()
+        with spending(trace=trace) as ledger:
+            try:
+                prediction = await call_module(program, dict(example.inputs().items()))
+            except FATAL_ERRORS:
+                raise
+            except Exception as failure:
+                error = failure
+        seconds = time.monotonic() - started
+        outcome = Outcome(
+            example,
+            prediction,
+            score=None,
+            error=error,
+            usage=ledger.usage,
+            uncached=ledger.uncached,
+            seconds=seconds,
+            saw_gold=ledger.saw_gold,
+        )
+        if ledger.hit_outer_limit:  # Even an answer would be less than the program can do.
+            return replace(outcome, error=error or BudgetExceededError("The budget is spent."))
+        if ledger.failed_request and not failed_request(error):  # The same holds then.
+            outcome = replace(outcome, error=ledger.failed_request)
+        if self._request_failed(outcome.error):
+            return outcome
+        if prediction is None or not scored:
+            return replace(outcome, score=0.0)
+        try:
+            score = await off_loop(
+                lambda: self._score(example, prediction, trace if traced else None)
+            )
+        except FATAL_ERRORS:
+            raise
+        except (dspy.LMError, BudgetExceededError) as failure:  # The metric asks a model.
+            return replace(outcome, error=failure)
+        except Exception as failure:
+            raise InputError(
+                f"The metric failed on {str(dict(example))[:200]} with {failure!r}. Fix it."
+            ) from failure
+        paths = {id(role): path for path, role in program.named_predictors()} if traced else {}
+        demos = [
+            RoleDemo(paths[id(role)], {**inputs, **outputs})
+            for role, inputs, outputs in trace
+            if id(role) in paths
+        ]
+        return replace(outcome, score=score, demos=demos)
+
+    def _request_failed(self, error: Exception | None) -> bool:
+        """Also ends the evaluation when it is the server or the code that keeps failing."""
+        # A program's own budget can be used up by retries, which is no fault of the program's.
+        cause = error.__cause__ if isinstance(error, BudgetExceededError) else error
+        if cause is None or isinstance(cause, AdapterParseError | dspy.ContextWindowExceededError):
+            self._failures_in_a_row = 0
+            return False
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= _FAILURES_IN_A_ROW or isinstance(cause, FATAL_ERRORS):
+            self._failures_in_a_row = 0
+            raise cause
+        return isinstance(cause, dspy.LMError)
+
+    def _score(self, example: dspy.Example, prediction: dspy.Prediction, trace: Any) -> float:
+        with dspy.context(trace=[]):
+            if trace is not None and _takes_trace(self._metric):
+                verdict = self._metric(example, prediction, trace)
+            else:
+                verdict = self._metric(example, prediction)
+        try:
+            if math.isfinite(score := float(verdict)):
+                return score
+        except (TypeError, ValueError):
+            pass
+        raise InputError(
+            f"The metric returned {verdict!r}. Return a bool, a number or Prediction(score=...)."
+        )
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Await all at once. The first failure cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    return [task.result() for task in tasks]
+
+
+def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """Work through the items in order, so many at a time."""
+    queue = iter(items)
+
+    async def worker() -> None:
+        for item in queue:
+            await work(item)
+
+    run_sync(all_of(worker() for _ in range(at_once)))
+
+
+def _takes_trace(metric: Metric) -> bool:
+    try:
+        inspect.signature(metric).bind(None, None, None)
+    except TypeError:
+        return False
+    return True
+
+
+def check_metric(metric: object) -> None:
+    if not callable(metric):
+        raise InputError(f"metric must be a function such as metrics.exact_match, not {metric!r}.")
+
+
+def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:
+    listed = list(examples)
+    if not listed:
+        raise InputError(f"{name} is empty. Pass labelled examples, as read_examples gives them.")
+    for number, example in enumerate(listed, 1):
+        if not isinstance(example, dspy.Example) or not getattr(example, "_input_keys", None):
+            raise InputError(
+                f"Item {number} of {name} must be a dspy.Example with its inputs marked: "
+                "dspy.Example(text=..., label=...).with_inputs('text')."
+            )
+    return listed
+
+
+def models_of(program: dspy.Module) -> list[dspy.BaseLM]:
+    if not isinstance(program, dspy.Module):
+        raise InputError(f"Expected a pattern or another dspy.Module, not {program!r}.")
+    models = [role.lm or dspy.settings.lm for role in roles_of(program).values()]
+    return [lm for lm in models if isinstance(lm, dspy.BaseLM)]
+
+
+def concurrency_for(program: dspy.Module, asked: int | None) -> int:
+    """No more than the models take, or a run would spend its deadline waiting for its turn."""
+    if asked is not None:
+        check_count("concurrency", asked)
+    limits = [getattr(lm, "concurrency", None) for lm in models_of(program)]
+    return min([asked or DEFAULT_CONCURRENCY, *filter(None, limits)])
+
+
+def caveats(outcomes: Sequence[Outcome]) -> list[str]:
+    """What a reader must know beside a score."""
+    wrong = [outcome for outcome in outcomes if outcome.error and outcome.score is not None]
+    unmeasured = [outcome for outcome in outcomes if outcome.score is None]
+    fates = {
+        "gave no answer and count as wrong": wrong,
+        "could not be measured and are left out": unmeasured,
+    }
+    lines = [
+        f"{len(group)} of {len(outcomes)} examples {fate}. "
+        f"The first: {str(group[0].error) or repr(group[0].error)}"
+        for fate, group in fates.items()
+        if group
+    ]
+    if any(outcome.saw_gold for outcome in outcomes):
+        lines.append(_SAW_GOLD)
+    return lines

@@ -1,0 +1,59 @@
+"""Building on a program that was compiled earlier, as `compile(..., start=old)` does."""
+
+import logging
+from typing import Any
+
+import dspy
+
+from stratagem.optimizers.search.preparing import discoverers
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.task import checked_demo, own_instructions
+from stratagem.runtime.run.role import Role
+
+logger = logging.getLogger(__name__)
+
+
+def carry_over(old: dspy.Module, new: dspy.Module) -> None:
+    """Give each role its namesake's instructions, and those of its demos that still fit."""
+    if not isinstance(old, dspy.Module):
+        raise InputError(f"start must be a program, as load returns, not {old!r}.")
+    before, now = (roles_of(each) for each in (old, new))
+    if not (shared := [path for path in now if path in before]):
+        raise InputError(
+            "The program to start from has none of the student's roles. Use its pattern."
+        )
+    for path in shared:
+        role, namesake = now[path], before[path]
+        role.demos = list(filter(None, (_fitting(role, demo) for demo in namesake.demos)))
+        if dropped := len(namesake.demos) - len(role.demos):
+            logger.warning("%d demos of %s no longer fit, and are left out.", dropped, path)
+        if isinstance(role, Role) and isinstance(namesake, Role):
+            role.nearest, role.embedder = namesake.nearest, role.embedder or namesake.embedder
+        _carry_over_instructions(path, namesake, role)
+    for path, part in discoverers(new).items():
+        part.structure = part.structure or getattr(discoverers(old).get(path), "structure", None)
+
+
+def _carry_over_instructions(path: str, namesake: dspy.Predict, role: dspy.Predict) -> None:
+    """The old ones are kept, unless the student is known to have been given others since."""
+    said, says = own_instructions(namesake.signature), own_instructions(role.signature)
+    if not said or said == says:
+        return
+    if isinstance(role, Role) and isinstance(namesake, Role):
+        was, now = namesake._untuned, role._untuned
+        is_reworded = now.role != was.role or now.task not in ("", was.task)
+        if says and (is_reworded or says not in (str(now), str(was))):
+            if said != str(was):
+                logger.warning("%s has new instructions, so its tuned ones are left out.", path)
+            return
+    elif says:
+        logger.warning("%s takes the instructions of the program that it starts from.", path)
+    role.signature = role.signature.with_instructions(said)
+
+
+def _fitting(role: dspy.Predict, demo: Any) -> dspy.Example | None:
+    try:
+        return checked_demo(role.signature, demo, "It")
+    except InputError:
+        return None

@@ -1,0 +1,1 @@
+"""Where are a search's replies kept, and what has it spent?"""

@@ -1,0 +1,103 @@
+"""The requests of one run in a search: replayed from the store, or paid for and saved."""
+
+import time
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import dspy
+from dspy.lm15 import Request, Response
+
+from stratagem.optimizers.storage.fingerprints import digest, model_fingerprint
+from stratagem.optimizers.storage.spending import Spending
+from stratagem.runtime.bridge.calls import ModelCall
+from stratagem.runtime.bridge.converters import (
+    request_to_dict,
+    response_from_dict,
+    response_to_dict,
+)
+from stratagem.runtime.common.errors import BudgetExceededError, model_error
+from stratagem.runtime.common.messages import PromptMessage, messages_of
+from stratagem.runtime.common.record import Usage
+from stratagem.runtime.common.text import text_of
+from stratagem.runtime.context.stored_replies import StoredReply
+
+if TYPE_CHECKING:
+    from stratagem.optimizers.storage.store import Store
+
+
+class RunReplies:
+    """What `requests/pipeline.py` asks for stored replies during one run.
+
+    Attributes:
+        received: The run's replies so far, stored or new.
+        replayed_seconds: How long the stored ones took at the time.
+        refusal: Why the search's budget refused the run a request, if it did.
+        prompts: The messages of each request.
+    """
+
+    def __init__(self, store: "Store", spending: Spending) -> None:
+        self.store = store
+        self.spending = spending
+        self.received: list[StoredReply] = []
+        self.replayed_seconds = 0.0
+        self.refusal: BudgetExceededError | None = None
+        self.prompts: list[list[PromptMessage]] = []
+        self._asked = Counter[str]()
+
+    def entry_for(self, call: ModelCall) -> "_Entry":
+        prompt = call.prompt
+        if isinstance(prompt, Request):
+            self.prompts.append(messages_of(prompt))
+            prompt = request_to_dict(prompt)
+        request = digest(model_fingerprint(call.lm), prompt, call.options)
+        self._asked[request] += 1  # A run that asks the same twice wants two samples.
+        return _Entry(self, digest(request, self._asked[request]))
+
+
+class _Entry:
+    def __init__(self, run: RunReplies, key: str) -> None:
+        self._run = run
+        self._key = key
+        self._sent_at = time.monotonic()
+
+    def find(self) -> StoredReply | None:
+        if (data := self._run.store.reply(self._key)) is None:
+            return None
+        reply = _from_json(data)
+        self._run.replayed_seconds += data["seconds"]
+        self._run.spending.count_reply(reply, is_new=False)
+        self._run.received.append(reply)
+        return reply
+
+    def admit(self) -> None:
+        try:
+            self._run.spending.admit()
+        except BudgetExceededError as refusal:
+            self._run.refusal = refusal
+            raise
+        self._sent_at = time.monotonic()
+
+    def save(self, reply: StoredReply) -> None:
+        seconds = round(time.monotonic() - self._sent_at, 3)
+        self._run.spending.count_reply(reply, is_new=True)
+        self._run.store.save_reply(self._key, _as_json(reply) | {"seconds": seconds})
+        self._run.received.append(reply)
+
+
+def _as_json(reply: StoredReply) -> dict[str, Any]:
+    data = {"usage": asdict(reply.usage), "cached": reply.cached, "cut_off": reply.cut_off}
+    if isinstance(reply.value, Response):
+        return data | {"response": response_to_dict(reply.value)}
+    if isinstance(reply.value, Exception):
+        return data | {"overflow": str(reply.value)}
+    return data | {"outputs": [x if isinstance(x, str) else text_of(x) for x in reply.value]}
+
+
+def _from_json(data: dict[str, Any]) -> StoredReply:
+    value = data.get("outputs")
+    if "response" in data:
+        value = response_from_dict(data["response"])
+    elif "overflow" in data:
+        value = model_error(dspy.ContextWindowExceededError, data["overflow"])
+    return StoredReply(value, Usage(**data["usage"]), data["cached"], data["cut_off"])

@@ -1,0 +1,57 @@
+"""The user's task, as a pattern's constructor and loop need to read it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.adapter.prompt import task_in_words
+from stratagem.runtime.common.task import (
+    SignatureLike,
+    as_signature,
+    checked_demo,
+    description,
+    own_instructions,
+    signature_of,
+    unused_name,
+)
+from stratagem.runtime.common.text import answer_key
+
+
+class Task:
+    """Reads a signature, given as a string or a class, or the signature of a module.
+
+    Attributes:
+        signature: The checked signature.
+    """
+
+    def __init__(self, given: SignatureLike | dspy.Module) -> None:
+        self.signature = (
+            signature_of(given) if isinstance(given, dspy.Module) else as_signature(given)
+        )
+
+    def with_instructions(self, *, before: str | None = None, after: str | None = None) -> Any:
+        """The signature, with these texts around any instructions that it has."""
+        if not (before or after):
+            return self.signature
+        parts = (before, own_instructions(self.signature), after)
+        return self.signature.with_instructions("\n".join(filter(None, parts)))
+
+    def in_words(self) -> str:
+        """What the task asks for and what its fields mean, for a role that doesn't do it itself."""
+        inputs = {name: description(field) for name, field in self.signature.input_fields.items()}
+        meanings = [f"Its {name}: {said}" for name, said in inputs.items() if said]
+        return "\n".join([task_in_words(self.signature), *meanings])
+
+    def demos(self, examples: Iterable[dspy.Example | Mapping[str, Any]]) -> list[dspy.Example]:
+        """The user's examples with the task's fields alone. One that doesn't fit is refused."""
+        numbered = enumerate(examples, 1)
+        return [checked_demo(self.signature, each, f"Demo {number}") for number, each in numbered]
+
+    def unused_name(self, name: str, also_taken: Iterable[str] = ()) -> str:
+        """A name for an output of the pattern's own, changed if the task has one of that name."""
+        return unused_name(name, {*self.signature.output_fields, *also_taken})
+
+    def answer_key(self, reply: dspy.Prediction, names: Iterable[str]) -> str:
+        """The same for replies whose outputs of these names differ only in case and spacing."""
+        return answer_key([reply[name] for name in names])

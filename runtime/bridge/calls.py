@@ -1,0 +1,132 @@
+"""One call of a DSPy model, taken apart so that we can decide whether and when it is sent."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import dspy
+from dspy.clients.call_result import usage_dict
+from dspy.clients.execution import IGNORED_CACHE_KEYS, prepare
+from dspy.lm15 import Response
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A request and its response, read from DSPy's history entry for them."""
+
+    entry: dict[str, Any]
+
+    @property
+    def reported_usage(self) -> dict[str, Any]:
+        """The server's token counts, under OpenAI's names. DSPy blanks those of a cache hit."""
+        usage: dict[str, Any] = self.entry["usage"]
+        if not usage and isinstance(self.entry["response"], Response):
+            usage = usage_dict(self.entry["response"])
+        return usage
+
+    @property
+    def request(self) -> Any:
+        return self.entry.get("request")
+
+    @property
+    def prompt_texts(self) -> list[Any]:
+        return [message["content"] for message in self.entry["messages"]]
+
+    @property
+    def outputs(self) -> list[Any]:
+        return list(self.entry["outputs"])
+
+    @property
+    def finish_reason(self) -> str | None:
+        return getattr(self.entry["response"], "finish_reason", None)
+
+    @property
+    def response_model(self) -> str | None:
+        return self.entry.get("response_model")
+
+    @property
+    def cost(self) -> float | None:
+        return self.entry.get("cost")
+
+    def set_cost(self, dollars: float) -> None:
+        self.entry["cost"] = dollars
+
+
+@dataclass(frozen=True)
+class ModelReply:
+    """What the call returns to its caller, and the exchanges that it took."""
+
+    value: Any
+    exchanges: list[Exchange]
+
+
+class ModelCall:
+    """It is sent on a copy of the model, with DSPy's own retries off and its history held back.
+
+    Args:
+        methods_of: Gives the `__call__` and `acall` that a copy has underneath our mixin.
+    """
+
+    def __init__(
+        self,
+        lm: dspy.BaseLM,
+        prompt: Any,
+        options: dict[str, Any],
+        methods_of: Callable[[Any], Any],
+    ) -> None:
+        self.lm = lm
+        self.prompt = prompt
+        self.options = options
+        self.may_be_cached: bool = lm.cache if options.get("cache") is None else options["cache"]
+        self._methods_of = methods_of
+        self._options_sent = dict(options)
+        # DSPy's cache key leaves the server out, but takes the rollout id in.
+        if self.may_be_cached and (server := getattr(lm, "server_id", None)):
+            rollout = options.get("rollout_id", lm.kwargs.get("rollout_id"))
+            self._options_sent["rollout_id"] = f"{server}/{rollout}"
+
+    def look_in_cache(self, *, asynchronous: bool, note_key: Callable[[str], None]) -> bool:
+        """Whether DSPy's cache holds the reply. `note_key` is told the key that it goes by."""
+        if not self.may_be_cached:
+            return False
+        options = dict(self._options_sent)
+        prepared = prepare(
+            self._copy([]),
+            self.prompt,
+            options,
+            cache=options.pop("cache", None),
+            rollout_id=options.pop("rollout_id", None),
+            asynchronous=asynchronous,
+        )
+        request = prepared.key(self.lm)
+        note_key(dspy.cache.cache_key(request, IGNORED_CACHE_KEYS))
+        return prepared.cache and dspy.cache.get(request, IGNORED_CACHE_KEYS) is not None
+
+    def send(self) -> ModelReply:
+        exchanges: list[Exchange] = []
+        lm = self._methods_of(self._copy(exchanges))
+        with dspy.context(disable_history=False):
+            return ModelReply(lm.__call__(self.prompt, **self._options_sent), exchanges)
+
+    async def send_async(self, listener: Any = None) -> ModelReply:
+        """`listener.send` gets the chunks, if the model can stream and nobody else listens."""
+        exchanges: list[Exchange] = []
+        lm = self._methods_of(self._copy(exchanges))
+        can_stream = isinstance(self.lm.engine, str) or hasattr(self.lm.async_engine, "stream")
+        streaming = {"send_stream": listener} if can_stream and not is_streamified() else {}
+        with dspy.context(disable_history=False, **streaming):
+            return ModelReply(await lm.acall(self.prompt, **self._options_sent), exchanges)
+
+    def _copy(self, exchanges: list[Exchange]) -> Any:
+        lm = copy.copy(self.lm)
+        lm.num_retries = 0
+        lm._warned_zero_temp_rollout = True  # Our rollout ids matter at any temperature.
+        # This is the only place where DSPy tells a request's cost.
+        lm.update_history = lambda entry: exchanges.append(Exchange(entry))
+        return lm
+
+
+def is_streamified() -> bool:
+    """Whether the caller is inside `dspy.streamify`."""
+    return dspy.settings.send_stream is not None

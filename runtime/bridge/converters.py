@@ -1,0 +1,20 @@
+"""DSPy's own conversions of requests, responses and types, which it doesn't make public."""
+
+from dspy.adapters.base import Prompt
+from dspy.adapters.utils import annotation_allows_none
+from dspy.clients.call_result import response_from_dict, response_text, response_to_dict
+from dspy.clients.execution import request_to_dict
+from dspy.clients.lm15_boundary import request_kwargs
+from dspy.clients.requests import CLIENT_KEYS, build_request
+
+__all__ = [
+    "CLIENT_KEYS",
+    "Prompt",
+    "annotation_allows_none",
+    "build_request",
+    "request_kwargs",
+    "request_to_dict",
+    "response_from_dict",
+    "response_text",
+    "response_to_dict",
+]

@@ -1,0 +1,21 @@
+"""Refusing an option's value, in words that say what it should be."""
+
+import math
+
+from stratagem.runtime.common.errors import InputError
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse an option that isn't a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: object, least: float, most: float = math.inf) -> None:
+    """Refuse an option that isn't a finite number within bounds."""
+    if isinstance(value, bool) or not (
+        isinstance(value, int | float) and math.isfinite(value) and least <= value <= most
+    ):
+        lower = f" of at least {least}" if least > -math.inf else ""
+        upper = f" and at most {most}" if most < math.inf else ""
+        raise InputError(f"{name} must be a number{lower}{upper}, not {value!r}.")

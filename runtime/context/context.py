@@ -1,0 +1,71 @@
+"""All that surrounds a request, as one object."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import dspy
+
+from stratagem.runtime.common.record import Step
+from stratagem.runtime.context.ledger import Ledger
+from stratagem.runtime.context.position import Position
+from stratagem.runtime.context.stored_replies import StoredReplies
+from stratagem.runtime.context.writes import WriteLog
+
+_KEY = "stratagem"
+
+
+class StreamListener(Protocol):
+    """Takes the chunks of a reply as the model writes them."""
+
+    def restart(self) -> None:
+        """A repair or a retry is about to begin the reply anew."""
+
+    async def send(self, chunk: Any) -> None: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Context:
+    """What the blocks around the running code have set up. A block changes it by `using`.
+
+    Attributes:
+        ledger: What the innermost block has spent. It leads to those of all the budgets around it.
+        position: Which branch of a pattern's run this is. It is None outside any pattern.
+        writes: The tool calls with side effects that the outermost run has made.
+        sample: Set where requests are samples, to a name that no other sample has.
+        notes: Further inputs for every predictor, such as the lessons of earlier attempts.
+        watcher: Is told each step of a run as it ends.
+        stream_listener: Is given replies as they are written.
+        stored_replies: Where a search looks for a reply before it pays, and saves it afterwards.
+        cache_keys: A list for each block that wants to know the cache keys of its requests.
+    """
+
+    ledger: Ledger | None = None
+    position: Position | None = None
+    writes: WriteLog | None = None
+    sample: str | None = None
+    notes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    watcher: Callable[[Step], None] | None = None
+    stream_listener: StreamListener | None = None
+    stored_replies: StoredReplies | None = None
+    cache_keys: tuple[list[str], ...] = ()
+
+    @property
+    def in_a_pattern(self) -> bool:
+        return self.position is not None
+
+
+_OUTSIDE = Context()
+
+
+def current() -> Context:
+    # It lives in DSPy's settings, not in a variable of ours, so that DSPy's thread pools see it.
+    context: Context = dspy.settings.get(_KEY, _OUTSIDE)
+    return context
+
+
+def using(context: Context, **dspy_settings: Any) -> AbstractContextManager[None]:
+    """Run a block in this context, as in `using(replace(current(), notes={}))`."""
+    block: AbstractContextManager[None] = dspy.context(**{_KEY: context}, **dspy_settings)
+    return block

@@ -1,0 +1,14 @@
+"""Where a piece of work stands among the branches of a run."""
+
+import itertools
+
+
+class Position:
+    """Its name, such as ".0.2", doesn't depend on which task ran first."""
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self._children = itertools.count()
+
+    def next_child(self) -> "Position":
+        return Position(f"{self.name}.{next(self._children)}")

@@ -1,0 +1,44 @@
+"""`compile(..., start=old)` keeps the instructions that `old` was tuned to."""
+
+import dspy
+import pytest
+
+import stratagem as sg
+from stratagem.testing import ScriptedModel
+from support.tasks import LABELS, SIGNATURE, examples
+
+TASK = dspy.Signature(SIGNATURE, "Name the colour.")
+
+
+def tuned(program):
+    for role in program.predictors():
+        role.signature = role.signature.with_instructions("Tuned.")
+    return program
+
+
+def instructions_after(student, start):
+    lm = ScriptedModel(lambda call: call.valid_reply(label=LABELS[int(call.last[-1])]))
+    with dspy.context(lm=lm):
+        search = sg.DemoSearch(sg.metrics.exact_match, budget=sg.Budget(calls=40))
+        program = search.compile(student, trainset=examples(20), start=start)
+    (role,) = program.predictors()
+    assert all(role.signature.instructions in call.text for call in lm.calls)
+    return role.signature.instructions
+
+
+@pytest.mark.parametrize("kind", [sg.FewShot, sg.ChainOfThought])
+@pytest.mark.parametrize("task", [TASK, SIGNATURE])
+def test_from_a_loaded_pattern(kind, task, tmp_path):
+    sg.save(tuned(kind(TASK)), file := tmp_path / "old.json")
+    assert instructions_after(kind(task), sg.load(file)) == "Tuned."
+
+
+def test_from_a_plain_predictor():
+    with dspy.context(adapter=sg.LeanAdapter()):
+        assert instructions_after(dspy.Predict(TASK), tuned(dspy.Predict(TASK))) == "Tuned."
+
+
+def test_instructions_that_the_user_has_rewritten_since_win(caplog):
+    student = sg.FewShot(TASK.with_instructions("Name the paint."))
+    assert instructions_after(student, tuned(sg.FewShot(TASK))) == "Name the paint."
+    assert "its tuned ones are left out" in caplog.text

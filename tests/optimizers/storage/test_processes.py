@@ -1,0 +1,133 @@
+"""The command in processes of its own, which are interrupted, killed, and share a search."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from collections import Counter
+from pathlib import Path
+
+import optuna
+import pytest
+
+import stratagem as sg
+from support.tasks import LABELS, examples
+
+CALLS, AT_ONCE = 240, 2
+
+
+class Workers:
+    def __init__(self, folder, server):
+        self.folder, self.server, self.processes = folder, server, []
+        self.on_request = lambda worker: None
+        rows = "".join(f"{example.text},{example.label}\n" for example in examples())
+        (folder / "data.csv").write_text("text,label\n" + rows)
+        server.reply = self.reply
+
+    def reply(self, body):
+        self.on_request(self.server.key_of(body))
+        right = zlib.crc32(json.dumps(body["messages"]).encode()) % 4 > 0
+        right &= len(body["messages"]) > 2  # Only with demos.
+        return {"label": LABELS[int(body["messages"][-1]["content"][-1]) - (not right)]}
+
+    def start(self, *flags):
+        name = f"worker-{len(self.processes)}"
+        command = [Path(sys.executable).with_name("stratagem"), "compile", "data.csv"]
+        command += ["--signature", "text -> label", "--model", "m", "--base-url", self.server.url]
+        command += ["--max-calls", str(CALLS), "--concurrency", str(AT_ONCE)]
+        process = subprocess.Popen(
+            [*command, "-o", f"{name}.json", *flags],
+            cwd=self.folder,
+            env=os.environ | {"OPENAI_API_KEY": name},
+            stdout=subprocess.DEVNULL,
+            # A shell hands a background job an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        self.processes.append(process)
+        return process
+
+    def artifact(self, number):
+        return json.loads((self.folder / f"worker-{number}.json").read_bytes())
+
+    @property
+    def repeats(self):
+        return sum(count - 1 for count in Counter(map(json.dumps, self.server.bodies)).values())
+
+
+@pytest.fixture
+def workers(tmp_path, server):
+    made = Workers(tmp_path, server)
+    yield made
+    for process in made.processes:
+        process.kill()
+        process.wait()
+
+
+def test_ctrl_c_writes_the_best_so_far_and_kill_loses_only_what_is_in_flight(workers, server):
+    stops = {100: signal.SIGINT, 150: signal.SIGKILL}
+
+    def stop(worker):
+        if sent := stops.pop(len(server.bodies), None) or stops.pop(len(server.bodies) - 1, None):
+            workers.processes[-1].send_signal(sent)
+
+    workers.on_request = stop
+    assert workers.start().wait(120) == 130
+    assert not workers.artifact(0)["report"]["finished"]
+    assert sg.load(workers.folder / "worker-0.json").predict.demos
+    assert workers.start().wait(120) == -signal.SIGKILL
+    assert workers.start().wait(120) == 0
+    report = workers.artifact(2)["report"]
+    assert workers.repeats <= 2 * AT_ONCE
+    assert len(server.bodies) <= report["usage"]["calls"] <= CALLS
+    assert report["after"]["n"] == 15
+
+
+def test_three_workers_share_a_search_and_a_budget_and_one_is_killed(workers, server, database):
+    seen, all_here = Counter(), threading.Event()
+
+    def pace(worker):
+        seen[worker] += 1
+        if len(seen) == 3:
+            all_here.set()
+        if len(server.bodies) > 2:  # The first two examples are all the work that there is then.
+            all_here.wait(60)
+        if worker == "worker-0" and seen[worker] == 15:
+            workers.processes[0].kill()
+        time.sleep(0.03)
+
+    workers.on_request = pace
+    processes = [workers.start("--storage", database) for _ in range(3)]
+    assert [process.wait(180) for process in processes] == [-signal.SIGKILL, 0, 0]
+    assert min(seen.values()) >= 15
+    assert workers.repeats <= AT_ONCE
+    assert workers.artifact(1) == workers.artifact(2)
+    report = workers.artifact(1)["report"]
+    assert len(server.bodies) <= report["usage"]["calls"] <= CALLS
+    (study,) = optuna.get_all_study_summaries(database.replace("://", "+psycopg://"))
+    assert study.n_trials == report["candidates"]
+
+    paid = len(server.bodies)
+    assert workers.start("--storage", database).wait(120) == 0
+    assert (len(server.bodies), workers.artifact(3)) == (paid, workers.artifact(1))
+
+
+def test_two_processes_on_one_sqlite_file_pay_once(workers, server):
+    workers.on_request = lambda worker: time.sleep(0.01)
+    processes = [workers.start("--storage", "store.db", "--max-calls", "80") for _ in range(2)]
+    assert [process.wait(120) for process in processes] == [0, 0]
+    assert workers.repeats == 0
+    assert workers.artifact(0) == workers.artifact(1)
+    assert len(server.bodies) == workers.artifact(0)["report"]["usage"]["calls"] <= 80
+    assert not list(workers.folder.glob(".*.lock"))
+
+
+def test_a_database_that_refuses_is_named_without_its_password(database):
+    url = database.replace("tester@", "tester:hunter22@") + "_missing"
+    search = sg.DemoSearch(sg.metrics.exact_match, storage=url)
+    with pytest.raises(sg.InputError, match="does not exist") as caught:
+        search.compile(sg.FewShot("text -> label"), trainset=examples())
+    assert "hunter22" not in str(caught.value)
