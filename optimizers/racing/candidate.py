@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stratagem.optimizers.scoring.running import Outcome
+from stratagem.runtime.common.record import Usage
 
 
 class Price(NamedTuple):
@@ -23,6 +24,7 @@ class Candidate:
     summary: str
     outcomes: list[Outcome] = field(default_factory=list)
     number: int = 1
+    _prices: dict[int, Price] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def measured(self) -> list[Outcome]:
@@ -37,21 +39,24 @@ class Candidate:
         return all(outcome.score == 1 for outcome in self.outcomes)
 
     @property
+    def price(self) -> Price:
+        """It is worked out anew only after a run, since the race asks for it very often."""
+        if (runs := len(self.outcomes)) not in self._prices:
+            usages = [outcome.uncached for outcome in self.measured] or [Usage()]
+            self._prices[runs] = Price(
+                dollars=statistics.fmean(usage.cost or 0 for usage in usages),
+                tokens=statistics.fmean(usage.tokens for usage in usages),
+            )
+        return self._prices[runs]
+
+    @property
     def tokens(self) -> float:
-        """For each input, as are `calls` and `dollars`."""
-        return statistics.fmean([o.uncached.tokens for o in self.measured] or [0])
+        """For each input, as are `calls`."""
+        return self.price.tokens
 
     @property
     def calls(self) -> float:
         return statistics.fmean([o.uncached.calls for o in self.measured] or [0])
-
-    @property
-    def dollars(self) -> float:
-        return statistics.fmean([o.uncached.cost or 0 for o in self.measured] or [0])
-
-    @property
-    def price(self) -> Price:
-        return Price(self.dollars, self.tokens)
 
 
 def mean_score(outcomes: Sequence[Outcome]) -> float:

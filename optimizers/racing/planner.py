@@ -42,6 +42,7 @@ class Planner:
         self._runs = runs
         self._spending = spending
         self._start = start
+        self._at_once: dict[Candidate, int] = {}
 
     async def measure(
         self, candidate: Candidate, examples: Sequence[dspy.Example]
@@ -92,7 +93,9 @@ class Planner:
             cost=(spent.cost or 0) * scale,
         )
         seconds = sum(each.seconds for each in seen) * scale
-        return Forecast(usage, seconds / self._runs.at_once(candidate.program))
+        if candidate not in self._at_once:
+            self._at_once[candidate] = self._runs.at_once(candidate.program)
+        return Forecast(usage, seconds / self._at_once[candidate])
 
     def _test(self, candidate: Candidate) -> Forecast:
         """What the test will take, if this candidate or the present winner comes first."""

@@ -31,9 +31,9 @@ class Rules:
     max_calls: int | None = None
 
     def allow(self, candidate: Candidate) -> bool:
-        return candidate.tokens <= (self.max_tokens or math.inf) and candidate.calls <= (
-            self.max_calls or math.inf
-        )
+        if self.max_tokens and candidate.tokens > self.max_tokens:
+            return False
+        return not self.max_calls or candidate.calls <= self.max_calls
 
 
 class Measurer(Protocol):
@@ -67,6 +67,7 @@ class Race:
         self.rules = rules
         self.ran_out_of_budget = False
         self._measurer = measurer
+        self._leaders: dict[object, Candidate] = {}  # Each holds until the next run.
 
     @property
     def is_unbeatable(self) -> bool:
@@ -86,8 +87,13 @@ class Race:
     def leader(self) -> Candidate:
         """The best mean among the allowed finishers. Until there is one, the start."""
         start = self.candidates[0]
-        allowed = list(filter(self.rules.allow, self.finishers)) or [start]
-        return min(allowed, key=lambda each: (-round(self._lead(each, start), 9), each.price))
+        runs = sum(len(each.outcomes) for each in self.candidates)
+        if (stage := (len(self.examples), runs)) not in self._leaders:
+            allowed = list(filter(self.rules.allow, self.finishers)) or [start]
+            self._leaders[stage] = min(
+                allowed, key=lambda each: (-round(self._lead(each, start), 9), each.price)
+            )
+        return self._leaders[stage]
 
     @property
     def winner(self) -> Candidate:

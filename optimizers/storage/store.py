@@ -4,6 +4,7 @@ It keeps no scores. A search that goes on runs again from its start, on stored r
 as there are any, so nothing can be stale: other data, or another model, make other requests.
 """
 
+import functools
 import json
 import threading
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,11 @@ _TABLES = (
     unpriced BIGINT DEFAULT 0, estimated BIGINT DEFAULT 0)""",
 )
 _UNLIMITED = 2**62
+
+
+@functools.cache
+def _parsed(statement: str) -> sqlalchemy.TextClause:
+    return sqlalchemy.text(statement)
 
 
 class Store:
@@ -139,7 +145,7 @@ class Store:
     def _execute(self, statement: str, **values: Any) -> Sequence[Any]:
         with self._lock, self._failing():
             values["search"] = self._search
-            result = self._connection.execute(sqlalchemy.text(statement), values)
+            result = self._connection.execute(_parsed(statement), values)
             return result.all() if result.returns_rows else []
 
     @contextmanager

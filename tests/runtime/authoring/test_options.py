@@ -1,7 +1,6 @@
 """An option that is assigned to has the effect of the constructor's, and is saved."""
 
 import inspect
-import json
 
 import pytest
 
@@ -61,7 +60,7 @@ def test_every_option_of_every_pattern(pattern, name, value, tmp_path):
     setattr(changed, name, value)
     assert saved(made_so, file) == saved(changed, file)
     loaded = sg.load(file, **supplies)
-    assert json.dumps(loaded.settings()) == json.dumps(made_so.settings())
+    assert saved(loaded, tmp_path / "again.json") == file.read_text("utf-8")
     assert prompts(changed) == prompts(loaded) == prompts(made_so)
     if name not in ("critic", "instructions", "role"):
         assert getattr(changed, name) == getattr(loaded, name) == value
