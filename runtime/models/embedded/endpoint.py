@@ -21,7 +21,11 @@ _MOST_THREADS = 8
 _LEAST_CACHE_MIB, _MOST_CACHE_MIB = 512, 4096
 _LOOKAHEAD = 3  # Tokens to match, and tokens to guess.
 # llama.cpp reads a chat template's markers as control tokens wherever they stand.
-_MARKER = re.compile(r"<(?=[|｜][^\s<>]+[|｜]>|/?s>|(?:start|end)_of_turn>|[be]os>)|\[(?=/?INST\])")
+_MARKER = re.compile(
+    r"<(?=[|｜][^\s<>]+[|｜]>|/?s>|(?:start|end)_of_turn>|[be]os>)"
+    r"|<(?=/?(?:documents|schema|tools)>|think_o(?:n|ff)>)"  # Granite's.
+    r"|\[(?=/?INST\])"
+)
 
 
 class Embedded(Endpoint):

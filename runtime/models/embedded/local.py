@@ -36,8 +36,8 @@ def local(
     """Return a model that runs in this process. It needs the `local` extra.
 
     Args:
-        model: A `.gguf` file, a folder of Llama-family safetensors, a repository on the Hugging
-            Face hub that holds either, or `owner/repository/file.gguf`.
+        model: A `.gguf` file, a folder of Llama or Granite safetensors, a repository on the
+            Hugging Face hub that holds either, or `owner/repository/file.gguf`.
         quantization: What safetensors are converted to, and which GGUF of a repository is
             taken. Safetensors default to Q8_0 under a billion weights, and Q4_0 above.
         context: The context window in tokens, if the model's own is not smaller.

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import filelock
 import huggingface_hub as hub
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import cache_folder, replacing
-from stratagem.runtime.models.embedded.convert import CONVERTER_VERSION, Checkpoint, read_config
+from stratagem.runtime.models.embedded.architecture import Architecture
+from stratagem.runtime.models.embedded.convert import CONVERTER_VERSION, Checkpoint
+from stratagem.runtime.models.embedded.hub import REPOSITORY_PATTERN, downloading
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?")
+_HUB_NAME = re.compile(rf"({REPOSITORY_PATTERN})(?:/(.+\.gguf))?")
 _PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _BESIDE_WEIGHTS = re.compile(
@@ -47,7 +48,7 @@ def find_gguf(model: str, quantization: str | None) -> tuple[str, Path]:
 
 
 def _from_hub(repository: str, file: str | None, quantization: str | None) -> Path:
-    try:
+    with downloading(f"{repository}/{file}" if file else repository, _FORMS):
         info = hub.model_info(repository)
         files = [sibling.rfilename for sibling in info.siblings or []]
 
@@ -61,21 +62,9 @@ def _from_hub(repository: str, file: str | None, quantization: str | None) -> Pa
         if "config.json" not in files or not any(name.endswith("tensors") for name in weights):
             raise InputError(f"{repository} holds neither a GGUF nor safetensors. {_FORMS}")
         folder = fetch("config.json").parent
-        read_config(folder)  # Refuse an architecture before its weights are fetched.
+        Architecture(folder)  # Refuse an architecture before its weights are fetched.
         for name in weights:
             fetch(name)
-    except InputError:
-        raise
-    except GatedRepoError:
-        raise InputError(f"{repository} is gated. Accept its terms and set HF_TOKEN.") from None
-    except Exception as error:
-        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-            wanted = f"{repository}/{file}" if file else repository
-            raise InputError(f"The hub has no model {wanted!r} for us. {_FORMS}") from None
-        raise InputError(
-            f"Can't download {repository} ({type(error).__name__}). Check the network and the "
-            "free disk space, then run this again."
-        ) from error
     return _converted(folder, repository.split("/")[1], quantization)
 
 

@@ -27,6 +27,23 @@ TOKENIZER = {
     "pre_tokenizer": {"type": "ByteLevel"},
 }
 ROWS = np.arange(32, dtype=ml_dtypes.bfloat16).repeat(32).reshape(32, 32)
+LLAMA_MLP = {"model.layers.0.mlp.down_proj.weight": ROWS}
+GRANITE_MLP = {
+    "model.layers.0.shared_mlp.input_linear.weight": np.concatenate([ROWS, -ROWS]),
+    "model.layers.0.shared_mlp.output_linear.weight": ROWS,
+}
+GRANITE = {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention"],
+    "num_local_experts": 0,
+    "position_embedding_type": "rope",
+    "intermediate_size": 8,
+    "shared_intermediate_size": 32,
+    "attention_multiplier": 0.125,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.25,
+    "logits_scaling": 4,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +53,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache" / "models"
 
 
-def checkpoint(folder, tokenizer=TOKENIZER, **config):
+def checkpoint(folder, tokenizer=TOKENIZER, mlp=LLAMA_MLP, **config):
     folder.mkdir()
     for name, content in (
         ("config", CONFIG | config),
@@ -47,10 +64,9 @@ def checkpoint(folder, tokenizer=TOKENIZER, **config):
     tensors = {
         "model.embed_tokens.weight": ROWS[:5],
         "model.layers.0.self_attn.q_proj.weight": ROWS,
-        "model.layers.0.mlp.down_proj.weight": ROWS,
         "model.norm.weight": ROWS[1],
     }
-    save_file(tensors, folder / "model.safetensors")
+    save_file(tensors | mlp, folder / "model.safetensors")
     return str(folder)
 
 
@@ -86,6 +102,39 @@ def test_sentencepiece_and_llama_3_rope_are_carried(tmp_path):
     assert reader.fields["tokenizer.ggml.model"].contents() == "llama"
     assert reader.fields["tokenizer.ggml.scores"].contents()[1:3] == [-1, 0]
     assert reader.tensors[-1].data.tolist() == [1, 8]
+
+
+def test_granite_keeps_its_scales_and_has_its_gate_and_up_projection_apart(tmp_path):
+    _, path = weights.find_gguf(checkpoint(tmp_path / "tiny", mlp=GRANITE_MLP, **GRANITE), "F16")
+    reader = gguf.GGUFReader(path)
+    expected = {
+        "general.architecture": "granite",
+        "granite.feed_forward_length": 32,
+        "granite.attention.scale": 0.125,
+        "granite.embedding_scale": 12,
+        "granite.residual_scale": 0.25,
+        "granite.logit_scale": 4,
+    }
+    assert {key: reader.fields[key].contents() for key in expected} == expected
+    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+    assert tensors["blk.0.ffn_gate.weight"].tolist() == ROWS.tolist()
+    assert tensors["blk.0.ffn_up.weight"].tolist() == (-ROWS).tolist()
+    assert tensors["blk.0.ffn_down.weight"].tolist() == ROWS.tolist()
+    assert tensors["blk.0.attn_q.weight"][:4, 0].tolist() == [0, 2, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"layer_types": ["mamba", "attention"]}, "Mamba layers"),
+        ({"num_local_experts": 64}, "experts"),
+        ({"position_embedding_type": "nope"}, "no rotary position"),
+        ({"model_type": "granitemoe"}, "'granitemoe'"),
+    ],
+)
+def test_a_granite_that_cannot_be_converted_is_refused(tmp_path, change, cause):
+    with pytest.raises(sg.InputError, match=f"{cause}.*Name a GGUF"):
+        sg.local(checkpoint(tmp_path / "tiny", mlp=GRANITE_MLP, **GRANITE | change))
 
 
 def test_an_interrupted_conversion_leaves_nothing_and_a_whole_one_is_not_redone(
