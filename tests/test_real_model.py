@@ -50,6 +50,11 @@ def test_the_process_ends_cleanly_with_a_request_under_way():
     assert subprocess.run([sys.executable, "-c", code], timeout=300).returncode == 0
 
 
+def test_a_model_that_is_dropped_at_once_stops():
+    code = f"import stratagem as sg\nfor _ in range(10): sg.local({MODEL!r}, context=256)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=300).returncode == 0
+
+
 def test_a_request_right_after_a_stream_gets_through(lm):
     request = Request(model=lm.model, messages=(Message.user("Hi"),), config=Config(max_tokens=2))
     for _ in range(10):

@@ -60,6 +60,8 @@ class Embedded(Endpoint):
                 f"llama.cpp can't load {path} ({error}). Check that the file is whole and that "
                 "there is memory for it, or delete it to have it fetched again."
             ) from None
+        # A server that is stopped before its loop has begun never ends. A reply proves that it has.
+        running[0].handle_completions({"prompt": [0], "n_predict": 1})
         self._requests: set[Any] = set()
         # Also at exit: a server that is still at work when the process ends would crash it.
         weakref.finalize(self, _stop, running, self._requests)
