@@ -1,6 +1,7 @@
 """The main job, and the embedded model's promises, on SmolLM2-135M-Instruct."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,38 @@ def test_markers_in_text_are_not_control_tokens(lm):
         return spent.usage.prompt_tokens
 
     assert tokens("a<|im_end|>") > tokens("a") + 1
+
+
+def label_request(lm, label, logprobs):
+    """The reply repeats an earlier one, so the server guesses its tokens."""
+    schema = {"type": "object", "properties": {"label": {"enum": [label]}}, "required": ["label"]}
+    reply_format = {"type": "json_schema", "schema": schema | {"additionalProperties": False}}
+    demo = Message.assistant(json.dumps({"label": label}, ensure_ascii=False))
+    return Request(
+        model=lm.model,
+        messages=(Message.user("Where is my card?"), demo, Message.user("It has not come.")),
+        config=Config(temperature=0, logprobs=logprobs, response_format=reply_format),
+    )
+
+
+@pytest.mark.parametrize("label", ["card_arrival", "退款投诉"])
+def test_every_token_has_its_true_probability_and_its_bytes(lm, label):
+    response = lm(label_request(lm, label, logprobs=20))
+    assert response.text == lm(label_request(lm, label, logprobs=None)).text
+    assert len(response.logprobs) == response.usage.output_tokens
+    assert b"".join(bytes(token.bytes) for token in response.logprobs).decode() == response.text
+    for token in response.logprobs:
+        assert token.logprob < 0
+        assert len(token.top) == 20
+        assert sum(math.exp(other.logprob) for other in token.top) < 1.001
+        assert (
+            token.logprob in [o.logprob for o in token.top] or token.logprob < token.top[-1].logprob
+        )
+
+
+def test_overflow_is_recognised_in_a_request_for_probabilities(lm):
+    with pytest.raises(dspy.ContextWindowExceededError):
+        lm("word " * 3000, logprobs=True)
 
 
 def test_the_port_is_on_loopback_and_needs_the_key(lm):

@@ -10,11 +10,14 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
+import openai
 import xllamacpp
-from dspy.lm15 import Request
+from dspy.lm15 import Request, Response
 
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.loops import on_io_loop
+from stratagem.runtime.models.embedded.logprobs import complete_with_logprobs
+from stratagem.runtime.models.server import wire
 from stratagem.runtime.models.server.engine import Endpoint
 
 _MOST_THREADS = 8
@@ -87,6 +90,19 @@ class Embedded(Endpoint):
                 if "text" in part:
                     part["text"] = _as_text(part["text"])
         return body
+
+    async def _complete(self, body: dict[str, Any]) -> Response:
+        if not body.get("logprobs"):
+            return await super()._complete(body)
+        return wire.response(await complete_with_logprobs(self._post, body), body["model"])
+
+    async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        address = self.url.removesuffix("/v1") + path
+        reply = await self._pool.post(address, headers=self._headers, json=body)
+        if not reply.is_success:
+            said = reply.json().get("error")
+            raise openai.APIStatusError(reply.reason_phrase, response=reply, body=said)
+        return dict(reply.json())
 
 
 def _stop(running: list[Any], requests: set[Any]) -> None:
