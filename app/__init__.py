@@ -47,6 +47,7 @@ from stratagem.runtime.common.record import (
     Usage,
     Verdict,
 )
+from stratagem.runtime.models.embedded.embedder import local_embedder
 from stratagem.runtime.models.embedded.local import local
 from stratagem.runtime.models.server.connect import connect
 from stratagem.runtime.run.role import Role
@@ -105,6 +106,7 @@ __all__ = [
     "evaluate",
     "load",
     "local",
+    "local_embedder",
     "mcp_tools",
     "metrics",
     "oracle",
