@@ -2,12 +2,13 @@
 
 import json
 import re
+import weakref
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dspy
-from dspy.lm15 import Message, RefusalPart, Request, Response
+from dspy.lm15 import Config, Message, RefusalPart, Request, Response
 
 from stratagem.runtime.adapter.prompt import build_prompt
 from stratagem.runtime.adapter.reply import UnreadableError, form_of
@@ -26,6 +27,17 @@ class _Outgoing:
     request: Request
     options: Fields
 
+
+@dataclass(frozen=True)
+class _Formatted:
+    """Generation options, without and with a reply format."""
+
+    plain: Config
+    reply_format: Fields
+    config: Config
+
+
+_last_formatted: weakref.WeakKeyDictionary[type, _Formatted] = weakref.WeakKeyDictionary()
 
 _Dialogue = Generator[_Outgoing, Response, None]
 
@@ -113,7 +125,7 @@ class LeanAdapter(dspy.Adapter):
         lm_kwargs = {key: value for key, value in lm_kwargs.items() if key not in _NATIVE_TOOLS}
         opening = build_request(lm, self.format(signature, demos, inputs), lm_kwargs)
         if reply_format := _reply_format(lm, signature):
-            opening = replace(opening, config=replace(opening.config, response_format=reply_format))
+            opening = replace(opening, config=_with_format(opening.config, reply_format, signature))
         for candidate in _candidates(lm, lm_kwargs, opening):
             request, options = candidate.request, candidate.options
             for repairs_left in range(self.repairs, -1, -1):
@@ -167,6 +179,15 @@ def _reply_format(lm: dspy.BaseLM, signature: type[dspy.Signature]) -> Fields | 
     if lm.supports_response_schema:
         return form_of(signature).response_format
     return {"type": "json_object"} if "response_format" in lm.supported_params else None
+
+
+def _with_format(plain: Config, reply_format: Fields, signature: type[dspy.Signature]) -> Config:
+    """A `Config` checks its whole schema when it is made, so a signature's last one is reused."""
+    last = _last_formatted.get(signature)
+    if last is None or last.reply_format is not reply_format or last.plain != plain:
+        config = replace(plain, response_format=reply_format)
+        last = _last_formatted[signature] = _Formatted(plain, reply_format, config)
+    return last.config
 
 
 def _candidates(lm: dspy.BaseLM, lm_kwargs: Fields, request: Request) -> list[_Outgoing]:

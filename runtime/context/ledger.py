@@ -13,7 +13,7 @@ import time
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import dspy
 
@@ -40,7 +40,6 @@ class Ledger:
     """What a block has spent, and whether it may spend more.
 
     Attributes:
-        uncached: What the usage would have been without cache hits.
         hit_outer_limit: Whether a limit further out, not its own, refused it a request.
         failed_request: A request that failed in the block, if a pattern went on without it.
         cut_off: Whether the last reply charged to it ended at the token limit.
@@ -49,12 +48,12 @@ class Ledger:
 
     def __init__(self, parent: Ledger | None, budget: Limits | None = None) -> None:
         self.usage = Usage()
-        self.uncached = Usage()
         self.hit_outer_limit = False
         self.failed_request: dspy.LMError | None = None
         self.cut_off = False
         self.saw_gold = False
         self._budget = budget
+        self._saved_by_cache = Usage()
         self._outer: tuple[Ledger, ...] = parent._chain if parent else ()
         self._deadline: float = parent._deadline if parent else math.inf
         if budget and budget.seconds is not None:
@@ -72,6 +71,11 @@ class Ledger:
         self._depth += 1
         for ledger in self._outer:
             ledger._deepest = max(ledger._deepest, self._depth - ledger._depth)
+
+    @property
+    def uncached(self) -> Usage:
+        """What the usage would have been without cache hits."""
+        return replace(self.usage, cache_hits=0) + self._saved_by_cache
 
     @property
     def _chain(self) -> tuple[Ledger, ...]:
@@ -126,15 +130,15 @@ class Ledger:
                 self._check(self._chain)
             for ledger in self._chain:
                 ledger.usage += _ONE_CALL
-                ledger.uncached += _ONE_CALL
 
     def charge(self, reply: Usage, *, cached: bool, cut_off: bool) -> None:
         """Add the tokens and cost of an admitted request, or note a cache hit."""
-        usage, uncached = (Usage(cache_hits=1), reply + _ONE_CALL) if cached else (reply, reply)
+        usage = Usage(cache_hits=1) if cached else reply
         with _LOCK:
             for ledger in self._chain:
                 ledger.usage += usage
-                ledger.uncached += uncached
+                if cached:
+                    ledger._saved_by_cache += reply + _ONE_CALL
                 ledger.cut_off = cut_off
                 ledger._dollars += usage.cost or 0
                 ledger._most_tokens = max(ledger._most_tokens, usage.tokens)
