@@ -135,6 +135,8 @@ class LATS(Pattern, name="lats"):
                 for rollouts_left in range(self.max_rollouts - 1, -1, -1):
                     with run.noting(lessons=search.lessons):
                         leaf = root.select(self.exploration)
+                        await search.expand(leaf)
+                        await search.evaluate(leaf.children)
                         end = await search.simulate(leaf)
                         end.back_up(search.reward(end))
                         if end.content.passed:
@@ -184,16 +186,20 @@ class _Search:
             await self._lats.restore(end.content.world)
 
     async def simulate(self, node: SearchNode) -> SearchNode:
-        """Go on from the best child each time, until an answer or the depth limit."""
+        """Go on from an expanded node by the best child each time, until an answer or the depth limit."""
         while True:
-            await self._expand(node)
-            await self._evaluate(node.children)
             node = max(node.children, key=_promise)
             if node.closed or node.content.attempt:
                 return node
+            await self.expand(node)
+            await self.evaluate(node.children)
 
-    async def _expand(self, parent: SearchNode) -> None:
-        """Sample actions, give each distinct one a child, and carry it out."""
+    async def expand(self, parent: SearchNode) -> None:
+        """Sample actions, give each distinct one a child, and carry it out.
+
+        A child's value is w * score + (1 - w) * self-consistency, where w is `score_weight`. It
+        gets the second term here and the first in `evaluate`. A judged answer's is its reward.
+        """
         lats, run = self._lats, self._run
         replies = await run.sample(lats.act, lats.samples, history=self._history(parent))
         is_deepest = len(parent.path) + 1 == lats.max_depth
@@ -218,18 +224,18 @@ class _Search:
         else:
             await run.gather(*map(self._carry_out, parent.children))
 
-    async def _evaluate(self, children: list[SearchNode]) -> None:
+    async def evaluate(self, children: list[SearchNode]) -> None:
         """Add the model's score to the value of each unfinished child, unless one has passed."""
         lats = self._lats
 
-        async def evaluate(node: SearchNode) -> None:
+        async def add_score(node: SearchNode) -> None:
             if lats.score_weight:
                 with suppress(ReplyError):  # It then has its self-consistency alone.
                     node.content.score = (await self._score(lats.value, node)).score / TOP_SCORE
                     node.value += lats.score_weight * node.content.score
 
         if not any(child.content.passed for child in children):
-            await self._run.gather(*(evaluate(c) for c in children if not c.content.is_answer))
+            await self._run.gather(*(add_score(c) for c in children if not c.content.is_answer))
 
     def reward(self, node: SearchNode) -> float:
         """1 for a pass, and otherwise the answer's score as a share of the passing score."""

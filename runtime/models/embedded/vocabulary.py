@@ -3,13 +3,18 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 
 from stratagem.runtime.common.errors import InputError
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class _Token(NamedTuple):
+    text: str
+    kind: gguf.TokenType
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
@@ -23,14 +28,13 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     # llama.cpp runs a tokenizer that falls back on bytes as SentencePiece.
     pieces = bool(model.get("byte_fallback"))
 
-    entries = dict.fromkeys(range(size), (None, gguf.TokenType.UNUSED)) | dict(
-        _entries(tokenizer, pieces)
-    )
-    tokens = [entries[index][0] or f"[PAD{index}]" for index in range(size)]
+    unused = dict.fromkeys(range(size), _Token(None, gguf.TokenType.UNUSED))
+    entries = unused | _entries(tokenizer, pieces)
+    tokens = [entries[index].text or f"[PAD{index}]" for index in range(size)]
     writer.add_tokenizer_model("llama" if pieces else "gpt2")
     writer.add_tokenizer_pre("default" if pieces else _splitter(tokenizer))
     writer.add_token_list(tokens)
-    writer.add_token_types([entries[index][1] for index in range(size)])
+    writer.add_token_types([entries[index].kind for index in range(size)])
     if pieces:
         writer.add_token_scores(_scores(tokens, model["merges"]))
 
@@ -40,17 +44,16 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     special.add_to_gguf(writer, quiet=True)
 
 
-def _entries(tokenizer: dict[str, Any], pieces: bool) -> list[tuple[int, tuple[Any, Any]]]:
+def _entries(tokenizer: dict[str, Any], pieces: bool) -> dict[int, _Token]:
     kind = gguf.TokenType
-    plain = [
-        (index, (text, kind.BYTE if pieces and _BYTE.fullmatch(text) else kind.NORMAL))
+    tokens = {
+        index: _Token(text, kind.BYTE if pieces and _BYTE.fullmatch(text) else kind.NORMAL)
         for text, index in tokenizer["model"]["vocab"].items()
-    ]
-    added = [
-        (token["id"], (token["content"], kind.CONTROL if token["special"] else kind.USER_DEFINED))
-        for token in tokenizer.get("added_tokens", [])
-    ]
-    return [*plain, *added]
+    }
+    for added in tokenizer.get("added_tokens", []):
+        its_kind = kind.CONTROL if added["special"] else kind.USER_DEFINED
+        tokens[added["id"]] = _Token(added["content"], its_kind)
+    return tokens
 
 
 def _splitter(tokenizer: dict[str, Any]) -> str:
