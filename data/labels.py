@@ -12,13 +12,14 @@ from stratagem.runtime.common.text import answer_key, fold, text_of
 
 logger = logging.getLogger(__name__)
 
-_MOST_LABELS = 100
+_MOST_LABELS = 10_000
+_MOST_LABELS_WITH_TYPOS = 100
 _MOST_SEEN_ONCE = 0.1
 _MOST_NAMED = 5
 
 
 def closed_set(values: Sequence[str]) -> list[str] | None:
-    """The distinct values, if they are few and a new row is unlikely to bring another.
+    """The distinct values, if a new row is unlikely to bring another.
 
     The share of rows whose value occurs once estimates that chance (Good and Turing).
     """
@@ -86,7 +87,8 @@ def report_doubts(
 
 def _are_labels(values: Sequence[str]) -> bool:
     """Looser than `closed_set`, which a few misspelt labels would fail in a short file."""
-    return len(set(values)) <= min(0.7 * len(values), _MOST_LABELS)
+    are_few = len(set(values)) <= min(0.7 * len(values), _MOST_LABELS_WITH_TYPOS)
+    return are_few or (len(values) > _MOST_LABELS_WITH_TYPOS and closed_set(values) is not None)
 
 
 def _some(items: Sequence[str]) -> str:

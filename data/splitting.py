@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ from stratagem.runtime.common.text import as_text, fold, text_of
 FEWEST_EXAMPLES = 10
 _TEST_SHARE = 0.25
 _SELECTION_SHARE = 0.3
+# Further rows would hardly narrow an interval, and serve better as demos.
+_LARGEST_TEST = 500
+_LARGEST_SELECTION = 600
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,15 @@ class Split:
     """Examples to make demos of, to choose among candidates with, and to report on.
 
     Any leading part of `selection` or `test` is stratified too.
+
+    Attributes:
+        declared: The outputs whose type lists their labels.
     """
 
     pool: list[dspy.Example]
     selection: list[dspy.Example]
     test: list[dspy.Example]
+    declared: Collection[str] = ()
 
 
 def split(
@@ -36,11 +43,13 @@ def split(
     *,
     seed: int,
     shown: Iterable[Any] = (),
+    declared: Collection[str] = (),
 ) -> Split:
     """Take from `trainset` whichever of the other two sets is not given.
 
     An input counts once, in the first of these that has it: the demos that a program already
-    has (`shown`), `testset`, `valset`, `trainset`.
+    has (`shown`), `testset`, `valset`, `trainset`. The outputs named in `declared` are labels,
+    however few examples each label has.
     """
     names = sorted(trainset[0].inputs().keys())
     seen = {input_key(demo, names) for demo in shown}
@@ -52,7 +61,7 @@ def split(
             if (key := input_key(example, names)) not in seen:
                 seen.add(key)
                 kept.append(example)
-        return _stratified(kept, seed)
+        return _stratified(kept, seed, declared)
 
     test, selection, pool = unseen(testset), unseen(valset), unseen(trainset)
     if (total := len(test) + len(selection) + len(pool)) < FEWEST_EXAMPLES:
@@ -62,13 +71,14 @@ def split(
         )
     size = len(pool)
     if testset is None:
-        pool, test = _take(pool, round(size * _TEST_SHARE), seed)
+        pool, test = _take(pool, min(round(size * _TEST_SHARE), _LARGEST_TEST), seed, declared)
     if valset is None:
-        pool, selection = _take(pool, round(size * _SELECTION_SHARE), seed)
+        count = min(round(size * _SELECTION_SHARE), _LARGEST_SELECTION)
+        pool, selection = _take(pool, count, seed, declared)
     for name, part in (("demos", pool), ("selection", selection), ("the test", test)):
         if not part:
             raise InputError(f"No example is left for {name}. Give sets that don't overlap.")
-    return Split([*known, *pool], selection, test)
+    return Split([*known, *pool], selection, test, declared)
 
 
 def input_key(example: Any, names: Sequence[str]) -> tuple[str, ...]:
@@ -78,28 +88,34 @@ def input_key(example: Any, names: Sequence[str]) -> tuple[str, ...]:
 class Labelling:
     """Gives the label of an example, a demo or a prediction. Empty if the answers aren't labels."""
 
-    def __init__(self, examples: Sequence[dspy.Example]) -> None:
+    def __init__(self, examples: Sequence[dspy.Example], declared: Collection[str] = ()) -> None:
         names = [name for name in examples[0].labels().keys() if name != "reasoning"]  # noqa: SIM118
-        self.names = [n for n in names if closed_set([as_text(each.get(n)) for each in examples])]
+        self.names = [
+            name
+            for name in names
+            if name in declared or closed_set([as_text(each.get(name)) for each in examples])
+        ]
 
     def __call__(self, fields: Any) -> str:
         return ", ".join(text_of(fields[name]) for name in self.names if name in fields)
 
 
 def _take(
-    examples: list[dspy.Example], count: int, seed: int
+    examples: list[dspy.Example], count: int, seed: int, declared: Collection[str]
 ) -> tuple[list[dspy.Example], list[dspy.Example]]:
     cut = len(examples) - count
-    return examples[:cut], _stratified(examples[cut:], seed)
+    return examples[:cut], _stratified(examples[cut:], seed, declared)
 
 
-def _stratified(examples: list[dspy.Example], seed: int) -> list[dspy.Example]:
+def _stratified(
+    examples: list[dspy.Example], seed: int, declared: Collection[str]
+) -> list[dspy.Example]:
     """Shuffled so that any stretch of the list holds each label in about its true share."""
     if not examples:
         return []
     rng = random.Random(seed)
     shuffled = rng.sample(examples, len(examples))
-    groups, label_of = defaultdict(list), Labelling(examples)
+    groups, label_of = defaultdict(list), Labelling(examples, declared)
     for example in shuffled:
         groups[label_of(example)].append(example)
     placed = []

@@ -10,6 +10,7 @@ from typing import Any
 import dspy
 
 from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
+from stratagem.artifact.media import loaded_value
 from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import difference, from_spec, with_wording
 from stratagem.artifact.tools import as_saved, tool_difference, tool_specs, tools_of
@@ -196,7 +197,12 @@ def _changes(role: dspy.Predict, spec: RoleSpec) -> dict[str, Any]:
                 validator(fields[name]).validate_python(demo[name])  # The adapter looks inside.
     changes: dict[str, Any] = {
         "signature": with_wording(role.signature, spec.signature),
-        "demos": [dspy.Example(demo).with_inputs(*inputs) for demo in spec.demos],
+        "demos": [
+            dspy.Example({name: loaded_value(value) for name, value in demo.items()}).with_inputs(
+                *inputs
+            )
+            for demo in spec.demos
+        ],
         "config": {**role.config, **spec.options},
     }
     return changes | ({"nearest": spec.nearest} if isinstance(role, Role) else {})

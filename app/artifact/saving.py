@@ -9,11 +9,11 @@ from typing import Any
 import dspy
 
 from stratagem.artifact.format import Artifact, GenerationOptions, PatternSpec, RoleSpec
+from stratagem.artifact.media import value_to_save
 from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
 from stratagem.optimizers.scoring.report import report_of
-from stratagem.runtime.adapter.prompt import is_media
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing
@@ -87,14 +87,7 @@ def _role(name: str, role: dspy.Predict) -> RoleSpec:
         nearest=getattr(role, "nearest", None),
         needs_embedder=bool(getattr(role, "nearest", None) and getattr(role, "embedder", None)),
         demos=[
-            {key: _value(name, demo[key]) for key in role.signature.fields if key in demo}
+            {key: value_to_save(demo[key]) for key in role.signature.fields if key in demo}
             for demo in role.demos
         ],
     )
-
-
-def _value(role: str, value: Any) -> Any:
-    for item in value if isinstance(value, list) else [value]:
-        if is_media(item):
-            raise InputError(f"A demo of {role} holds media, which an artifact can't. Remove it.")
-    return jsonable(value)

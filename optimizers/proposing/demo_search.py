@@ -1,5 +1,6 @@
 """Searching for the demos that make a program score best."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import dspy
 
 from stratagem.data.splitting import Labelling
 from stratagem.optimizers.proposing.demos.from_errors import completed, improved
-from stratagem.optimizers.proposing.demos.sources import GOOD_ENOUGH, gather_pools
+from stratagem.optimizers.proposing.demos.sources import gather_pools, good_enough_for
 from stratagem.optimizers.proposing.demos.space import DemoSet
 from stratagem.optimizers.proposing.studies import study
 from stratagem.optimizers.racing.candidate import Candidate
@@ -25,6 +26,7 @@ _MOST_UNAFFORDABLE = (
     4  # Sets that the budget can't see through. The opening's last is the smallest.
 )
 _BOOTSTRAP_SHARE = 0.3
+_AFTER_AN_OVERFLOW = 0.8  # The share of an overflowing set's size that later sets may have.
 _AFTER_A_PERFECT_SCORE = 6  # Proposals in which to look for a cheaper set that is as good.
 
 _Sets = dict[str, DemoSet]
@@ -63,30 +65,39 @@ async def search_demos(
     has_demos = any(role.demos for role in base.program.predictors())
     if race.is_unbeatable and not has_demos:
         return
+    good_enough = good_enough_for(base.outcomes)
     pools, without = await gather_pools(
         session,
         base.program,
         worked,
         teacher=search.teacher,
         most=most,
+        good_enough=good_enough,
         until=used + (until - used) * _BOOTSTRAP_SHARE,
     )
     prefix = "" if base is race.candidates[0] else f"{base.summary} with "
     if without:
         where = f" in {base.summary}" if prefix else ""
         session.notes.append(
-            f"No run that scored {GOOD_ENOUGH} or more gave a demo for {', '.join(without)}"
+            f"No run that scored {good_enough} or more gave a demo for {', '.join(without)}"
             f"{where}. Check the metric, name a stronger teacher, "
             "label all of the role's fields, or give a tool pattern worked examples."
         )
     family: dict[Candidate, _Sets] = {base: {pool.role: pool.own for pool in pools}}
-    label_of, attempts = Labelling(session.parts.pool), Counter[Candidate]()
+    label_of, attempts = Labelling(session.parts.pool, session.parts.declared), Counter[Candidate]()
+    longest = math.inf  # The size of demos that may still fit the context window.
 
     async def estimate(sets: _Sets) -> float:
+        nonlocal longest
+        while _size(sets) > longest:
+            sets = {name: demos.shortened() for name, demos in sets.items()}
         leader = race.leader
         if race.is_unbeatable and leader in family and _size(sets) >= _size(family[leader]):
             return 0.0  # It could at best tie, at a higher price.
         candidate = await session.enter(_with(base.program, sets), prefix + _in_words(sets))
+        if race.is_too_long(candidate):
+            longest = _size(sets) * _AFTER_AN_OVERFLOW
+            return await estimate(sets) if longest and session.is_open(until) else 0.0
         family.setdefault(candidate, sets)
         return race.estimate(candidate)
 
@@ -104,7 +115,7 @@ async def search_demos(
             unaffordable = sum(not session.affords(each, race.left(each)) for each in probed)
             if patience < 0 or unaffordable >= _MOST_UNAFFORDABLE or not session.is_open(until):
                 break
-            best, failures = _best_fixed_set(race, family)
+            best, failures = _best_fixed_set(race, family, good_enough)
             if failures and turn >= _BEFORE_LEARNING_FROM_ERRORS and turn % 2 == 0:
                 sets, attempt = family[best], attempts[best]
                 attempts[best] += 1
@@ -116,7 +127,9 @@ async def search_demos(
                 proposals.tell(trial, await estimate({p.role: p.propose(trial) for p in pools}))
 
 
-def _best_fixed_set(race: Race, family: dict[Candidate, _Sets]) -> tuple[Candidate, list[Outcome]]:
+def _best_fixed_set(
+    race: Race, family: dict[Candidate, _Sets], good_enough: float
+) -> tuple[Candidate, list[Outcome]]:
     """The best of those that have fixed demos, and its failures."""
     fixed = [
         each
@@ -124,7 +137,7 @@ def _best_fixed_set(race: Race, family: dict[Candidate, _Sets]) -> tuple[Candida
         if len(each.outcomes) > 1 and any(one.demos and not one.nearest for one in sets.values())
     ]
     best = max(fixed or family, key=lambda each: (len(each.outcomes), race.estimate(each)))
-    return best, [o for o in best.measured if fixed and (o.score or 0) < GOOD_ENOUGH]
+    return best, [o for o in best.measured if fixed and (o.score or 0) < good_enough]
 
 
 def _with(program: dspy.Module, sets: _Sets) -> dspy.Module:

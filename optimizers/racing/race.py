@@ -115,6 +115,12 @@ class Race:
         leader = self.leader
         return leader.mean + self._lead(candidate, leader)
 
+    def is_too_long(self, candidate: Candidate) -> bool:
+        """Whether most of its runs overflow the context window where the start's don't."""
+        pairs = zip(candidate.outcomes, self.candidates[0].outcomes, strict=False)
+        overflows = sum(own.overflowed and not start.overflowed for own, start in pairs)
+        return 2 * overflows > len(candidate.outcomes)
+
     def has_room(self) -> bool:
         """Whether a newcomer that costs as much as the leader could be seen through, and with it
         one of those that wait."""
@@ -128,7 +134,7 @@ class Race:
         """
         self.candidates.append(candidate)
         await self._advance(candidate, self.examples[:1])
-        if self._can_finish(candidate):
+        if not self.is_too_long(candidate) and self._can_finish(candidate):
             await self._lap(candidate)
             while promote and self._stands_out(candidate) and self._can_finish(candidate):
                 await self._lap(candidate)
@@ -189,6 +195,8 @@ class Race:
     def _may_win(self, candidate: Candidate, leader: Candidate) -> bool:
         """Unless it trails by more than a standard error, or by more than it can make up."""
         if not (self.left(candidate) and candidate.measured and self.rules.allow(candidate)):
+            return False
+        if self.is_too_long(candidate):
             return False
         if not self.rules.allow(leader):
             return True

@@ -1,6 +1,7 @@
 """One search in progress: what an optimizer proposes its candidates to."""
 
 import logging
+from dataclasses import replace
 
 import dspy
 
@@ -68,7 +69,7 @@ class Session:
                 f"The budget pays for about {runs} more runs of the program, and a search needs "
                 f"at least {_FEWEST_RUNS}. Raise it; a few hundred runs work well."
             )
-        self.parts = Split(self.parts.pool, self.parts.selection[:2], [])
+        self.parts = replace(self.parts, selection=self.parts.selection[:2], test=[])
         await self._measure_start(start, runs)
         self.race = Race(self.planner, self.parts.selection, start, rules)
         self.planner.note_standing(leader=start, winner=start)
@@ -94,10 +95,10 @@ class Session:
 
     async def _measure_start(self, start: Candidate, runs: int) -> None:
         """On as many examples as suit a budget of so many runs, and no fewer than before."""
-        pool, selection, test = self._all.pool, self._all.selection, self._all.test
+        selection, test = self._all.selection, self._all.test
         selection = selection[: max(round(runs * _SELECTION_SHARE), len(self.parts.selection))]
         test = test[: max(round(runs * _TEST_SHARE), len(self.parts.test))]
-        self.parts = Split(pool, selection, test)
+        self.parts = replace(self._all, selection=selection, test=test)
         self.planner.test_size = len(test)
         self.runs.doing = "Measuring the program as given"
         self.before = _measured(await self.runs.run(start.program, test, purpose=Purpose.TEST))

@@ -51,6 +51,7 @@ class Outcome:
         score: 0 if the program itself failed, as on an unreadable reply. None if the example
             wasn't measured, because a request failed or the evaluation's budget ran out.
         uncached: What the usage would have been without cache hits.
+        overflowed: Whether a prompt was too long for the model's context window.
         demos: For a search, each role's path and fields along the way to the answer.
         prompts: For a search's report, the messages of each request.
     """
@@ -65,6 +66,7 @@ class Outcome:
     saw_gold: bool = False
     demos: list[RoleDemo] = field(default_factory=list, repr=False)
     prompts: list[list[PromptMessage]] = field(default_factory=list, repr=False)
+    overflowed: bool = False
 
 
 class Runner:
@@ -102,6 +104,7 @@ class Runner:
             uncached=ledger.uncached,
             seconds=seconds,
             saw_gold=ledger.saw_gold,
+            overflowed=isinstance(error, dspy.ContextWindowExceededError),
         )
         if ledger.hit_outer_limit:  # Even an answer would be less than the program can do.
             return replace(outcome, error=error or BudgetExceededError("The budget is spent."))

@@ -37,6 +37,7 @@ from stratagem.runtime.common.checks import check_count, check_number
 from stratagem.runtime.common.errors import BudgetExceededError, InputError
 from stratagem.runtime.common.loops import run_sync
 from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.task import label_set
 from stratagem.runtime.common.text import text_of
 from stratagem.runtime.tools.tool import side_effects_of
 
@@ -144,6 +145,7 @@ class Search:
             None if testset is None else checked_examples(testset, "testset"),
             seed=self.seed,
             shown=[*(demo for role in roles for demo in role.demos), *(w.inputs for w in worked)],
+            declared=_declared_labels(program),
         )
         budget = self.budget or Budget(calls=self.default_calls)
         with (
@@ -229,6 +231,12 @@ class Search:
             worked,
             *embedders,
         )
+
+
+def _declared_labels(program: dspy.Module) -> set[str]:
+    """The outputs whose type lists their labels."""
+    outputs = [role.signature.output_fields for role in roles_of(program).values()]
+    return {name for fields in outputs for name, field in fields.items() if label_set(field)}
 
 
 def _trials(race: Race) -> list[Trial]:

@@ -64,7 +64,7 @@ class Origin:
 def findings_of(
     session: Session, origin: Origin, given: dspy.Module, *, finished: bool
 ) -> Findings:
-    race = session.race
+    race, parts = session.race, session.parts
     start, winner = race.candidates[0], race.winner
     points = {each: _point(each) for each in race.candidates if each.measured}
     edge = front(race.finishers, {each: race.estimate(each) for each in race.finishers})
@@ -99,7 +99,7 @@ def findings_of(
         chosen=winner.summary,
         candidates=len(points),
         examples={
-            "demos": len(session.parts.pool),
+            "demos": len(parts.pool),
             "selection": len(race.examples),
             "test": len(tested),
         },
@@ -120,7 +120,7 @@ def findings_of(
         winner=points[winner],
         progress=session.planner.progress,
         tested=after,
-        label_of=Labelling([*session.parts.pool, *session.parts.selection, *session.parts.test]),
+        label_of=Labelling([*parts.pool, *parts.selection, *parts.test], parts.declared),
     )
 
 

@@ -24,6 +24,7 @@ def outcome_as_json(outcome: Outcome) -> dict[str, Any]:
         "uncached": asdict(outcome.uncached),
         "seconds": outcome.seconds,
         "saw_gold": outcome.saw_gold,
+        **({"overflowed": True} if outcome.overflowed else {}),
         "demos": [(role, plain(fields)) for role, fields in outcome.demos],
         "prompts": outcome.prompts,
     }

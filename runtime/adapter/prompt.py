@@ -106,6 +106,10 @@ def is_media(item: Any) -> bool:
     return isinstance(item, dspy.Type) and not isinstance(item.format(), str)
 
 
+def holds_media(value: Any) -> bool:
+    return any(map(is_media, value if isinstance(value, list) else [value]))
+
+
 def _pieces(value: Any) -> list[Any]:
     """Text, or the content parts of DSPy's media types. Text is never searched for markers."""
     if _is_texts(value):

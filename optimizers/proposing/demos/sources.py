@@ -11,16 +11,24 @@ from stratagem.optimizers.proposing.demos.space import Demo, DemoPool, DemoSet
 from stratagem.optimizers.racing.execution import Purpose
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.scoring.demos import given_demos
+from stratagem.optimizers.scoring.running import Outcome
+from stratagem.runtime.adapter.prompt import holds_media
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.common.task import is_optional
+from stratagem.runtime.common.text import text_of
 from stratagem.runtime.run.role import Role
 
 GOOD_ENOUGH = 0.8
-_MOST_TO_CHOOSE_FROM = 200
 _BATCH = 4
 _PASSES = 4
 _SHOWN_MEANWHILE = 3
 _ENOUGH_TO_STOP_SAMPLING = 8
+
+
+def good_enough_for(outcomes: Sequence[Outcome]) -> float:
+    """The score that makes a run a demo. It is lower under a metric that none of these satisfy."""
+    best = max((outcome.score or 0 for outcome in outcomes), default=0)
+    return round(GOOD_ENOUGH * best, 3) if 0 < best < GOOD_ENOUGH else GOOD_ENOUGH
 
 
 async def gather_pools(
@@ -30,14 +38,16 @@ async def gather_pools(
     *,
     teacher: dspy.BaseLM | None,
     most: int,
+    good_enough: float,
     until: float,
 ) -> tuple[list[DemoPool], list[str]]:
     """Each role's pool, and the names of the roles that have none because no run passed.
 
     A labelled example is a demo for a role whose fields it fills. Other roles get the traces of
-    runs that the metric passed, made until this share of the budget is used.
+    runs that scored `good_enough` or more, made until this share of the budget is used.
     """
-    examples, label_of = session.parts.pool[:_MOST_TO_CHOOSE_FROM], Labelling(session.parts.pool)
+    examples = session.parts.pool
+    label_of = Labelling(examples, session.parts.declared)
     roles, given = dict(program.named_predictors()), given_demos(program, worked)
     own, found, lacking = {}, {}, []
     for name, role in roles.items():
@@ -62,7 +72,7 @@ async def gather_pools(
                 purpose=Purpose.DEMOS,
                 sample=f"demos {attempt}" if attempt else None,
             ):
-                if (outcome.score or 0) < GOOD_ENOUGH:
+                if (outcome.score or 0) < good_enough:
                     failures += 1
                     left.append(outcome.example)
                     continue
@@ -78,7 +88,7 @@ async def gather_pools(
             groups=_by_label(found[name]),
             own=DemoSet(own[name], getattr(role, "nearest", None)),
             most=most,
-            can_be_nearest=isinstance(role, Role),
+            can_be_nearest=isinstance(role, Role) and not _have_media(found[name]),
             may_go_without=bool(own[name]) or sum(map(bool, found.values())) > 1,
         )
         for name, role in roles.items()
@@ -97,11 +107,16 @@ def _maker(program: dspy.Module, found: dict[str, list[Demo]], teacher: Any) -> 
 
 
 def _by_label(demos: Sequence[Demo]) -> list[list[Demo]]:
-    groups: dict[str, list[Demo]] = defaultdict(list)
+    """Each demo once."""
+    groups: dict[str, dict[str, Demo]] = defaultdict(dict)
     for demo in demos:
-        if demo not in groups[demo.label]:
-            groups[demo.label].append(demo)
-    return [groups[label] for label in sorted(groups)]
+        groups[demo.label].setdefault(text_of(demo.example), demo)
+    return [list(groups[label].values()) for label in sorted(groups)]
+
+
+def _have_media(demos: Sequence[Demo]) -> bool:
+    """Likeness is measured on text, so it says nothing of images."""
+    return any(holds_media(value) for demo in demos for value in demo.example.values())
 
 
 def _fills(role: dspy.Predict, example: dspy.Example) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,6 +46,22 @@ class DemoSet:
         """About how many characters it adds to a prompt."""
         whole = sum(len(text_of(demo.example)) for demo in self.demos)
         return whole * min((self.nearest or 1e9) / max(len(self.demos), 1), 1)
+
+    @property
+    def shown(self) -> int:
+        return min(self.nearest or len(self.demos), len(self.demos))
+
+    def shortened(self) -> DemoSet:
+        """With a third fewer demos in a prompt. The labels lose theirs in turns."""
+        count = self.shown * 2 // 3
+        if self.nearest and count:
+            return DemoSet(self.demos, count)
+        seen, turns = Counter[str](), list[int]()
+        for demo in self.demos:
+            seen[demo.label] += 1
+            turns.append(seen[demo.label])
+        kept = sorted(range(len(self.demos)), key=turns.__getitem__)[:count]
+        return DemoSet([self.demos[at] for at in sorted(kept)])
 
     def give_to(self, role: dspy.Predict) -> None:
         role.demos = [demo.example.copy() for demo in self.demos]
