@@ -186,7 +186,7 @@ class _Search:
             await self._lats.restore(end.content.world)
 
     async def simulate(self, node: SearchNode) -> SearchNode:
-        """Go on from an expanded node by the best child each time, until an answer or the depth limit."""
+        """Follow the best child of each expanded node, until an answer or the depth limit."""
         while True:
             node = max(node.children, key=_promise)
             if node.closed or node.content.attempt:

@@ -56,7 +56,7 @@ class LocalExecutor:
     async def execute(self, job: Job) -> JobResult:
         replies, for_demos = RunReplies(self._store, self._spending), job.purpose is Purpose.DEMOS
         # The run has ledgers of its own, so that its limits bind in a replay as they did at first.
-        context = replace(current(), ledger=None, stored_replies=replies, sample=job.sample)
+        context = current().but(ledger=None, stored_replies=replies, sample=job.sample)
         try:
             async with self._spending.ledger.on_time():
                 with using(context, disable_history=True):

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, SupportsFloat
 
 import dspy
@@ -39,7 +38,7 @@ class Evaluator:
         """Record and return the verdict. Any model calls that it takes are on the run's budget."""
         inputs = copy.deepcopy(dict(run.inputs))
         prediction = answer.copy(**copy.deepcopy(run.outputs(answer)))
-        with spending(context=replace(current(), notes={}, sample=None), trace=[]) as ledger:
+        with spending(context=current().but(notes={}, sample=None), trace=[]) as ledger:
             try:
                 with inside(_ROLE):
                     async with ledger.on_time():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import dspy
@@ -27,7 +26,7 @@ def spending(
     if isinstance(lm := dspy.settings.lm, dspy.BaseLM):
         dspy_settings["lm"] = metered(lm)
     try:
-        with using(replace(context, ledger=ledger), **dspy_settings):
+        with using(context.but(ledger=ledger), **dspy_settings):
             yield ledger
     finally:
         ledger.close()

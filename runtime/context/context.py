@@ -25,7 +25,7 @@ class StreamListener(Protocol):
     async def send(self, chunk: Any) -> None: ...
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Context:
     """What the blocks around the running code have set up. A block changes it by `using`.
 
@@ -55,6 +55,12 @@ class Context:
     def in_a_pattern(self) -> bool:
         return self.position is not None
 
+    def but(self, **changes: Any) -> "Context":
+        """A copy with these changes. `dataclasses.replace` takes too long for every request."""
+        changed = object.__new__(Context)
+        vars(changed).update(vars(self), **changes)
+        return changed
+
 
 _OUTSIDE = Context()
 
@@ -66,6 +72,6 @@ def current() -> Context:
 
 
 def using(context: Context, **dspy_settings: Any) -> AbstractContextManager[None]:
-    """Run a block in this context, as in `using(replace(current(), notes={}))`."""
+    """Run a block in this context, as in `using(current().but(notes={}))`."""
     block: AbstractContextManager[None] = dspy.context(**{_KEY: context}, **dspy_settings)
     return block

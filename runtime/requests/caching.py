@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from dspy.utils.exceptions import AdapterParseError
 
@@ -20,7 +19,7 @@ def uncached_if_unusable() -> Iterator[None]:
     """Drop the block's replies from DSPy's cache if it ends in an unusable one."""
     context, keys = current(), list[str]()
     try:
-        with using(replace(context, cache_keys=(*context.cache_keys, keys))):
+        with using(context.but(cache_keys=(*context.cache_keys, keys))):
             yield
     except AdapterParseError:
         for key in keys:

@@ -6,7 +6,6 @@ Inside a budget, each is replaced by a copy that also inherits one of the classe
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import dspy
@@ -80,7 +79,7 @@ def _whole_reply(signature: Any) -> Iterator[None]:
         return
     ledger = Ledger(context.ledger)
     try:
-        with using(replace(context, ledger=ledger)):
+        with using(context.but(ledger=ledger)):
             yield
     except ReplyError as error:
         error.signature = signature  # Without notes: DSPy's optimizers find the role by it.

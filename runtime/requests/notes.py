@@ -6,7 +6,6 @@ They are added where the adapter is called, so they reach modules that know noth
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import dspy
@@ -21,7 +20,7 @@ def noting(notes: Mapping[str, Sequence[str]]) -> AbstractContextManager[None]:
     for name, texts in notes.items():
         if texts:
             merged[name] = [*merged.get(name, ()), *texts]
-    return using(replace(context, notes=merged))
+    return using(context.but(notes=merged))
 
 
 def with_notes(signature: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

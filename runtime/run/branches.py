@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import dspy
@@ -27,13 +27,13 @@ def opening_context() -> Context:
     context = current()
     if context.in_a_pattern:
         return next_branch()
-    return replace(context, position=Position(), writes=WriteLog())
+    return context.but(position=Position(), writes=WriteLog())
 
 
 def next_branch() -> Context:
     """The present context, at the next position below the present one."""
     context = current()
-    return replace(context, position=(context.position or Position()).next_child())
+    return context.but(position=(context.position or Position()).next_child())
 
 
 def write_log() -> WriteLog:

@@ -131,7 +131,7 @@ class Run:
         and a cache hit or a model that can't stream gives no items: only the reply is certain.
         """
         reader = ItemReader(role.renamed[field], on_item)
-        return using(replace(current(), stream_listener=reader))
+        return using(current().but(stream_listener=reader))
 
     async def _ask_once(self, role: dspy.Module, fields: dict[str, Any]) -> dspy.Prediction:
         renamed = role.renamed if isinstance(role, Role) else {}
@@ -224,11 +224,11 @@ class Run:
         """
         branch, context = Branch(), next_branch()
         if fresh and context.position:
-            context = replace(context, sample=context.position.name)
+            context = context.but(sample=context.position.name)
         if restored:
-            context = replace(context, writes=WriteLog(undone=context.writes))
+            context = context.but(writes=WriteLog(undone=context.writes))
         if not notes:
-            context = replace(context, notes={})
+            context = context.but(notes={})
         with using(context, trace=branch._trace):
             yield branch
 

@@ -31,7 +31,7 @@ def inside(role: str) -> AbstractContextManager[Any]:
     def watcher(step: Step) -> None:
         outer(replace(step, within=(role, *step.within)))
 
-    return using(replace(context, watcher=watcher))
+    return using(context.but(watcher=watcher))
 
 
 def watch(program: dspy.Module, /, **inputs: Any) -> "Watch":
@@ -95,7 +95,7 @@ class Watch:
         self._started = True
 
         async def run() -> None:
-            with using(replace(current(), watcher=watcher)):
+            with using(current().but(watcher=watcher)):
                 self._result = await call_module(self._program, self._inputs)
 
         return asyncio.create_task(run(), context=self._context.copy())

@@ -4,7 +4,6 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -134,7 +133,7 @@ class Tool:
 
         async def call(**args: Any) -> Any:
             # A tool's predictors are not its caller's to tune, or to give notes to.
-            with using(replace(current(), notes={}), trace=[]):
+            with using(current().but(notes={}), trace=[]):
                 prediction = await call_module(module, args)
             values = {name: prediction[name] for name in outputs}
             return values if len(values) > 1 else values[outputs[0]]

@@ -28,7 +28,7 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     # llama.cpp runs a tokenizer that falls back on bytes as SentencePiece.
     pieces = bool(model.get("byte_fallback"))
 
-    unused = dict.fromkeys(range(size), _Token(None, gguf.TokenType.UNUSED))
+    unused = dict.fromkeys(range(size), _Token("", gguf.TokenType.UNUSED))
     entries = unused | _entries(tokenizer, pieces)
     tokens = [entries[index].text or f"[PAD{index}]" for index in range(size)]
     writer.add_tokenizer_model("llama" if pieces else "gpt2")
