@@ -24,6 +24,7 @@ def outcome_as_json(outcome: Outcome) -> dict[str, Any]:
         "uncached": asdict(outcome.uncached),
         "seconds": outcome.seconds,
         "saw_gold": outcome.saw_gold,
+        # Left out where it can be, since a worker of an earlier release refuses unknown keys.
         **({"overflowed": True} if outcome.overflowed else {}),
         "demos": [(role, plain(fields)) for role, fields in outcome.demos],
         "prompts": outcome.prompts,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import dspy
 
 from stratagem.data.splitting import Labelling
-from stratagem.optimizers.proposing.demos.space import Demo, DemoPool, DemoSet
+from stratagem.optimizers.proposing.demos.space import Demo, DemoPool, DemoSet, turns_of
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.runtime.common.text import text_of
 from stratagem.runtime.demos.retrieval import Index
@@ -42,10 +42,7 @@ def improved(
     missed = Counter(label_of(failure.example) for failure in failures)
     given = Counter(label_of(failure.prediction or {}) for failure in failures)
     # Each label's first failure comes before any label's second.
-    seen, turns = Counter[str](), list[int]()
-    for failure in failures:
-        seen[label := label_of(failure.example)] += 1
-        turns.append(seen[label])
+    turns = turns_of(label_of(failure.example) for failure in failures)
     order = sorted(
         range(len(failures)), key=lambda at: (turns[at], -missed[label_of(failures[at].example)])
     )

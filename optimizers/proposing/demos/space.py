@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +32,15 @@ class _Pick(NamedTuple):
     position: int
 
 
+def turns_of(labels: Iterable[str]) -> list[int]:
+    """For each label, how often it has occurred so far. Sorted by this, labels take turns."""
+    seen, turns = Counter[str](), list[int]()
+    for label in labels:
+        seen[label] += 1
+        turns.append(seen[label])
+    return turns
+
+
 @dataclass
 class DemoSet:
     demos: list[Demo]
@@ -56,10 +66,7 @@ class DemoSet:
         count = self.shown * 2 // 3
         if self.nearest and count:
             return DemoSet(self.demos, count)
-        seen, turns = Counter[str](), list[int]()
-        for demo in self.demos:
-            seen[demo.label] += 1
-            turns.append(seen[demo.label])
+        turns = turns_of(demo.label for demo in self.demos)
         kept = sorted(range(len(self.demos)), key=turns.__getitem__)[:count]
         return DemoSet([self.demos[at] for at in sorted(kept)])
 
