@@ -28,12 +28,14 @@ class Split:
 
     Attributes:
         declared: The outputs whose type lists their labels.
+        test_was_given: Whether `test` is the user's own test set, and not a part of the trainset.
     """
 
     pool: list[dspy.Example]
     selection: list[dspy.Example]
     test: list[dspy.Example]
     declared: Collection[str] = ()
+    test_was_given: bool = False
 
 
 def split(
@@ -61,7 +63,7 @@ def split(
             if (key := input_key(example, names)) not in seen:
                 seen.add(key)
                 kept.append(example)
-        return _stratified(kept, seed, declared)
+        return stratified(kept, seed, declared)
 
     test, selection, pool = unseen(testset), unseen(valset), unseen(trainset)
     if (total := len(test) + len(selection) + len(pool)) < FEWEST_EXAMPLES:
@@ -78,7 +80,19 @@ def split(
     for name, part in (("demos", pool), ("selection", selection), ("the test", test)):
         if not part:
             raise InputError(f"No example is left for {name}. Give sets that don't overlap.")
-    return Split([*known, *pool], selection, test, declared)
+    return Split([*known, *pool], selection, test, declared, test_was_given=testset is not None)
+
+
+def distinct(
+    examples: Sequence[dspy.Example], names: Sequence[str] = (), *, without: Iterable[Any] = ()
+) -> list[dspy.Example]:
+    """The first example of each input, unless one of `without` has that input."""
+    names = names or sorted(examples[0].inputs().keys())
+    first = {input_key(example, names): example for example in reversed(examples)}
+    for example in without:
+        first.pop(input_key(example, names), None)
+    kept = set(map(id, first.values()))
+    return list({id(example): example for example in examples if id(example) in kept}.values())
 
 
 def input_key(example: Any, names: Sequence[str]) -> tuple[str, ...]:
@@ -104,10 +118,10 @@ def _take(
     examples: list[dspy.Example], count: int, seed: int, declared: Collection[str]
 ) -> tuple[list[dspy.Example], list[dspy.Example]]:
     cut = len(examples) - count
-    return examples[:cut], _stratified(examples[cut:], seed, declared)
+    return examples[:cut], stratified(examples[cut:], seed, declared)
 
 
-def _stratified(
+def stratified(
     examples: list[dspy.Example], seed: int, declared: Collection[str]
 ) -> list[dspy.Example]:
     """Shuffled so that any stretch of the list holds each label in about its true share."""

@@ -52,10 +52,13 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
         signature: The user's task.
         budget: The limits of each call.
         search_settings: The sets of options that `PatternSearch` tries, the likeliest first.
+        module_options: The options that take a module, kept in attributes of the same names.
+            `save` stores these modules with the pattern.
     """
 
     pattern_name: ClassVar[str | None] = None
     search_settings: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
+    module_options: ClassVar[Sequence[str]] = ()
     _construction: Construction | None = None
 
     def __init_subclass__(cls, *, name: str | None = None, **kwargs: Any) -> None:

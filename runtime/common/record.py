@@ -147,6 +147,9 @@ class RunRecord:
     Attributes:
         verdict: How the returned answer was judged, if it was.
         saw_gold: Whether an evaluator that knew the right answer had a say, at any depth.
+        confidence: How likely the answer is right, from 0 to 1. None if the pattern can't tell.
+        probabilities: The same for each possible answer, the likeliest first.
+        unsure: Whether the confidence is too low to rely on the answer.
     """
 
     inputs: Mapping[str, Any]
@@ -157,6 +160,9 @@ class RunRecord:
     seconds: float
     verdict: Verdict | None = None
     saw_gold: bool = False
+    confidence: float | None = None
+    probabilities: Mapping[Any, float] | None = field(default=None, repr=False)
+    unsure: bool = False
 
     def all_steps(self) -> Iterator[Step]:
         """The steps, each after those of the run that it holds."""

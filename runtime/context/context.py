@@ -25,6 +25,14 @@ class StreamListener(Protocol):
     async def send(self, chunk: Any) -> None: ...
 
 
+class StoredVectors(Protocol):
+    """The embeddings that a search has made, by their texts."""
+
+    def find(self, embedder: Any, texts: Sequence[str]) -> dict[str, Any]: ...
+
+    def save(self, embedder: Any, vectors: Mapping[str, Any]) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Context:
     """What the blocks around the running code have set up. A block changes it by `using`.
@@ -38,6 +46,8 @@ class Context:
         watcher: Is told each step of a run as it ends.
         stream_listener: Is given replies as they are written.
         stored_replies: Where a search looks for a reply before it pays, and saves it afterwards.
+        stored_vectors: The same for embeddings.
+        replies: A list for a block that wants the model's replies as the server gave them.
         cache_keys: A list for each block that wants to know the cache keys of its requests.
     """
 
@@ -49,6 +59,8 @@ class Context:
     watcher: Callable[[Step], None] | None = None
     stream_listener: StreamListener | None = None
     stored_replies: StoredReplies | None = None
+    stored_vectors: StoredVectors | None = None
+    replies: list[Any] | None = None
     cache_keys: tuple[list[str], ...] = ()
 
     @property

@@ -1,12 +1,11 @@
 """Ranking texts by their likeness to a query."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from stratagem.runtime.common.text import words
-
-Embedder = Callable[[list[str]], Any]
+from stratagem.runtime.demos.vectors import Embedder, embed
 
 _PIECE = 4  # Characters.
 
@@ -28,7 +27,7 @@ class Index:
     ) -> None:
         self._embedder, self._loose = embedder, loose
         if embedder:
-            self._vectors = _unit_vectors(embedder, list(texts))
+            self._vectors = embed(embedder, texts)
         else:
             import bm25s
 
@@ -38,7 +37,7 @@ class Index:
     def ranked(self, query: str) -> list[Match]:
         """The best first. Ties keep the texts' order."""
         if self._embedder:
-            scores = self._vectors @ _unit_vectors(self._embedder, [query])[0]
+            scores = self._vectors @ embed(self._embedder, [query])[0]
         else:
             scores = self._bm25.get_scores(_terms(query, self._loose))
         return [Match(int(at), float(scores[at])) for at in (-scores).argsort(kind="stable")]
@@ -59,10 +58,3 @@ def _terms(text: str, loose: bool) -> list[str]:
 
 def _pieces(word: str) -> list[str]:
     return [word[at : at + _PIECE] for at in range(max(len(word) - _PIECE + 1, 1))]
-
-
-def _unit_vectors(embedder: Embedder, texts: list[str]) -> Any:
-    import numpy as np
-
-    vectors = np.asarray(embedder(texts), dtype=np.float32)
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

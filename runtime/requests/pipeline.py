@@ -79,7 +79,7 @@ class _Request:
         self._ledger.charge(stored.usage, cached=stored.cached, cut_off=stored.cut_off)
         if isinstance(stored.value, Exception):
             raise stored.value
-        return stored.value
+        return self._delivered(stored.value)
 
     async def is_cached_async(self) -> bool:
         return self._call.may_be_cached and await asyncio.to_thread(
@@ -124,7 +124,12 @@ class _Request:
             describe_chat(span, exchange, Usage() if self.cached else usage)
         if self._entry:
             self._entry.save(StoredReply(reply.value, total, self.cached, cut_off))
-        return reply.value
+        return self._delivered(reply.value)
+
+    def _delivered(self, value: Any) -> Any:
+        if self._context.replies is not None:
+            self._context.replies.append(value)
+        return value
 
     def delay_after(self, error: dspy.LMError, span: Span) -> float:
         """The seconds to wait before the next try. If there is to be none, this raises."""

@@ -14,7 +14,8 @@ from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.common.task import label_set, own_instructions, unused_name
 from stratagem.runtime.common.text import as_text, jsonable
-from stratagem.runtime.demos.retrieval import Embedder, Index
+from stratagem.runtime.demos.retrieval import Index
+from stratagem.runtime.demos.vectors import Embedder
 from stratagem.signatures.turns import Turn
 
 _SHORTEST_NAME = 4  # Labels such as 5, B or no would match inputs by chance.

@@ -40,6 +40,8 @@ from stratagem.runtime.run.branches import (
     next_branch,
     side_by_side,
 )
+from stratagem.runtime.run.choosing import Choice, choose
+from stratagem.runtime.run.confidence import NO_CONFIDENCE, Confidence, confidence_of, rated
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.watching import announce, inside
 from stratagem.runtime.run.window import shrink
@@ -48,6 +50,7 @@ from stratagem.signatures.turns import Turn
 T = TypeVar("T")
 
 _TIME_KEPT_BACK = 0.25
+_FOR_THE_PREDICTOR = ("signature", "demos", "config")  # Keywords that are no inputs.
 
 
 class Run:
@@ -67,6 +70,7 @@ class Run:
         self._steps: list[Step] = []
         self._fitted: list[list[Any]] = []
         self._answers = Answers()
+        self._confidence: Confidence | None = None
 
     async def ask(self, role: dspy.Module, /, **fields: Any) -> dspy.Prediction:
         """Call a role, or any module, with the task's inputs and these further fields.
@@ -80,6 +84,16 @@ class Run:
             except dspy.ContextWindowExceededError:
                 if not any(map(shrink, fitted)):
                     raise
+
+    async def choose(
+        self, role: Role, field: str, labels: Sequence[Any], /, **fields: Any
+    ) -> Choice:
+        """As `ask`, and also read how likely the model held each of these values of an output."""
+
+        async def ask(options: dict[str, Any]) -> dspy.Prediction:
+            return await self.ask(role, config=options, **fields)
+
+        return await choose(ask, role.lm or dspy.settings.lm, field, labels)
 
     def fitted(self, items: list[T]) -> list[T]:
         """Mark a list of texts or turns as one that may be shortened to fit the context window.
@@ -136,14 +150,14 @@ class Run:
     async def _ask_once(self, role: dspy.Module, fields: dict[str, Any]) -> dspy.Prediction:
         renamed = role.renamed if isinstance(role, Role) else {}
         inputs = self._inputs(role, fields)
-        narrowed = {"signature": inputs.pop("signature")} if "signature" in inputs else {}
+        keywords = {name: inputs.pop(name) for name in _FOR_THE_PREDICTOR if name in inputs}
         name, trace = self._name_of(role), list[Any]()
         with spending(trace=trace) as ledger:
             try:
                 with inside(name):
-                    raw = await call_module(role, inputs | narrowed)
+                    raw = await call_module(role, inputs | keywords)
             except BaseException as error:
-                if narrowed and isinstance(error, ReplyError):
+                if "signature" in keywords and isinstance(error, ReplyError):
                     error.signature = role.signature  # DSPy's optimizers find the role by it.
                 if ledger.usage.calls or not isinstance(error, BudgetExceededError):
                     said = str(error) or type(error).__name__
@@ -289,6 +303,19 @@ class Run:
         finally:
             ledger.grant(held)
 
+    def set_confidence(
+        self,
+        confidence: float | None,
+        probabilities: Mapping[Any, float] | None = None,
+        *,
+        unsure: bool | None = None,
+    ) -> None:
+        """Say how likely the answer is right. By default it is marked unsure below 0.8.
+
+        With None, or without this call, a nested pattern's answer keeps its own confidence.
+        """
+        self._confidence = None if confidence is None else rated(confidence, probabilities, unsure)
+
     def check_budget(self) -> None:
         """Raise `BudgetExceededError` if no further request can be paid for."""
         self._ledger.check()
@@ -315,6 +342,7 @@ class Run:
             seconds=time.monotonic() - self._started,
             verdict=verdict,
             saw_gold=self._ledger.saw_gold,
+            **self._confidence or NO_CONFIDENCE,
         )
 
     def _finish(self, answer: dspy.Prediction, trace: list[Any]) -> Result:
@@ -332,6 +360,7 @@ class Run:
         verdict = offer.verdict
         if isinstance(answer, Result):
             verdict = verdict or answer.run.verdict
+            self._confidence = self._confidence or confidence_of(answer.run)
             if self.stop_reason == StopReason.FINISHED:
                 self.stop_reason = answer.run.stop_reason
         trace += offer.trace

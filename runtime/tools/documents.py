@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from stratagem.runtime.common.checks import check_count
 from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.demos.retrieval import Embedder, Index
+from stratagem.runtime.demos.retrieval import Index
+from stratagem.runtime.demos.vectors import Embedder
 from stratagem.runtime.tools.tool import Tool
 
 _PASSAGE = 1000

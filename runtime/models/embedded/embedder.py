@@ -102,6 +102,12 @@ def local_embedder(model: str | os.PathLike[str] = ENGLISH_EMBEDDER) -> LocalEmb
     raise InputError(f"There is no embedder {str(model)!r}. {_FORMS}")
 
 
+def listed_name(embedder: object) -> str | None:
+    """Its name, if it is one of the few that an artifact may name."""
+    source = embedder._source if isinstance(embedder, LocalEmbedder) else None
+    return str(source) if source in LISTED_EMBEDDERS else None
+
+
 def _listed(inputs: Iterable[str]) -> list[str]:
     texts = list(inputs) if isinstance(inputs, Iterable) else [inputs]
     for text in texts:

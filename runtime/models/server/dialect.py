@@ -9,6 +9,7 @@ import dspy
 from dspy.lm15 import Request
 
 from stratagem.runtime.common.errors import ModelError, ResendError
+from stratagem.runtime.common.logprobs import after_refusal, is_about_logprobs
 from stratagem.runtime.common.quoting import servers_own_words
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,14 @@ class Dialect:
         self._format = 0  # An index into _FORMATS: the best that the server may take.
         self._refused_schemas: set[str] = set()
         self._refused_options: set[str] = set()
+        self._most_alternatives: int | None = None
 
     def fit(self, body: dict[str, Any]) -> dict[str, Any]:
+        if self._most_alternatives == 0:
+            body.pop("logprobs", None)
+            body.pop("top_logprobs", None)
+        elif self._most_alternatives and body.get("top_logprobs"):
+            body["top_logprobs"] = min(body["top_logprobs"], self._most_alternatives)
         for option in self._refused_options & body.keys():
             value = body.pop(option, None)
             if option == "stream":
@@ -56,14 +63,19 @@ class Dialect:
 
     def learn(self, request: Request, body: dict[str, Any], failure: ModelError) -> ModelError:
         """Return the error to raise: a request to resend, if `fit` would now change the body."""
-        if failure.status not in (400, 415, 422, 500, 501) or isinstance(
+        if failure.status not in (400, 403, 415, 422, 500, 501) or isinstance(
             failure, dspy.ContextWindowExceededError
         ):
             return failure
         _, _, quoted = failure.message.partition(f"answered {failure.status}")
         said = servers_own_words(quoted, request)
         level = _level(body)
-        if level == 0 and _ABOUT_THIS_SCHEMA.search(said):
+        if body.get("logprobs") and is_about_logprobs(said):
+            fewer = after_refusal(said, body.get("top_logprobs") or 0)
+            self._most_alternatives = 0 if self._most_alternatives == 0 else fewer
+        elif failure.status == 403:  # OpenAI answers so for a model without log probabilities.
+            return failure
+        elif level == 0 and _ABOUT_THIS_SCHEMA.search(said):
             self._refused_schemas.add(_schema(body))
         elif _FORMATS[level] != "text" and _ABOUT_FORMAT.search(said):
             self._format = max(self._format, level + 1)

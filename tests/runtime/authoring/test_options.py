@@ -13,6 +13,7 @@ from support.tasks import ask
 OTHER_VALUES = {
     "criteria": ["It is a number."],
     "critic": False,
+    "descriptions": {"42": "The answer."},
     "extra_modules": {"guess": "Guess."},
     "feedback": "generic",
     "instructions": "Be brief.",
@@ -20,6 +21,7 @@ OTHER_VALUES = {
     "numeric": False,
     "role": "You count.",
     "thoughts": "optional",
+    "threshold": 0.5,
     "vote_on": ["answer"],
 }
 NOT_SAVED_AS_SETTINGS = {"budget", "demos", "embedder", "evaluator", "memory", "structure", "tools"}
@@ -38,7 +40,7 @@ CHANGES = [
     pytest.param(pattern, name, other_value(name, each.default), id=f"{pattern}-{name}")
     for pattern, entry in PATTERNS.items()
     for name, each in inspect.signature(entry.pattern.__init__).parameters.items()
-    if each.kind is each.KEYWORD_ONLY and name not in NOT_SAVED_AS_SETTINGS | HOOKS
+    if each.kind is each.KEYWORD_ONLY and name not in NOT_SAVED_AS_SETTINGS | HOOKS | {"then"}
 ]
 
 
