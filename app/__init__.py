@@ -3,7 +3,9 @@
 from stratagem.artifact.loading import load
 from stratagem.artifact.saving import save
 from stratagem.data.reading import read_examples
+from stratagem.modules.cascade import Cascade
 from stratagem.modules.chain_of_thought import ChainOfThought
+from stratagem.modules.classifier import Classifier
 from stratagem.modules.few_shot import FewShot
 from stratagem.modules.lats import LATS
 from stratagem.modules.llm_compiler import LLMCompiler
@@ -63,7 +65,9 @@ __all__ = [
     "LATS",
     "Budget",
     "BudgetExceededError",
+    "Cascade",
     "ChainOfThought",
+    "Classifier",
     "DemoSearch",
     "Evaluator",
     "FewShot",

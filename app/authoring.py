@@ -28,6 +28,8 @@ from stratagem.runtime.common.record import (
 from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.task import SignatureLike
 from stratagem.runtime.common.text import bulleted, fold, readable, words
+from stratagem.runtime.demos.retrieval import Index
+from stratagem.runtime.demos.vectors import embed
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import Toolbox
@@ -39,6 +41,7 @@ __all__ = [
     "BudgetExceededError",
     "Evaluator",
     "Hook",
+    "Index",
     "InputError",
     "Node",
     "Once",
@@ -63,6 +66,7 @@ __all__ = [
     "bulleted",
     "check_count",
     "check_number",
+    "embed",
     "fold",
     "readable",
     "words",

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import dspy
@@ -34,7 +35,7 @@ class Vote(Step):
 
 class SelfConsistency(Pattern, name="self-consistency"):
     """Samples a module and returns the most common answer, with the share of votes for it as
-    `agreement`. Of tied answers, the first sampled wins.
+    `agreement` and as `run.confidence`. Of tied answers, the first sampled wins.
 
     Samples are drawn concurrently, but only as many at a time as could settle the vote, and none
     once it is settled. A sample that fails has no vote.
@@ -98,8 +99,16 @@ class SelfConsistency(Pattern, name="self-consistency"):
             run.stop_reason = winner.run.stop_reason
         tally = tuple((run.outputs(first[ballot]), count) for ballot, count in ranking)
         run.record(Vote(role="vote", tally=tally))
-        agreement = {task.unused_name("agreement", winner.keys()): winning_votes / votes.total()}
+        run.set_confidence(share := winning_votes / votes.total(), self._shares(tally))
+        agreement = {task.unused_name("agreement", winner.keys()): share}
         return dspy.Prediction(dict(winner.items()) | agreement)
+
+    def _shares(self, tally: Sequence[tuple[dict[str, Any], int]]) -> dict[Any, float] | None:
+        """Each answer's share of the votes, where an answer is one plain value."""
+        (name, *others), total = self.vote_on, sum(count for _, count in tally)
+        if others or not all(isinstance(each[name], str | int | float | Enum) for each, _ in tally):
+            return None
+        return {answer[name]: count / total for answer, count in tally}
 
 
 def _enough_to_settle(votes: Counter[str], left: int) -> int:

@@ -1,5 +1,7 @@
 """Every built-in pattern passes the contract suite."""
 
+import pytest
+
 import stratagem as sg
 from stratagem.testing import PatternContract
 from support.agents import add, call, step
@@ -28,6 +30,23 @@ class TestPlanAndSolve(BuiltIn):
 
 class TestSelfConsistency(BuiltIn):
     pattern = sg.SelfConsistency
+
+
+class TestClassifier(BuiltIn):
+    pattern = sg.Classifier
+
+    def test_takes_any_types_and_keeps_chinese(self):
+        """It is for one output of labels, and says so."""
+        with pytest.raises(sg.InputError, match="Use FewShot"):
+            super().test_takes_any_types_and_keeps_chinese()
+
+
+class TestCascade(BuiltIn):
+    pattern = sg.Cascade
+
+    def make(self, signature, **options):
+        cheap = sg.SelfConsistency(signature, samples=1)
+        return sg.Cascade(cheap, then=sg.ZeroShot(signature), threshold=1.01, **options)
 
 
 class WithTools(BuiltIn):

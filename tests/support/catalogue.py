@@ -21,6 +21,9 @@ class Entry:
     supplies: dict = field(default_factory=dict)
 
     def make(self, task=TASK, **options):
+        if self.pattern is sg.Cascade:
+            cheap = sg.SelfConsistency(task, samples=1)
+            return sg.Cascade(cheap, **{"then": sg.ZeroShot(task), "threshold": 1.01} | options)
         return self.pattern(task, **self.supplies | options)
 
 
@@ -29,6 +32,7 @@ PATTERNS = {
     entry.pattern.pattern_name: entry
     for entry in (
         *map(Entry, (sg.ZeroShot, sg.FewShot, sg.ChainOfThought, sg.SelfConsistency)),
+        *map(Entry, (sg.Classifier, sg.Cascade)),
         *map(Entry, (sg.PlanAndSolve, sg.SelfRefine, sg.SelfDiscover)),
         *(Entry(kind, TOOLS) for kind in (sg.ReAct, sg.PlanAndExecute, sg.ReWOO, sg.LLMCompiler)),
         *(Entry(kind, TOOLS | CHECK) for kind in (sg.Reflexion, sg.LATS)),

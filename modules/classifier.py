@@ -1,0 +1,169 @@
+"""Closed labels, by a regression on the examples and, where that is unsure, a language model."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import dspy
+
+from stratagem.authoring import (
+    Budget,
+    BudgetExceededError,
+    InputError,
+    ReplyError,
+    Run,
+    SignatureLike,
+    StopReason,
+    Tuned,
+    readable,
+)
+from stratagem.modules.classifying.asking import Opinion, ask_model, shortlist_of
+from stratagem.modules.classifying.examples import Examples
+from stratagem.modules.classifying.labels import Labels, Output
+from stratagem.modules.classifying.state import Policy, Regression
+from stratagem.modules.classifying.weighing import judge
+from stratagem.modules.few_shot import FewShot
+
+USUAL_NEAREST = 4
+
+
+class Classifier(FewShot, name="classifier"):
+    """Sorts inputs into labels, and says how sure it is.
+
+    A regression is fitted on all the demos. Where it is unsure, the model is shown the nearest
+    demos and a shortlist of labels, and both are weighed. `DemoSearch` learns the weights, and
+    where a call is worth making.
+
+    Args:
+        signature: With one output: a label, or a list of labels. They are those that its type
+            lists, or else those of the demos. Until those have two, it works as a `FewShot`.
+        descriptions: What some or all of the labels mean, by label.
+        nearest: How many demos the model is shown. By default 4, or what a compile finds best.
+        embedder: A `dspy.Embedder`. Without one, the regression works on character n-grams.
+
+    The other options are `FewShot`'s.
+    """
+
+    search_settings = ()  # PatternSearch fits it to the examples before it is raced.
+
+    def __init__(
+        self,
+        signature: SignatureLike,
+        *,
+        role: str | None = None,
+        instructions: str | None = None,
+        descriptions: Mapping[Any, str] | None = None,
+        demos: Iterable[dspy.Example | Mapping[str, Any]] = (),
+        nearest: int | None = None,
+        embedder: Callable[[list[str]], Any] | None = None,
+        budget: Budget | None = None,
+    ) -> None:
+        super().__init__(
+            signature,
+            role=role,
+            instructions=instructions,
+            demos=demos,
+            nearest=nearest,
+            budget=budget,
+        )
+        if embedder is not None and not callable(embedder):
+            raise InputError(f"embedder must be as local_embedder() returns, not {embedder!r}.")
+        self.predict.embedder = embedder
+        self.descriptions = _checked_descriptions(descriptions or {}, Output.of(self.signature))
+        self.regression = Tuned(Regression, "The classifier's regression")
+        self.policy = Tuned(Policy, "The classifier's policy")
+        self._kept = _KeptExamples()
+
+    def settings(self) -> dict[str, Any]:
+        return {"descriptions": self.descriptions} if self.descriptions else {}
+
+    def fit(self) -> None:
+        """Fit the regression to the demos now. Otherwise the first call does, or saving."""
+        self._examples()
+
+    def dump_state(self, *args: Any, **options: Any) -> Any:
+        self.fit()
+        return super().dump_state(*args, **options)
+
+    async def solve(self, run: Run) -> dspy.Prediction:
+        examples, scores = await asyncio.to_thread(self._scored, run.inputs)
+        if examples is None:  # Nothing says what the labels are.
+            return await run.ask(self.predict)
+        labels, policy = examples.labels, self.policy.value or Policy()
+        judgement = judge(policy, labels, scores, examples.frequencies)
+        if self._needs_model(judgement.confidence):
+            opinion = await self._opinion(run, examples, scores)
+            judgement = judge(policy, labels, scores, examples.frequencies, opinion)
+        chances = zip(labels.values, judgement.probabilities.tolist(), strict=True)
+        ranked = dict(sorted(chances, key=lambda pair: -pair[1]))
+        unsure = None if policy.unsure_below is None else judgement.confidence < policy.unsure_below
+        run.set_confidence(judgement.confidence, ranked, unsure=unsure)
+        return dspy.Prediction({labels.output.name: labels.answer(judgement.chosen)})
+
+    def _needs_model(self, confidence: float) -> bool:
+        if self.policy.value:
+            return confidence < self.policy.value.ask_below
+        has_model = bool(self.predict.lm or dspy.settings.lm)
+        return not self.predict.demos or (has_model and confidence < Policy().ask_below)
+
+    async def _opinion(self, run: Run, examples: Examples, scores: Any) -> Opinion | None:
+        """None if the reply can't be used or paid for. The regression's answer then stands."""
+        policy = self.policy.value or Policy()
+        is_informed = bool(self.policy.value or examples.demos or examples.embedder)
+        shortlist = shortlist_of(scores, policy.shortlist if is_informed else len(scores))
+        count = (self.nearest or USUAL_NEAREST) if policy.shows_demos else 0
+        demos = await asyncio.to_thread(examples.nearest, run.inputs, shortlist, count)
+        try:
+            return await ask_model(run, self.predict, examples, shortlist, demos)
+        except (BudgetExceededError, ReplyError, dspy.ContextWindowExceededError) as error:
+            if not examples.demos:
+                raise
+            run.stop_reason = getattr(error, "reason", StopReason.CONTEXT_LIMIT)
+            return None
+
+    def _scored(self, inputs: Mapping[str, Any]) -> tuple[Examples | None, Any]:
+        examples = self._examples()
+        return examples, examples and examples.scores([inputs])[0]
+
+    def _examples(self) -> Examples | None:
+        """Made again whenever the demos have changed, as DSPy's optimizers change them."""
+        kept, role = self._kept, self.predict
+        with kept.lock:
+            source = role.demos, role.embedder, self.descriptions, self.regression.value
+            if source != kept.source:
+                labels = Labels(Output.of(self.signature), role.demos)
+                saved = self.regression.value
+                is_known = bool(labels.output.declared) or len(labels) > 1
+                kept.examples = self._examples_of(labels, role.demos, saved) if is_known else None
+                fitted = self.regression.value = kept.examples.regression if kept.examples else None
+                kept.source = list(role.demos), role.embedder, dict(self.descriptions), fitted
+            return kept.examples
+
+    def _examples_of(
+        self, labels: Labels, demos: list[Any], saved: Regression | None = None
+    ) -> Examples:
+        inputs, embedder = list(self.signature.input_fields), self.predict.embedder
+        return Examples(labels, demos, inputs, self.descriptions, embedder, saved)
+
+
+class _KeptExamples:
+    """A copy of the classifier starts with none, and makes its own from the saved regression."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.source: object = None
+        self.examples: Examples | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _KeptExamples, ()
+
+
+def _checked_descriptions(given: Mapping[Any, str], output: Output) -> dict[str, str]:
+    if not (isinstance(given, Mapping) and all(isinstance(text, str) for text in given.values())):
+        raise InputError(f"descriptions must map labels to texts, not {given!r}.")
+    declared = Labels(output, ())
+    for label in given if declared else ():
+        if declared.position(label) is None:
+            raise InputError(f"descriptions has {label!r}, which is not among the labels.")
+    return {readable(label): text for label, text in given.items()}

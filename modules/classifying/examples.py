@@ -1,0 +1,129 @@
+"""A classifier's examples, with the regression that is fitted on them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stratagem.authoring import Index, InputError, embed
+from stratagem.modules.classifying.features import Embedder, Ngrams, Texts, embeddings, texts_of
+from stratagem.modules.classifying.labels import Labels
+from stratagem.modules.classifying.state import Regression
+
+_PROBE_SIZE = 16
+_PROBE_TOLERANCE = 0.02  # Hosted embedders don't give exactly the same vector twice.
+_MOST_EMBEDDED_FOR_DEMOS = 200
+
+
+class Examples:
+    """Scores an input's labels, and finds the demos that are nearest to it.
+
+    Args:
+        inputs: The names of the task's inputs.
+        saved: A regression to use, if it was fitted on these very examples.
+
+    Attributes:
+        targets: Each demo's labels.
+        frequencies: For each label, the logarithm of its share among the demos.
+    """
+
+    def __init__(
+        self,
+        labels: Labels,
+        demos: Sequence[Any],
+        inputs: Sequence[str],
+        descriptions: Mapping[str, str],
+        embedder: Embedder | None,
+        saved: Regression | None = None,
+    ) -> None:
+        self.labels, self.demos, self.embedder = labels, list(demos), embedder
+        self.descriptions = _by_position(descriptions, labels)
+        self._inputs = inputs
+        self._texts = [texts_of(demo, inputs) for demo in demos]
+        self.targets = [labels.positions_in(demo) for demo in demos]
+        counts = np.bincount(
+            np.array([at for own in self.targets for at in own], dtype=int), minlength=len(labels)
+        )
+        self.frequencies = np.log((counts + 0.5) / (len(demos) + 1))
+        content = [labels.names, self.descriptions, self._texts, self.targets]
+        digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
+        self.regression = saved if saved and saved.fitted_on == digest else self._fitted(digest)
+        self._check_embedder()
+        weights = np.frombuffer(self.regression.weight_bytes(), "<f2")
+        self._weights = weights.reshape(self.regression.features, len(labels))
+        self._ngrams = Ngrams(self.regression.ngrams or [])
+
+    def scores(self, inputs: Sequence[Any]) -> Any:
+        """The regression's score for each label, in a row for each of these inputs."""
+        rows = [texts_of(each, self._inputs) for each in inputs]
+        if self.embedder:
+            scores = embeddings(self.embedder, rows) @ self._dense_weights
+        else:
+            features = map(self._ngrams.of, rows)
+            scores = np.array([np.array(values) @ self._weights[at] for at, values in features])
+        return scores + np.array(self.regression.intercepts)
+
+    def nearest(self, inputs: Any, shortlist: Sequence[int], count: int) -> list[Any]:
+        """So many of the demos whose labels are all on the shortlist. The nearest stands last."""
+        listed, query = set(shortlist), texts_of(inputs, self._inputs)
+        among = [at for at, own in enumerate(self.targets) if listed.issuperset(own)]
+        if not among:
+            return []
+        if not self.embedder or len(among) > _MOST_EMBEDDED_FOR_DEMOS:
+            allowed, ranked = set(among), self._index.ranked("\n".join(query))
+            among = [at for at, _ in ranked if at in allowed][:_MOST_EMBEDDED_FOR_DEMOS]
+        if self.embedder:
+            vectors = embeddings(self.embedder, [query, *(self._texts[at] for at in among)])
+            among = [among[at] for at in np.argsort(-(vectors[1:] @ vectors[0]), kind="stable")]
+        return [self.demos[at] for at in reversed(among[:count])]
+
+    @cached_property
+    def _index(self) -> Index:
+        return Index(["\n".join(texts) for texts in self._texts], loose=True)
+
+    @cached_property
+    def _dense_weights(self) -> Any:
+        return self._weights.astype(np.float32)
+
+    def _fitted(self, digest: str) -> Regression:
+        from stratagem.modules.classifying.fitting import fit
+
+        # A label's name and its description are examples of it too.
+        named = [(at, _in_words(name)) for at, name in enumerate(self.labels.names)]
+        named += self.descriptions.items()
+        rows: list[Texts] = [*self._texts, *((text,) * len(self._inputs) for _, text in named)]
+        targets = [*self.targets, *((at,) for at, _ in named)]
+        fields = fit(
+            rows, targets, len(self.labels), self.embedder, several=self.labels.are_several
+        )
+        return Regression(fitted_on=digest, probe=self._probe(), **fields)
+
+    def _probe(self) -> list[float] | None:
+        if not self.embedder:
+            return None
+        (vector,) = embed(self.embedder, [_in_words(self.labels.names[0]) or "-"])
+        sums = [float(vector[start::_PROBE_SIZE].sum()) for start in range(_PROBE_SIZE)]
+        return [len(vector), *(round(each, 4) for each in sums)]
+
+    def _check_embedder(self) -> None:
+        then, now = self.regression.probe or [], self._probe() or []
+        if len(then) != len(now) or not np.allclose(then, now, rtol=0, atol=_PROBE_TOLERANCE):
+            raise InputError(
+                "This classifier was fitted with another embedder than it has now. "
+                "Give it the same one, or compile it again."
+            )
+
+
+def _in_words(name: str) -> str:
+    """`card_arrival` and `CardArrival` become two words."""
+    return re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])", " ", name).strip()
+
+
+def _by_position(descriptions: Mapping[str, str], labels: Labels) -> dict[int, str]:
+    """A label that no example has brought yet is left out."""
+    positions = {labels.position(name): text for name, text in descriptions.items()}
+    return dict(sorted((at, text) for at, text in positions.items() if at is not None))

@@ -1,0 +1,72 @@
+"""Turning inputs into the numbers that the regression works on."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dspy
+import numpy as np
+
+from stratagem.authoring import embed, fold, readable
+
+Embedder = Callable[[list[str]], Any]
+Texts = tuple[str, ...]  # One for each of the task's inputs.
+
+_LATIN_LENGTHS = range(2, 6)
+_OTHER_LENGTHS = range(1, 4)  # A Chinese character says about as much as a word.
+
+
+def texts_of(inputs: Any, names: Sequence[str]) -> Texts:
+    """An image or another medium gives no text."""
+    values = [inputs.get(name) for name in names]
+    return tuple("" if value is None or _is_medium(value) else readable(value) for value in values)
+
+
+def embeddings(embedder: Embedder, rows: Sequence[Texts]) -> Any:
+    """The vectors of each row's inputs, side by side. An empty text has a vector of zeros."""
+    texts = [text for row in rows for text in row]
+    filled = [at for at, text in enumerate(texts) if text.strip()]
+    vectors = embed(embedder, [texts[at] for at in filled] or ["-"])
+    table = np.zeros((len(texts), vectors.shape[1]), dtype=np.float32)
+    table[filled] = vectors[: len(filled)]
+    return table.reshape(len(rows), -1)
+
+
+def ngrams_in(text: str) -> list[str]:
+    """The runs of characters within each word, with a space at either end of the word."""
+    found: list[str] = []
+    for word in fold(text).split():
+        padded = f" {word} "
+        for length in _LATIN_LENGTHS if word.isascii() else _OTHER_LENGTHS:
+            found += [padded[at : at + length] for at in range(len(padded) - length + 1)]
+    return found
+
+
+class Ngrams:
+    """TF-IDF over fixed n-grams. It is written out so that answering needs no scikit-learn."""
+
+    def __init__(self, frequencies: Sequence[Mapping[str, float]]) -> None:
+        self._frequencies = frequencies
+        self._columns: list[dict[str, int]] = []
+        self.size = 0
+        for ngrams in frequencies:
+            self._columns.append({ngram: self.size + at for at, ngram in enumerate(ngrams)})
+            self.size += len(ngrams)
+
+    def of(self, texts: Texts) -> tuple[list[int], list[float]]:
+        """The columns that are not zero, and their values."""
+        columns: list[int] = []
+        values: list[float] = []
+        for text, inverse, column in zip(texts, self._frequencies, self._columns, strict=True):
+            counts = Counter(ngram for ngram in ngrams_in(text) if ngram in inverse)
+            own = [(1 + math.log(count)) * inverse[ngram] for ngram, count in counts.items()]
+            length = math.hypot(*own) or 1.0
+            columns += [column[ngram] for ngram in counts]
+            values += [value / length for value in own]
+        return columns, values
+
+
+def _is_medium(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, dspy.Type) and not isinstance(item.format(), str) for item in items)

@@ -1,0 +1,102 @@
+"""Fitting the regression. Only this file needs scikit-learn."""
+
+import base64
+import math
+import warnings
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+from threadpoolctl import ThreadpoolController
+
+from stratagem.modules.classifying.features import Embedder, Ngrams, Texts, embeddings, ngrams_in
+from stratagem.modules.classifying.state import MOST_WEIGHTS
+
+_MOST_NGRAMS = 20_000
+_C_FOR_EMBEDDINGS, _C_FOR_NGRAMS = 10.0, 30.0
+_MOST_ITERATIONS = 100
+# With more labels, logistic regression takes minutes and gigabytes, so centroids are used.
+_MOST_FOR_LOGISTIC = 300
+_CENTROID_SCALE = 20.0  # Makes a cosine about as spread out as a logit.
+
+
+_thread_pools = ThreadpoolController()
+
+
+def one_thread() -> Any:
+    """A block in which BLAS runs on one thread. On a busy machine, more make small fits crawl."""
+    return _thread_pools.limit(limits=1)
+
+
+def fit(
+    rows: Sequence[Texts],
+    targets: Sequence[Sequence[int]],
+    count: int,
+    embedder: Embedder | None,
+    *,
+    several: bool,
+) -> dict[str, Any]:
+    """The fields of a `Regression` over `count` labels, each of which must have a row."""
+    if embedder:
+        ngrams, table, c = None, embeddings(embedder, rows), _C_FOR_EMBEDDINGS
+    else:
+        most = min(_MOST_NGRAMS, MOST_WEIGHTS // count // len(rows[0]))
+        ngrams = [_commonest_ngrams(texts, most) for texts in zip(*rows, strict=True)]
+        table, c = _table_of([*map(Ngrams(ngrams).of, rows)], sum(map(len, ngrams))), _C_FOR_NGRAMS
+    has_label = _table_of([(labels, [1.0] * len(labels)) for labels in targets], count)
+    if count > _MOST_FOR_LOGISTIC or count == 1 or not table.shape[1]:
+        weights, intercepts = _centroids(table, has_label), np.zeros(count)
+    elif several:
+        each = [_logistic(table, column, c) for column in has_label.toarray().T]
+        weights = np.stack([own[:, 1] - own[:, 0] for own, _ in each], axis=1)
+        intercepts = np.array([own[1] - own[0] for _, own in each])
+    else:
+        weights, intercepts = _logistic(table, [labels[0] for labels in targets], c)
+    return {
+        "ngrams": ngrams,
+        "features": len(weights),
+        "intercepts": np.round(intercepts.astype(float), 4).tolist(),
+        "weights": base64.b64encode(zlib.compress(weights.astype("<f2").tobytes(), 1)).decode(),
+    }
+
+
+def _commonest_ngrams(texts: Sequence[str], most: int) -> dict[str, float]:
+    """Each with its inverse document frequency."""
+    counts = Counter(ngram for text in texts for ngram in dict.fromkeys(ngrams_in(text)))
+    return {
+        ngram: round(1 + math.log((1 + len(texts)) / (1 + count)), 3)
+        for ngram, count in sorted(counts.most_common(most))
+    }
+
+
+def _table_of(rows: Sequence[tuple[Sequence[int], Sequence[float]]], width: int) -> Any:
+    columns = np.array([column for own, _ in rows for column in own], dtype=np.int32)
+    values = np.array([value for _, own in rows for value in own], dtype=np.float32)
+    starts = np.cumsum([0, *(len(own) for own, _ in rows)], dtype=np.int32)
+    return sparse.csr_matrix((values, columns, starts), shape=(len(rows), width))
+
+
+def _logistic(table: Any, labels: Any, c: float) -> tuple[Any, Any]:
+    """A column of weights and an intercept for each label. Rare labels count as much as common."""
+    model = LogisticRegression(C=c, class_weight="balanced", max_iter=_MOST_ITERATIONS)
+    with warnings.catch_warnings(), one_thread():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        model.fit(table, labels)
+    weights, intercepts = model.coef_.T, model.intercept_
+    if len(model.classes_) == 2:  # scikit-learn then gives the second label's alone.
+        return np.hstack([-weights, weights]) / 2, np.hstack([-intercepts, intercepts]) / 2
+    return weights, intercepts
+
+
+def _centroids(table: Any, has_label: Any) -> Any:
+    if not table.shape[1]:
+        return np.zeros((0, has_label.shape[1]))
+    centroids = normalize(has_label.T @ table).T * _CENTROID_SCALE
+    return centroids.toarray() if sparse.issparse(centroids) else centroids

@@ -1,0 +1,118 @@
+"""The labels of a task, and which of them an example has."""
+
+import enum
+import types
+import typing
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args, get_origin
+
+import dspy
+
+from stratagem.authoring import InputError, fold, readable
+
+
+@dataclass(frozen=True)
+class Output:
+    """The task's one output.
+
+    Attributes:
+        declared: The labels that its type lists. Empty if they are to come from the examples.
+        container: `list` or `set` if an answer holds several labels.
+    """
+
+    name: str
+    declared: tuple[Any, ...]
+    container: Any = None
+
+    @classmethod
+    def of(cls, task: type[dspy.Signature]) -> "Output":
+        (name, field), *others = task.output_fields.items()
+        container = get_origin(field.annotation)
+        container = container if container in (list, set) else None
+        declared = _listed_by(get_args(field.annotation)[0] if container else field.annotation)
+        if others or declared is None:
+            raise InputError(
+                "A Classifier gives one output: a Literal, an Enum, a bool, a str or an int, or a "
+                f"list of these. Use FewShot for {task.signature!r}."
+            )
+        return cls(name, declared, container)
+
+    def labels_in(self, example: Any) -> list[Any]:
+        value = example.get(self.name)
+        if not self.container:
+            return [value]
+        return list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+class Labels:
+    """The labels in a fixed order. Everything else knows a label by its position here.
+
+    Attributes:
+        names: Each as text, as prompts and artifacts have it.
+    """
+
+    def __init__(self, output: Output, examples: Iterable[Any]) -> None:
+        self.output = output
+        self.values: Sequence[Any] = output.declared or _found_in(output, examples)
+        self.names = [readable(value) for value in self.values]
+        self._positions = {fold(name): at for at, name in enumerate(self.names)}
+        self._positions |= {name: at for at, name in enumerate(self.names)}
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def are_several(self) -> bool:
+        """Whether an answer is a list of labels."""
+        return self.output.container is not None
+
+    def position(self, label: Any) -> int | None:
+        name = readable(label)
+        return self._positions.get(name, self._positions.get(fold(name)))
+
+    def positions_in(self, example: Any) -> tuple[int, ...]:
+        found = set()
+        for label in self.output.labels_in(example):
+            if (position := self.position(label)) is None:
+                raise InputError(
+                    f"An example has the {self.output.name} {readable(label, 80)!r}, which is not "
+                    "among the labels. Correct it, or add it to the output's type."
+                )
+            found.add(position)
+        return tuple(sorted(found))
+
+    def answer(self, positions: Sequence[int]) -> Any:
+        """The output's value."""
+        values = [self.values[at] for at in positions]
+        return self.output.container(values) if self.are_several else values[0]
+
+    def narrowed_type(self, positions: Sequence[int]) -> Any:
+        """The output's type, with only these labels."""
+        values = [self.values[at] for at in positions]
+        plain = tuple(value.value if isinstance(value, enum.Enum) else value for value in values)
+        one: Any = Literal[plain]
+        return list[one] if self.are_several else one
+
+
+def _listed_by(annotation: Any) -> tuple[Any, ...] | None:
+    """Empty for a type that may hold labels but lists none, and None for any other type."""
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    if get_origin(annotation) in (typing.Union, types.UnionType):
+        parts = [_listed_by(part) for part in get_args(annotation)]
+        if None in parts:
+            return None
+        return tuple(label for part in parts for label in part or ()) if all(parts) else ()
+    if isinstance(annotation, enum.EnumType):
+        return tuple(annotation)
+    return {bool: (False, True), types.NoneType: (None,), str: (), int: ()}.get(annotation)
+
+
+def _found_in(output: Output, examples: Iterable[Any]) -> list[Any]:
+    """Of spellings that differ only in case and spacing, the first is kept."""
+    found: dict[str, Any] = {}
+    for example in examples:
+        for label in output.labels_in(example):
+            found.setdefault(fold(readable(label)), label)
+    return [found[key] for key in sorted(found)]

@@ -1,0 +1,69 @@
+import dspy
+import pytest
+
+import stratagem as sg
+from stratagem.testing import ScriptedModel
+from support.sorting import TASK, accuracy, compiled, guessing, knowing, rows, truth
+from support.tasks import ask
+
+
+def cascade(**options):
+    cheap = sg.Classifier(TASK, demos=rows(60))
+    cheap.set_lm(ScriptedModel(lambda call: "I can't."))
+    return sg.Cascade(cheap, then=sg.ZeroShot(TASK), **options)
+
+
+def test_the_strong_module_runs_only_for_the_unsure():
+    program, lm = cascade(), ScriptedModel([{"label": "bird"}])
+    sure, unsure = (ask(program, lm, text=text) for text in ("about mango", "qqq"))
+    assert (sure.label, sure.run.usage.calls, sure.run.confidence > 0.8) == ("fruit", 0, True)
+    assert (unsure.label, unsure.run.confidence, unsure.run.unsure) == ("bird", None, False)
+
+
+def test_if_the_strong_one_gives_nothing_the_cheap_answer_is_marked_unsure():
+    out = ask(cascade(threshold=1.01), ScriptedModel(lambda call: "No."), text="about mango")
+    assert (out.label, out.run.unsure, out.run.stop_reason) == ("fruit", True, "bad_reply")
+
+
+def test_agreement_is_the_confidence_of_self_consistency():
+    cheap = sg.SelfConsistency(sg.ZeroShot("question -> answer: int"), samples=3)
+    out = ask(cheap, ScriptedModel([{"answer": n} for n in (1, 2, 1)]))
+    assert (out.run.probabilities, out.run.unsure) == ({1: 2 / 3, 2: 1 / 3}, True)
+    program = sg.Cascade(cheap, then=dspy.Predict("question -> answer: int"))
+    assert ask(program, ScriptedModel([{"answer": n} for n in (1, 2, 1, 7)])).answer == 7
+    assert ask(program, ScriptedModel([{"answer": 1}] * 2)).answer == 1
+
+
+def test_what_it_refuses():
+    with pytest.raises(sg.InputError, match="must do the task"):
+        sg.Cascade(TASK, then=sg.ZeroShot("text -> answer"))
+    with pytest.raises(sg.InputError, match="gave no confidence"):
+        ask(sg.Cascade(sg.ZeroShot(TASK), then=sg.ZeroShot(TASK)), ScriptedModel(), text="a")
+
+
+def test_a_compile_finds_where_the_strong_one_is_needed_and_it_loads(tmp_path):
+    cheap = sg.Classifier(TASK)
+    cheap.set_lm(ScriptedModel(guessing))
+    student = sg.Cascade(cheap, then=sg.ZeroShot(TASK))
+    search = compiled(student, rows(200, plain=0.7), knowing, calls=600)
+    assert len(search.best.module.predict.demos) == 200
+    assert not search.best.module._compiled
+    sg.save(search.best, file := tmp_path / "program.json")
+    score, calls = accuracy(sg.load(file), rows(100, plain=0.7, first=1000), knowing)
+    assert score > 0.95
+    assert calls < 0.45
+
+
+def test_min_accuracy_sets_the_threshold_over_self_consistency():
+    def wavering(call):
+        """Sure and right on even rows, and at random on the others."""
+        number = int(call.last.split()[-1])
+        drawn = truth(f"{len(cheap_lm.calls) + 5000}")
+        return {"label": drawn if number % 2 else truth(call.last)}
+
+    cheap = sg.SelfConsistency(sg.ZeroShot(TASK), samples=9)
+    cheap.set_lm(cheap_lm := ScriptedModel(wavering))
+    student = sg.Cascade(cheap, then=sg.ZeroShot(TASK))
+    search = compiled(student, rows(160), knowing, calls=2500, min_accuracy=0.85, concurrency=1)
+    assert 0.4 < search.best.threshold == search.report.promise.threshold <= 1
+    assert not search.best.module.module.predict.demos
