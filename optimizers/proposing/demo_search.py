@@ -2,22 +2,32 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
 
 import dspy
 
-from stratagem.data.splitting import Labelling
+from stratagem.data.splitting import Labelling, Split, split, stratified
+from stratagem.modules.cascade import Cascade
+from stratagem.modules.classifier import Classifier
+from stratagem.optimizers.classifying.cascades import choose_threshold
+from stratagem.optimizers.classifying.parts import with_demos_of
+from stratagem.optimizers.classifying.tuning import Options, Tuning
 from stratagem.optimizers.proposing.demos.from_errors import completed, improved
 from stratagem.optimizers.proposing.demos.sources import gather_pools, good_enough_for
 from stratagem.optimizers.proposing.demos.space import DemoSet
-from stratagem.optimizers.proposing.studies import study
 from stratagem.optimizers.racing.candidate import Candidate
 from stratagem.optimizers.racing.race import Race
 from stratagem.optimizers.racing.session import Session
+from stratagem.optimizers.racing.studies import study
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.search.base import Search
+from stratagem.optimizers.search.classifier_findings import classifier_findings, scored_answers
+from stratagem.optimizers.storage.trial import Trial
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.loops import run_sync
 
 _OPENING = 4  # Candidates in the likeliest forms, before Optuna has a say.
 _BEFORE_LEARNING_FROM_ERRORS = 2
@@ -26,6 +36,7 @@ _MOST_UNAFFORDABLE = (
     4  # Sets that the budget can't see through. The opening's last is the smallest.
 )
 _BOOTSTRAP_SHARE = 0.3
+_FOR_A_CASCADES_DEMOS = 0.4  # Of what is left. The rest is for its threshold and the test.
 _AFTER_AN_OVERFLOW = 0.8  # The share of an overflowing set's size that later sets may have.
 _AFTER_A_PERFECT_SCORE = 6  # Proposals in which to look for a cheaper set that is as good.
 
@@ -36,19 +47,87 @@ _Sets = dict[str, DemoSet]
 class DemoSearch(Search):
     """Chooses each role's demos: which, how many, in what order, and fixed or nearest.
 
-    It takes the options of every search, which the manual lists, and `max_demos`: the most that
-    one prompt shows.
+    It takes the options of every search, which the manual lists, and these.
+
+    A `Classifier` keeps all the examples. For it, the search learns by cross-validation where to
+    ask the model, and how to weigh its replies.
+
+    Args:
+        max_demos: The most that one prompt shows.
+        min_accuracy: For a `Classifier` or a `Cascade`, the accuracy that its sure answers must
+            keep to on new data, such as 0.95.
     """
 
     max_demos: int = 24
+    min_accuracy: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("max_demos", self.max_demos)
+        accuracy = self.min_accuracy
+        if accuracy is not None and not (isinstance(accuracy, float) and 0 < accuracy < 1):
+            raise InputError(
+                f"min_accuracy must be above 0 and below 1, such as 0.95, not {accuracy!r}."
+            )
+
+    @property
+    def _classifier_options(self) -> Options:
+        shared = super()._classifier_options
+        return replace(shared, max_demos=self.max_demos, min_accuracy=self.min_accuracy)
+
+    def _student(self, student: Any, worked: list[Worked]) -> dspy.Module:
+        if self.min_accuracy and not isinstance(student, Classifier | Cascade):
+            raise InputError(
+                f"min_accuracy is for a Classifier or a Cascade, not for {type(student).__name__}."
+            )
+        return super()._student(student, worked)
+
+    def _split(
+        self,
+        program: dspy.Module,
+        trainset: list[dspy.Example],
+        valset: list[dspy.Example] | None,
+        testset: list[dspy.Example] | None,
+        *,
+        shown: list[Any],
+    ) -> Split:
+        if not _is_classifier(program):
+            return super()._split(program, trainset, valset, testset, shown=shown)
+        examples = with_demos_of(program, [*trainset, *(valset or ())])
+        declared = list(program.signature.output_fields)
+        parts = split(examples, None, testset, seed=self.seed, declared=declared)
+        test = parts.test if parts.test_was_given else []
+        rows = [*parts.pool, *parts.selection, *([] if test else parts.test)]
+        program.predict.demos, program.regression.value, program.policy.value = [], None, None
+        return replace(parts, pool=stratified(rows, self.seed, declared), selection=[], test=test)
+
+    def _search(
+        self, session: Session, program: dspy.Module, given: dspy.Module, worked: list[Worked]
+    ) -> list[Trial]:
+        if not _is_classifier(program):
+            return super()._search(session, program, given, worked)
+        parts, runs, spending = session.parts, session.runs, session.spending
+        tuning = Tuning(program, parts.pool, parts.test, runs, spending, self._classifier_options)
+        scored = None
+        try:
+            run_sync(tuning.run())
+            scored = run_sync(scored_answers(tuning, runs))
+        finally:
+            self._findings = classifier_findings(tuning, scored, spending, self._origin)
+        return [Trial(p.summary, p.score.n, p.score.mean) for p in self._findings.candidates]
 
     async def _explore(self, session: Session, worked: list[Worked]) -> None:
-        start = session.race.candidates[0]
-        await search_demos(self, session, start, worked, most=self.max_demos, until=1.0)
+        start, used = session.race.candidates[0], session.share_used
+        chooses = isinstance(start.program, Cascade) and not self.min_accuracy
+        until = used + (1 - used) * _FOR_A_CASCADES_DEMOS if chooses else 1.0
+        await search_demos(self, session, start, worked, most=self.max_demos, until=until)
+        if chooses:
+            await choose_threshold(session)
+
+
+def _is_classifier(program: dspy.Module) -> TypeGuard[Classifier]:
+    """A subclass with a loop of its own must really be run to be scored, so it is raced."""
+    return isinstance(program, Classifier) and type(program).solve is Classifier.solve
 
 
 async def search_demos(

@@ -3,13 +3,19 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import dspy
 
+from stratagem.data.splitting import Split
+from stratagem.modules.cascade import Cascade
+from stratagem.modules.classifier import Classifier
 from stratagem.modules.few_shot import FewShot
 from stratagem.modules.react import ReAct
+from stratagem.optimizers.classifying.closed_labels import closed_classifier
+from stratagem.optimizers.classifying.reporting import in_words
+from stratagem.optimizers.classifying.tuning import Options, Tuning
 from stratagem.optimizers.proposing.demo_search import search_demos
 from stratagem.optimizers.proposing.structure_search import search_structures
 from stratagem.optimizers.racing.candidate import Candidate
@@ -30,13 +36,14 @@ from stratagem.runtime.common.errors import (
     StorageError,
 )
 from stratagem.runtime.common.task import signature_of
+from stratagem.runtime.demos.vectors import Embedder
 from stratagem.runtime.tools.toolbox import Toolbox
 
 logger = logging.getLogger(__name__)
 
 _SURVIVORS = 2
 # Where each phase ends, as a share of what is left when the search begins.
-_OPENING, _SCREENING, _PROMOTING, _TUNING = 0.25, 0.55, 0.6, 0.85
+_CLASSIFIER, _OPENING, _SCREENING, _PROMOTING, _TUNING = 0.12, 0.25, 0.55, 0.6, 0.85
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class PatternSearch(Search):
         tools: For the patterns that take them, as is `evaluator`.
         patterns: Names or classes. By default every named pattern, your own included.
         max_demos: The most that one prompt shows.
+        embedder: For the `Classifier`, which is tried where the answers are labels.
     """
 
     default_calls: ClassVar[int] = 1000
@@ -65,6 +73,7 @@ class PatternSearch(Search):
     evaluator: Callable[..., Any] | None = None
     patterns: Sequence[str | type[Pattern]] | None = None
     max_demos: int = 24
+    embedder: Embedder | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,10 +95,38 @@ class PatternSearch(Search):
         own = [tool.name for tool in self.tools if tool.side_effects]
         return list(dict.fromkeys([*super()._writers(program), *own]))
 
-    def _fingerprint(self, *parts: Any) -> str:
-        names = [kind.pattern_name or kind.__name__ for kind in self._classes()]
-        return "-".join(
-            [super()._fingerprint(*parts), digest(names, [t.name for t in self.tools])[:8]]
+    def _fingerprint(self, program: dspy.Module, parts: Split, *rest: Any) -> str:
+        """Of the patterns that the first release lacked, only one that is tried is counted."""
+        tried = [kind for kind in self._classes() if kind not in (Cascade, Classifier)]
+        tried += [Classifier] if self._classifier(program, parts) else []
+        names = [kind.pattern_name or kind.__name__ for kind in tried]
+        shared = super()._fingerprint(program, parts, *rest)
+        return "-".join([shared, digest(names, [tool.name for tool in self.tools])[:8]])
+
+    @property
+    def _classifier_options(self) -> Options:
+        return replace(super()._classifier_options, max_demos=self.max_demos)
+
+    def _classifier(self, program: dspy.Module, parts: Split) -> Classifier | None:
+        if Classifier not in self._classes() or isinstance(program, Classifier):
+            return None
+        return closed_classifier(program, parts, self.embedder)
+
+    async def _try_classifier(self, session: Session, *, until: float) -> None:
+        """It is tuned on the examples for demos, and then raced like any other."""
+        start, pool = session.race.candidates[0].program, session.parts.pool
+        if (classifier := self._classifier(start, session.all_parts)) is None:
+            return
+        try:
+            tuning = Tuning(
+                classifier, pool, [], session.runs, session.spending, self._classifier_options
+            )
+        except InputError as error:
+            session.notes.append(f"classifier failed, and was left out: {error}")
+            return
+        await tuning.run(until)
+        await session.race.complete(
+            await session.enter(classifier, f"classifier, {in_words(tuning)}")
         )
 
     async def _explore(self, session: Session, worked: list[Worked]) -> None:
@@ -102,7 +139,8 @@ class PatternSearch(Search):
         def is_settled() -> bool:
             return race.is_unbeatable and race.leader.calls <= 1
 
-        # Demos for the start go first: they gain the most for the fewest calls.
+        # These two go first: they gain the most for the fewest calls.
+        await self._try_classifier(session, until=phase(_CLASSIFIER))
         await self._tune(session, start, worked, until=phase(_OPENING))
         entrants = self._entrants(signature_of(start.program), worked)
         kinds = {start: type(start.program)}
@@ -140,7 +178,7 @@ class PatternSearch(Search):
         for path in discoverers(base.program):
             halfway = (session.share_used + until) / 2
             base = await search_structures(self, session, base, path, until=halfway)
-        if session.is_open(until):
+        if session.is_open(until) and not isinstance(base.program, Classifier):
             await search_demos(self, session, base, worked, most=self.max_demos, until=until)
 
     async def _screen(self, session: Session, program: Pattern, words: str) -> Candidate | None:

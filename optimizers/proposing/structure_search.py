@@ -8,9 +8,9 @@ from typing import Any
 import dspy
 
 from stratagem.modules.chain_of_thought import ChainOfThought
-from stratagem.optimizers.proposing.studies import study
 from stratagem.optimizers.racing.candidate import Candidate
 from stratagem.optimizers.racing.session import Session
+from stratagem.optimizers.racing.studies import study
 from stratagem.optimizers.scoring.report import ModuleEffect
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.search.preparing import discover, discoverers

@@ -88,7 +88,8 @@ class Planner:
         seen = candidate.measured or self._start.measured
         spent, scale = sum((each.usage for each in seen), Usage()), runs / len(seen) * _HEADROOM
         usage = Usage(
-            calls=math.ceil(spent.calls * scale),
+            # A program that has needed no call so far, as a classifier may, can need one next.
+            calls=math.ceil(max(spent.calls, len(seen)) * scale),
             prompt_tokens=math.ceil(spent.tokens * scale),
             cost=(spent.cost or 0) * scale,
         )

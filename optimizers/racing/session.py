@@ -11,6 +11,7 @@ from stratagem.optimizers.racing.execution import Purpose
 from stratagem.optimizers.racing.planner import Planner
 from stratagem.optimizers.racing.race import Race, Rules
 from stratagem.optimizers.racing.runs import Runs
+from stratagem.optimizers.scoring.certifying import Promise
 from stratagem.optimizers.scoring.report import ModuleEffect
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.storage.fingerprints import program_fingerprint
@@ -35,8 +36,11 @@ class Session:
 
     Attributes:
         parts: The examples, with selection and test cut to the budget once it has begun.
+        all_parts: The examples before that cut.
         before: The outcomes of the program as given on the test, as `after` has the winner's.
-        notes: For the report, as are the `modules`.
+        notes: For the report, as are the `modules` and the `promise`.
+        lasting_notes: Those that still hold when the search goes on with a raised budget.
+        frozen: The paths of the parts that were tuned before the race, and stay as they are in it.
     """
 
     race: Race
@@ -45,10 +49,13 @@ class Session:
     def __init__(self, runs: Runs, spending: Spending, parts: Split) -> None:
         self.runs = runs
         self.spending = spending
-        self.parts = self._all = parts
+        self.parts = self.all_parts = parts
         self.has_begun = False
         self.notes: list[str] = []
+        self.lasting_notes: list[str] = []
         self.modules: list[ModuleEffect] = []
+        self.promise: Promise | None = None
+        self.frozen: list[str] = []
         self.before: list[Outcome] = []
         self.after: list[Outcome] = []
         self._entered: dict[str, Candidate] = {}
@@ -95,17 +102,17 @@ class Session:
 
     async def _measure_start(self, start: Candidate, runs: int) -> None:
         """On as many examples as suit a budget of so many runs, and no fewer than before."""
-        selection, test = self._all.selection, self._all.test
+        selection, test = self.all_parts.selection, self.all_parts.test
         selection = selection[: max(round(runs * _SELECTION_SHARE), len(self.parts.selection))]
         test = test[: max(round(runs * _TEST_SHARE), len(self.parts.test))]
-        self.parts = replace(self._all, selection=selection, test=test)
+        self.parts = replace(self.all_parts, selection=selection, test=test)
         self.planner.test_size = len(test)
         self.runs.doing = "Measuring the program as given"
         self.before = _measured(await self.runs.run(start.program, test, purpose=Purpose.TEST))
         start.outcomes += await self.runs.run(start.program, selection[len(start.outcomes) :])
         # A perfect score ends the search, so it must not be the luck of a few examples.
         enough = min(_BEYOND_LUCK, round(runs * _MOST_FOR_A_START))
-        for example in self._all.selection[len(selection) : enough]:
+        for example in self.all_parts.selection[len(selection) : enough]:
             if not start.is_perfect:
                 break
             start.outcomes += await self.runs.run(start.program, [example])
@@ -128,6 +135,16 @@ class Session:
             ": the best so far" if candidate is self.race.leader else "",
         )
         return candidate
+
+    def add_measured(self, program: dspy.Module, summary: str, outcomes: list[Outcome]) -> None:
+        """Add a candidate whose outcomes on all the examples are known without running it."""
+        race = self.race
+        race.candidates.append(Candidate(program, summary, outcomes, len(race.candidates) + 1))
+        self.planner.note_standing(leader=race.leader, winner=race.winner)
+
+    def freeze(self, path: str, part: dspy.Module) -> None:
+        part._compiled = True  # DSPy's mark for a module that optimizers pass over.
+        self.frozen.append(path)
 
     def affords(self, candidate: Candidate, runs: int) -> bool:
         return self.planner.affords(candidate, runs)

@@ -9,6 +9,8 @@ import pydantic
 from dspy.predict.parameter import Parameter
 
 from stratagem.optimizers.scoring import metrics
+from stratagem.optimizers.scoring.certifying import Promise
+from stratagem.optimizers.scoring.label_report import LabelReport
 from stratagem.optimizers.scoring.statistics import Gain, Score
 from stratagem.runtime.common.parts import parts_of
 from stratagem.runtime.common.record import Usage
@@ -54,6 +56,10 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         examples: How many served as a source of demos, for selection, and for the test.
         tokens_per_input: What a call of the program takes, before and after.
         front: The candidates that no other matched for less.
+        no_model: What a regression on the same rows scores, where the answers are labels. For a
+            `Classifier` it is also `before`, and for any other program it is plain accuracy.
+        promise: What came of `min_accuracy`.
+        classifier: What the search of a `Classifier` found besides.
         usage: All that the search spent, over all its workers and restarts.
     """
 
@@ -75,15 +81,38 @@ class SearchReport(pydantic.BaseModel, frozen=True):
     modules: list[ModuleEffect]
     usage: Usage
     notes: list[str]
+    no_model: Score | None = None
+    promise: Promise | None = None
+    classifier: LabelReport | None = None
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        lines = self._classifier_lines(self.classifier) if self.classifier else self._lines()
+        return "\n".join([*lines, *([str(self.promise)] if self.promise else []), *self.notes])
+
+    def _classifier_lines(self, found: LabelReport) -> Iterator[str]:
+        how = f"by {found.folds}-fold cross-validation" if found.folds else "on the test set"
+        yield ", with ".join([f"Held-out {self.metric} {how}", *self.models])
+        yield from found.rival_lines()
+        if self.calls_per_input[1]:
+            yield f"Gain over no model: {self.gain}"
+        yield f"Chose {self.chosen}."
+        yield self._spent()
+        yield from found.detail_lines()
+
+    def _spent(self) -> str:
+        usage = self.usage
+        dollars = f", ${usage.cost:,.2f}" if usage.cost else ""
+        return f"The search took {usage.calls:,} calls and {usage.tokens:,} tokens{dollars}."
 
     def _lines(self) -> Iterator[str]:
         counts = self.examples
         if self.after:
             yield f"Held-out {self.metric} on {', '.join(self.models)}"
             yield from (f"  {name:<8}{getattr(self, name)}" for name in ("before", "after", "gain"))
+            if self.no_model:
+                yield f"With no model, a regression on the same rows gets {self.no_model} right."
+                if self.no_model.mean > self.after.mean:
+                    yield "That is more than this program scores. Try the pattern Classifier."
         elif self.finished:
             yield "The budget ran out before the test, so there is no held-out score. Raise it."
         else:
@@ -95,9 +124,7 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         )
         yield "Tokens for each input: {:,.0f} before, {:,.0f} after.".format(*self.tokens_per_input)
         yield "Calls for each input: {:g} before, {:g} after.".format(*self.calls_per_input)
-        usage = self.usage
-        dollars = f", ${usage.cost:,.2f}" if usage.cost else ""
-        yield f"The search took {usage.calls:,} calls and {usage.tokens:,} tokens{dollars}."
+        yield self._spent()
         if len(self.front) > 1:
             yield "Quality against cost, on the selection examples, which flatter those chosen:"
             for number, point in enumerate(self.front, 1):
@@ -110,7 +137,6 @@ class SearchReport(pydantic.BaseModel, frozen=True):
             yield f"Modules that earned their place in selection: {', '.join(earned) or 'none'}."
             if rest:
                 yield f"In the best structure raced, with no gain shown: {', '.join(rest)}."
-        yield from self.notes
 
 
 def metric_name(metric: Any) -> str:

@@ -18,7 +18,7 @@ from stratagem.runtime.common.errors import BudgetExceededError, InputError, fai
 from stratagem.runtime.common.loops import off_loop, run_sync
 from stratagem.runtime.common.messages import PromptMessage
 from stratagem.runtime.common.parts import roles_of
-from stratagem.runtime.common.record import Usage
+from stratagem.runtime.common.record import Result, Usage
 
 Metric = Callable[..., Any]
 T = TypeVar("T")
@@ -52,6 +52,7 @@ class Outcome:
             wasn't measured, because a request failed or the evaluation's budget ran out.
         uncached: What the usage would have been without cache hits.
         overflowed: Whether a prompt was too long for the model's context window.
+        confidence: The program's own in its answer, if it gives one.
         demos: For a search, each role's path and fields along the way to the answer.
         prompts: For a search's report, the messages of each request.
     """
@@ -67,6 +68,7 @@ class Outcome:
     demos: list[RoleDemo] = field(default_factory=list, repr=False)
     prompts: list[list[PromptMessage]] = field(default_factory=list, repr=False)
     overflowed: bool = False
+    confidence: float | None = None
 
 
 class Runner:
@@ -105,6 +107,7 @@ class Runner:
             seconds=seconds,
             saw_gold=ledger.saw_gold,
             overflowed=isinstance(error, dspy.ContextWindowExceededError),
+            confidence=prediction.run.confidence if isinstance(prediction, Result) else None,
         )
         if ledger.hit_outer_limit:  # Even an answer would be less than the program can do.
             return replace(outcome, error=error or BudgetExceededError("The budget is spent."))

@@ -9,6 +9,9 @@ from typing import Any, ClassVar
 import dspy
 
 from stratagem.data.splitting import Split, split
+from stratagem.modules.classifier import Classifier
+from stratagem.optimizers.classifying.parts import tune_parts
+from stratagem.optimizers.classifying.tuning import Options
 from stratagem.optimizers.racing.execution import LocalExecutor
 from stratagem.optimizers.racing.race import Race, Rules
 from stratagem.optimizers.racing.runs import Runs
@@ -17,7 +20,7 @@ from stratagem.optimizers.scoring.demos import given_demos
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.report import SearchReport, metric_name
 from stratagem.optimizers.scoring.running import Metric, check_metric, checked_examples, models_of
-from stratagem.optimizers.search.earlier_program import carry_over
+from stratagem.optimizers.search.earlier_program import carry_over, with_earlier_labels
 from stratagem.optimizers.search.findings import Findings, FrontPoint, Origin, findings_of
 from stratagem.optimizers.search.preparing import prepare, without_memory
 from stratagem.optimizers.storage.fingerprints import (
@@ -30,21 +33,26 @@ from stratagem.optimizers.storage.fingerprints import (
 )
 from stratagem.optimizers.storage.spending import Spending
 from stratagem.optimizers.storage.trial import Trial
+from stratagem.optimizers.storage.vectors import SearchVectors
+from stratagem.runtime.adapter.media import check_can_be_saved
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.budget.budget import Budget, check_budget
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.checks import check_count, check_number
 from stratagem.runtime.common.errors import BudgetExceededError, InputError
 from stratagem.runtime.common.loops import run_sync
-from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.parts import parts_of, roles_of
 from stratagem.runtime.common.task import label_set
 from stratagem.runtime.common.text import text_of
+from stratagem.runtime.context.context import current, using
 from stratagem.runtime.tools.tool import side_effects_of
 
 logger = logging.getLogger(__name__)
 
 _FEWEST_CALLS = 25
 _NO_BEARING = frozenset({"budget", "concurrency", "progress", "storage", "_findings"})
+# Options that the first release lacked. Left unset, they must not change a search's fingerprint.
+_ADDED_LATER = frozenset({"embedder", "min_accuracy"})
 
 
 @dataclass(eq=False, repr=False)
@@ -138,36 +146,68 @@ class Search:
             carry_over(start, program)
         if writers := self._writers(program):
             logger.warning("The search will really call %s, many times.", ", ".join(writers))
-        roles = roles_of(program).values()
-        parts = split(
+        parts = self._split(
+            program,
             checked_examples(trainset, "trainset"),
             None if valset is None else checked_examples(valset, "valset"),
             None if testset is None else checked_examples(testset, "testset"),
-            seed=self.seed,
-            shown=[*(demo for role in roles for demo in role.demos), *(w.inputs for w in worked)],
-            declared=_declared_labels(program),
+            shown=[each.inputs for each in worked],
         )
+        if start is not None and not parts_of(program, Classifier):
+            parts = with_earlier_labels(parts, program)
+        _check_demos_can_be_saved(program, parts.pool)
         budget = self.budget or Budget(calls=self.default_calls)
+        embedders = self._embedders(program, parts)
+        fingerprint = self._fingerprint(program, parts, worked, [name for _, name in embedders])
         with (
-            open_store(self.storage, self._fingerprint(program, parts, worked)) as store,
+            open_store(self.storage, fingerprint) as store,
+            using(current().but(stored_vectors=SearchVectors(store, dict(embedders)))),
             spending(budget) as ledger,
             progress_bar(self.progress, budget.calls) as show,
         ):
             spent = Spending(budget, ledger, store)
             executor = LocalExecutor(self.metric, store, spent)
             runs = Runs(executor, store, spent, concurrency=self.concurrency, show=show)
-            session = Session(runs, spent, parts)
-            finished = False
-            try:
-                run_sync(self._run(session, program, worked))
-                store.publish(_trials(session.race))
-                self._check_winner(session.race)
-                finished = True
-            finally:
-                if session.has_begun:
-                    origin = Origin(type(self).__name__, metric_name(self.metric), self.seed)
-                    self._findings = findings_of(session, origin, given, finished=finished)
+            store.publish(self._search(Session(runs, spent, parts), program, given, worked))
         return self.best
+
+    def _split(
+        self,
+        program: dspy.Module,
+        trainset: list[dspy.Example],
+        valset: list[dspy.Example] | None,
+        testset: list[dspy.Example] | None,
+        *,
+        shown: list[Any],
+    ) -> Split:
+        """`shown` has the inputs of worked examples."""
+        demos = [demo for role in roles_of(program).values() for demo in role.demos]
+        declared = _declared_labels(program)
+        return split(
+            trainset, valset, testset, seed=self.seed, shown=[*demos, *shown], declared=declared
+        )
+
+    def _search(
+        self, session: Session, program: dspy.Module, given: dspy.Module, worked: list[Worked]
+    ) -> list[Trial]:
+        """Leave the findings in `_findings`, also if the search is cut off."""
+        finished = False
+        try:
+            run_sync(self._run(session, program, worked))
+            self._check_winner(session.race)
+            finished = True
+        finally:
+            if session.has_begun:
+                self._findings = findings_of(session, self._origin, given, finished=finished)
+        return _trials(session.race)
+
+    @property
+    def _origin(self) -> Origin:
+        return Origin(type(self).__name__, metric_name(self.metric), self.seed)
+
+    @property
+    def _classifier_options(self) -> Options:
+        return Options(self.seed, self.margin, self.max_tokens_per_input)
 
     def _student(self, student: Any, worked: list[Worked]) -> dspy.Module:
         """Refuse what this search can't work on, before anything is paid."""
@@ -189,6 +229,7 @@ class Search:
         for _ in session.spending.stages():
             if not session.has_begun:
                 await prepare(session, program, self.teacher)
+                await tune_parts(session, program, self._classifier_options)
                 await session.begin(program, rules)
             else:
                 await session.go_on()
@@ -208,19 +249,26 @@ class Search:
                 f"{least.tokens:.0f} tokens and {least.calls:.3g} calls. Raise the limit."
             )
 
-    def _fingerprint(self, program: dspy.Module, parts: Split, worked: list[Worked]) -> str:
+    def _embedders(self, program: dspy.Module, parts: Split) -> list[tuple[int, str]]:
+        """The id and the fingerprint of each role's embedder, and of the search's own."""
+        first_input = text_of(next(iter(parts.pool[0].inputs().values())))
+        owners = [*roles_of(program).values(), self]
+        used = [embedder for owner in owners if (embedder := getattr(owner, "embedder", None))]
+        distinct = {id(embedder): embedder for embedder in used}
+        names = {key: embedder_fingerprint(each, first_input) for key, each in distinct.items()}
+        return [(id(embedder), names[id(embedder)]) for embedder in used]
+
+    def _fingerprint(
+        self, program: dspy.Module, parts: Split, worked: list[Worked], embedders: list[str]
+    ) -> str:
         """Searches with the same fingerprint are one search, on one budget."""
         options = {
-            k: function_fingerprint(v) for k, v in vars(self).items() if k not in _NO_BEARING
+            name: function_fingerprint(value)
+            for name, value in vars(self).items()
+            if name not in _NO_BEARING and not (name in _ADDED_LATER and value is None)
         }
         examples = [list(map(dict, part)) for part in (parts.pool, parts.selection, parts.test)]
         teacher = self.teacher and model_fingerprint(self.teacher)
-        first_input = text_of(next(iter(parts.pool[0].inputs().values())))
-        embedders = [
-            embedder_fingerprint(embedder, first_input)
-            for role in roles_of(program).values()
-            if (embedder := getattr(role, "embedder", None))
-        ]
         return digest(
             type(self).__name__,
             options,
@@ -231,6 +279,13 @@ class Search:
             worked,
             *embedders,
         )
+
+
+def _check_demos_can_be_saved(program: dspy.Module, examples: list[dspy.Example]) -> None:
+    fields = {name for role in program.predictors() for name in role.signature.fields}
+    for example in examples:
+        for name in fields & set(example.keys()):
+            check_can_be_saved(example[name])
 
 
 def _declared_labels(program: dspy.Module) -> set[str]:

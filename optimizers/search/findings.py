@@ -2,12 +2,14 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import dspy
 
 from stratagem.data.splitting import Labelling
+from stratagem.optimizers.classifying.closed_labels import accuracy_without_model
+from stratagem.optimizers.classifying.parts import fit_on_everything
 from stratagem.optimizers.racing.candidate import Candidate
 from stratagem.optimizers.racing.planner import Progress
 from stratagem.optimizers.racing.race import front
@@ -16,7 +18,9 @@ from stratagem.optimizers.scoring.report import Point, SearchReport, attach
 from stratagem.optimizers.scoring.running import Outcome, caveats, models_of
 from stratagem.optimizers.scoring.statistics import Score, compare, summarize
 from stratagem.optimizers.search.preparing import with_memory
+from stratagem.optimizers.storage.spending import Spending
 from stratagem.runtime.common.errors import StorageError
+from stratagem.runtime.common.parts import parts_of
 
 _URL = re.compile(r"\w+://\S+")  # A note may quote an error, and an artifact names no server.
 
@@ -77,21 +81,23 @@ def findings_of(
     old, new = ([outcome.score or 0 for outcome in side] for side in (before, after))
     as_given = Candidate(None, "", before) if tested else start
     as_chosen = Candidate(None, "", after) if tested else winner
-    usage = session.spending.used
-    with contextlib.suppress(StorageError):
-        usage = session.spending.paid
 
-    program = with_memory(winner.program, given)
-    models = models_of(program)
+    def finished_copy(candidate: Candidate) -> Any:
+        copy = with_memory(candidate.program, given)
+        for path, part in parts_of(copy, dspy.Module).items():
+            if path in session.frozen:
+                part._compiled = False
+        return copy
+
+    program = finished_copy(winner)
+    refitted = fit_on_everything(program, session.all_parts) if finished else None
+    examples = [outcome.example for outcome in after]
     runs = list(session.before) if winner is start else [*session.before, *session.after]
     runs += [outcome for each in race.candidates for outcome in each.outcomes]
-    notes = [*session.notes, *(_endings(session) if finished else []), *caveats(runs)]
+    notes = [*session.lasting_notes, *session.notes, *(_endings(session) if finished else [])]
+    notes += [*filter(None, [refitted]), *caveats(runs)]
     report = SearchReport(
-        optimizer=origin.optimizer,
-        metric=origin.metric,
-        models=sorted({lm.model for lm in models}),
-        embedded=all(getattr(lm, "embedded", False) for lm in models),
-        seed=origin.seed,
+        **about(program, origin, session.spending),
         finished=finished,
         before=summarize(old) if tested else None,
         after=summarize(new) if tested else None,
@@ -107,11 +113,12 @@ def findings_of(
         calls_per_input=(round(as_given.calls, 2), round(as_chosen.calls, 2)),
         front=[points[each] for each in edge],
         modules=session.modules,
-        usage=usage,
-        notes=[_URL.sub("(a server)", note) for note in dict.fromkeys(notes)],
+        notes=for_a_file(notes),
+        no_model=accuracy_without_model(given, parts, examples) if tested and finished else None,
+        promise=session.promise,
     )
     attach(program, report)
-    programs = [program if each is winner else with_memory(each.program, given) for each in edge]
+    programs = [program if each is winner else finished_copy(each) for each in edge]
     return Findings(
         program=program,
         report=report,
@@ -122,6 +129,22 @@ def findings_of(
         tested=after,
         label_of=Labelling([*parts.pool, *parts.selection, *parts.test], parts.declared),
     )
+
+
+def about(program: dspy.Module, origin: Origin, spending: Spending) -> dict[str, Any]:
+    """The fields of a report that say which search it was, on what, and at what cost."""
+    models, usage = models_of(program), spending.used
+    with contextlib.suppress(StorageError):
+        usage = spending.paid
+    return asdict(origin) | {
+        "models": sorted({lm.model for lm in models}),
+        "embedded": all(getattr(lm, "embedded", False) for lm in models),
+        "usage": usage,
+    }
+
+
+def for_a_file(notes: list[str]) -> list[str]:
+    return [_URL.sub("(a server)", note) for note in dict.fromkeys(notes)]
 
 
 def _point(candidate: Candidate) -> Point:

@@ -22,7 +22,7 @@ from stratagem.runtime.adapter.reply import fields_in_words
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.common.parts import parts_of
 from stratagem.runtime.common.text import is_data, text_of
-from stratagem.runtime.demos.retrieval import Embedder
+from stratagem.runtime.demos.vectors import Embedder, remember
 
 _NO_BEARING = frozenset({"api_key", "timeout"})
 _LOOPS = ("forward", "aforward", "solve")
@@ -89,6 +89,7 @@ def embedder_fingerprint(embedder: Embedder, text: str) -> str:
     if isinstance(model, str):
         return digest(model, options)
     (vector,) = embedder([text])
+    remember(embedder, {text: vector})
     start = [f"{float(value):.2g}" for value in list(vector)[:_COMPARED_DIMENSIONS]]
     return digest(function_fingerprint(model), options, len(vector), start)
 

@@ -26,6 +26,7 @@ def outcome_as_json(outcome: Outcome) -> dict[str, Any]:
         "saw_gold": outcome.saw_gold,
         # Left out where it can be, since a worker of an earlier release refuses unknown keys.
         **({"overflowed": True} if outcome.overflowed else {}),
+        **({} if outcome.confidence is None else {"confidence": outcome.confidence}),
         "demos": [(role, plain(fields)) for role, fields in outcome.demos],
         "prompts": outcome.prompts,
     }

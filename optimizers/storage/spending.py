@@ -53,12 +53,15 @@ class Spending:
     @property
     def share_used(self) -> float:
         """Of the tightest limit."""
-        used, budget = self.used, self._budget
+        return self.share_after(Forecast())
+
+    def share_after(self, forecast: Forecast) -> float:
+        used, budget = self.used + forecast.usage, self._budget
         return max(
             _share(used.calls, budget.calls),
             _share(used.tokens, budget.tokens),
             _share(used.cost or 0, budget.cost),
-            _share(time.monotonic() - self._started, budget.seconds),
+            _share(time.monotonic() - self._started + forecast.seconds, budget.seconds),
         )
 
     def affords(self, forecast: Forecast) -> bool:

@@ -5,7 +5,7 @@ import pytest
 
 import stratagem as sg
 from stratagem.testing import ScriptedModel
-from support.tasks import LABELS, SIGNATURE, examples
+from support.tasks import LABELS, SIGNATURE, examples, learner
 
 TASK = dspy.Signature(SIGNATURE, "Name the colour.")
 
@@ -42,3 +42,18 @@ def test_instructions_that_the_user_has_rewritten_since_win(caplog):
     student = sg.FewShot(TASK.with_instructions("Name the paint."))
     assert instructions_after(student, tuned(sg.FewShot(TASK))) == "Name the paint."
     assert "its tuned ones are left out" in caplog.text
+
+
+def test_rows_of_only_a_new_label_keep_the_old_ones_and_check_them():
+    old = sg.FewShot(SIGNATURE, demos=examples(30), nearest=4)
+    task = SIGNATURE.replace("'blue'", "'blue', 'grey'")
+    new = [
+        dspy.Example(text=f"thing {n} of kind 3", label="grey").with_inputs("text")
+        for n in range(20)
+    ]
+    search = sg.DemoSearch(sg.metrics.exact_match)
+    with dspy.context(lm=ScriptedModel(learner)):
+        program = search.compile(sg.FewShot(task), trainset=new, start=old)
+        answers = [program(text=f"another of kind {kind}").label for kind in range(4)]
+    assert answers == [*LABELS, "grey"]
+    assert search.report.after.n > 5  # The new label has only five rows there.

@@ -1,0 +1,93 @@
+"""Labelled rows, each scored by a regression that was not fitted on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dspy
+
+from stratagem.modules.classifier import Classifier
+from stratagem.modules.classifying.asking import Opinion
+from stratagem.modules.classifying.examples import Examples
+from stratagem.optimizers.scoring.running import Outcome
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.task import is_optional
+
+# A small set gets more folds, so that each regression lacks few of its rows.
+_FOLDS_UP_TO = {500: 10, 3000: 5}
+_FEWEST_FOLDS = 3
+
+
+@dataclass(eq=False)
+class Row:
+    """An example with its evidence. Labels are given by their positions.
+
+    Attributes:
+        fold: The number of its fold.
+        outcome: Of asking the model, once that has been tried.
+        opinion: The model's, if its reply could be used.
+    """
+
+    example: dspy.Example
+    target: tuple[int, ...]
+    scores: Any
+    fold: int
+    outcome: Outcome | None = None
+    opinion: Opinion | None = None
+
+    @property
+    def was_asked(self) -> bool:
+        """Whether the model replied, usably or not."""
+        return self.outcome is not None and self.outcome.score is not None
+
+
+def missing_field(classifier: Classifier, example: dspy.Example) -> str | None:
+    fields = classifier.signature.fields
+    absent = (name for name, field in fields.items() if not (name in example or is_optional(field)))
+    return next(absent, None)
+
+
+def give_examples(classifier: Classifier, examples: Sequence[dspy.Example]) -> Examples:
+    """Make these the classifier's demos, and fit its regression to them."""
+    for example in examples:
+        if name := missing_field(classifier, example):
+            raise InputError(f"The example {str(dict(example))[:200]} has no {name!r}. Add it.")
+    classifier.predict.demos = [classifier.predict.demo(dict(example)) for example in examples]
+    classifier.regression.value = None
+    if (fitted := classifier._examples()) is None:
+        raise InputError("The examples have fewer than two labels. Add some of another.")
+    return fitted
+
+
+def cross_validated(
+    classifier: Classifier, whole: Examples, examples: Sequence[dspy.Example]
+) -> tuple[list[Row], list[Examples]]:
+    """The rows in the order given, and for each fold the other folds' examples.
+
+    Args:
+        whole: What `give_examples` made of these examples.
+    """
+    count = next((n for size, n in _FOLDS_UP_TO.items() if len(examples) <= size), _FEWEST_FOLDS)
+    by_label = sorted(range(len(examples)), key=whole.targets.__getitem__)
+    rows, folds = dict[int, Row](), list[Examples]()
+    for fold in range(min(count, len(examples))):
+        held_out = by_label[fold::count]
+        rest = sorted(set(by_label) - set(held_out))
+        folds.append(classifier._examples_of(whole.labels, [whole.demos[at] for at in rest]))
+        scored = rows_of(folds[fold], [examples[at] for at in held_out], fold)
+        rows.update(zip(held_out, scored, strict=True))
+    return [rows[at] for at in range(len(examples))], folds
+
+
+def rows_of(fitted: Examples, examples: Sequence[dspy.Example], fold: int) -> list[Row]:
+    """A label that no training row has, and that isn't declared, can never be given."""
+    labels = fitted.labels
+
+    def target(example: dspy.Example) -> tuple[int, ...]:
+        if labels.output.declared:
+            return labels.positions_in(example)
+        positions = map(labels.position, labels.output.labels_in(example))
+        return tuple(sorted({len(labels) if at is None else at for at in positions}))
+
+    scored = zip(examples, fitted.scores(examples), strict=True) if examples else ()
+    return [Row(example, target(example), scores, fold) for example, scores in scored]
