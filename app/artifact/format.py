@@ -80,6 +80,7 @@ class RoleSpec(_Part):
     options: GenerationOptions = {}
     nearest: pydantic.PositiveInt | None = None
     needs_embedder: bool = False
+    embedder: str | None = None
     demos: list[dict[str, Any]] = []
 
 

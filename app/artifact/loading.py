@@ -21,7 +21,8 @@ from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.parts import ROOT, roles_of
 from stratagem.runtime.common.task import validator
 from stratagem.runtime.common.text import is_data, jsonable
-from stratagem.runtime.demos.retrieval import Embedder
+from stratagem.runtime.demos.vectors import Embedder
+from stratagem.runtime.models.embedded.embedder import LISTED_EMBEDDERS, LocalEmbedder
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.turns import Turn
@@ -44,7 +45,7 @@ def load(
     Args:
         tools: The tools that the program was compiled with, in any order.
         models: A model for some roles or parts, by path. The others use the configured one.
-        embedder: Needed if the program found its nearest demos with one.
+        embedder: Needed if the program has one, unless that is one of the two MiniLM models.
         into: A module of your own to load into, which is then returned. It is changed only if
             the whole file fits it. Use this also to keep your own classes as field types.
         evaluator: Needed if the program had one.
@@ -64,9 +65,11 @@ def load(
             )
         roles = roles_of(program)
         own_models = _models_by_role(roles, models or {})
-        for name, spec in artifact.roles.items():
-            if spec.needs_embedder and not (embedder or roles[name].embedder):
-                raise InputError(f"{name} finds its demos with an embedder. Pass it as embedder=.")
+        embedders = {
+            name: embedder or roles[name].embedder or _listed_embedder(name, spec)
+            for name, spec in artifact.roles.items()
+            if spec.needs_embedder
+        }
         changes = {name: _changes(roles[name], spec) for name, spec in artifact.roles.items()}
         for name, part in state_of(program).items():
             copy.deepcopy(part).load_state(copy.deepcopy(artifact.state[name]))
@@ -79,9 +82,7 @@ def load(
         vars(role).update(changes[name])
         role.lm = own_models.get(name, role.lm)
         if isinstance(role, Role):
-            role.embedder = (
-                (embedder or role.embedder) if artifact.roles[name].needs_embedder else None
-            )
+            role.embedder = embedders.get(name)
     for name, part in state_of(program).items():
         part.load_state(artifact.state[name])
     for name, pattern in patterns_of(program).items():
@@ -95,6 +96,16 @@ def load(
     return program
 
 
+def _listed_embedder(path: str, spec: RoleSpec) -> Embedder:
+    """A file can't make us fetch any other model."""
+    if spec.embedder not in LISTED_EMBEDDERS:
+        raise InputError(
+            f"{path} finds its demos with an embedder. "
+            "Pass it as embedder=, or in the CLI with --embedder."
+        )
+    return LocalEmbedder(spec.embedder)
+
+
 def _build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any]) -> dspy.Module:
     def part(path: str) -> dspy.Module:
         spec = artifact.patterns.get(path)
@@ -104,16 +115,17 @@ def _build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any]
             raise InputError(
                 f"{file} holds a module that is no named pattern. Use load(path, into=module)."
             )
-        inner = "module" if path == ROOT else f"{path}.module"
-        task = part(inner) if spec.wraps else from_spec(spec.signature)
-        supplies = {"tools": as_saved(spec.tools, tools)} if spec.tools else {}
+        kind, within = pattern_named(spec.name), "" if path == ROOT else f"{path}."
+        task = part(f"{within}module") if spec.wraps else from_spec(spec.signature)
+        supplies: dict[str, Any] = {name: part(within + name) for name in kind.module_options}
+        supplies |= {"tools": as_saved(spec.tools, tools)} if spec.tools else {}
         if missing := [name for name in spec.needs if name not in hooks]:
             raise InputError(
                 f"{file} was compiled with {missing[0]}=, which a file can't hold. Pass it to load"
                 + (", or in the CLI with --evaluator." if missing[0] == "evaluator" else ".")
             )
         supplies |= {name: hooks[name] for name in spec.needs}
-        return pattern_named(spec.name)(task, **spec.settings, **supplies)
+        return kind(task, **spec.settings, **supplies)
 
     saved = {tool.name: tool for spec in artifact.patterns.values() for tool in spec.tools}
     if artifact.report and artifact.report.optimizer == "PatternSearch":

@@ -13,13 +13,15 @@ from stratagem.artifact.media import value_to_save
 from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
+from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.scoring.report import report_of
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing
 from stratagem.runtime.common.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
-from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.parts import parts_of, roles_of
 from stratagem.runtime.common.text import is_data, jsonable
+from stratagem.runtime.models.embedded.embedder import listed_name
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +34,18 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(program, dspy.Module):
         raise InputError(f"save takes a program and then a path, not {program!r} first.")
+    classifiers = parts_of(program, Classifier).values()
+    for classifier in classifiers:
+        classifier.fit()
+    embedding = [classifier.predict for classifier in classifiers]
     try:
         artifact = Artifact(
             format=1,
             patterns={name: _pattern(part) for name, part in patterns_of(program).items()},
-            roles={name: _role(name, part) for name, part in roles_of(program).items()},
+            roles={
+                name: _role(name, role, always_embeds=role in embedding)
+                for name, role in roles_of(program).items()
+            },
             state={name: jsonable(part.dump_state()) for name, part in state_of(program).items()},
             report=report_of(program),
         )
@@ -55,7 +64,7 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
 
 
 def _pattern(pattern: Pattern) -> PatternSpec:
-    settings = pattern.settings()
+    settings = {k: v for k, v in pattern.settings().items() if k not in pattern.module_options}
     needs = [name for name, value in settings.items() if not is_data(value)]
     if pattern.pattern_name is None:  # Its user makes it again, with whatever options it takes.
         needs = []
@@ -75,17 +84,20 @@ def _pattern(pattern: Pattern) -> PatternSpec:
     )
 
 
-def _role(name: str, role: dspy.Predict) -> RoleSpec:
+def _role(name: str, role: dspy.Predict, *, always_embeds: bool) -> RoleSpec:
     options: Any = {
         k: jsonable(v) for k, v in role.config.items() if k in GenerationOptions.__annotations__
     }
     if left_out := sorted(role.config.keys() - options.keys()):
         logger.warning("%s's options %s are not saved. Set them on the model.", name, left_out)
+    embeds = always_embeds or getattr(role, "nearest", None)
+    embedder = getattr(role, "embedder", None) if embeds else None
     return RoleSpec(
         signature=to_spec(role.signature),
         options=options,
         nearest=getattr(role, "nearest", None),
-        needs_embedder=bool(getattr(role, "nearest", None) and getattr(role, "embedder", None)),
+        needs_embedder=embedder is not None,
+        embedder=listed_name(embedder),
         demos=[
             {key: value_to_save(demo[key]) for key in role.signature.fields if key in demo}
             for demo in role.demos

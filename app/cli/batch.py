@@ -19,6 +19,7 @@ from stratagem.optimizers.storage.fingerprints import digest
 from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing
+from stratagem.runtime.common.record import RunRecord
 from stratagem.runtime.common.task import unused_name
 from stratagem.runtime.common.text import jsonable, text_of
 
@@ -77,7 +78,7 @@ class Batch:
                 raise inputs
             line["inputs"] = jsonable(inputs)
             out = await call_module(self._program, inputs)
-            ending = {"stop_reason": out.run.stop_reason} if hasattr(out, "run") else {}
+            ending = _ending(out.run) if hasattr(out, "run") else {}
             return line | {"outputs": jsonable(dict(out.items()))} | ending, None
         except Exception as error:
             # Some servers answer 403 to one text that they dislike.
@@ -118,7 +119,8 @@ class Batch:
         lines = [line for line in self._ordered() if line["row"]]
         fields = [line.get("inputs", {}) | line.get("outputs", {}) for line in lines]
         names = list(dict.fromkeys(name for each in fields for name in each))
-        ours = ("row", "stop_reason", "error")
+        rated = ["confidence", "unsure"] if any("confidence" in line for line in lines) else []
+        ours = (*rated, "row", "stop_reason", "error")
         with (
             replacing(output) as scratch,
             # Without the mark at its start, Excel would misread Chinese.
@@ -145,6 +147,13 @@ class Batch:
                 "Move it away, or give -o another name."
             )
         return {key: line for key, line in lines.items() if "error" not in line}
+
+
+def _ending(run: RunRecord) -> Line:
+    if run.confidence is None:
+        return {"stop_reason": run.stop_reason}
+    confidence = round(run.confidence, 4)
+    return {"confidence": confidence, "unsure": run.unsure, "stop_reason": run.stop_reason}
 
 
 def _print(line: Line) -> None:

@@ -13,10 +13,12 @@ from stratagem.artifact.loading import load
 from stratagem.artifact.saving import save
 from stratagem.cli import options
 from stratagem.cli.output import check_writable, show, tell
-from stratagem.cli.student import make_student, options_of, settings_from, with_label_sets
+from stratagem.cli.student import default_pattern, student_of, with_label_sets
 from stratagem.cli.user_code import function_in_file, pattern_from, tools_in_file
 from stratagem.data.reading import read_examples
 from stratagem.data.splitting import split
+from stratagem.modules.cascade import Cascade
+from stratagem.modules.classifier import Classifier
 from stratagem.modules.self_discover import SelfDiscover
 from stratagem.optimizers.proposing.demo_search import DemoSearch
 from stratagem.optimizers.proposing.pattern_search import PatternSearch
@@ -44,7 +46,7 @@ def compile_command(
         _flag(
             "Program",
             "A name, FILE.py with your own, or auto to race them all. Several are raced too. "
-            "By default few-shot, or with tools react.",
+            "By default classifier for closed labels, react with tools, and else few-shot.",
         ),
     ] = None,
     settings: Annotated[
@@ -53,6 +55,7 @@ def compile_command(
     ] = None,
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
+    embedder: options.EmbedderName = None,
     start: Annotated[Path | None, _flag("Program", "A compiled program to build on.")] = None,
     metric: options.MetricName = None,
     max_calls: Annotated[
@@ -61,6 +64,9 @@ def compile_command(
     test: Annotated[Path | None, _flag("Search", "Examples to report on.")] = None,
     seed: Annotated[int, _flag("Search", "For the split and the proposals.", min=0)] = 0,
     margin: Annotated[float, _flag("Search", "This close to the best, the cheaper wins.")] = 0.01,
+    min_accuracy: Annotated[
+        float | None, _flag("Search", "What a classifier's sure answers must keep to, as in 0.95.")
+    ] = None,
     max_tokens_per_input: Annotated[int | None, _flag("Search", "For the winner.", min=1)] = None,
     max_calls_per_input: Annotated[int | None, _flag("Search", "For the winner.", min=1)] = None,
     teacher: Annotated[str | None, _flag("Search", "A stronger model, to make demos.")] = None,
@@ -79,17 +85,20 @@ def compile_command(
     check_writable(output, "-o", inputs := [*files, *filter(None, [tools]), *code])
     if report:
         check_writable(report, "--report", [*inputs, output, *filter(None, [start])])
+    supplies: dict[str, Any] = {"tools": tools_in_file(tools)} if tools else {}
+    supplies |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
+    supplies |= {"embedder": options.open_embedder(embedder)} if embedder else {}
+    classes = [pattern_from(name) for name in names if name != "auto"]
+    earlier = load(start, **supplies) if start else None
     read = partial(read_examples, columns=options.column_titles(columns), encoding=encoding)
-    task = with_label_sets(task, signature, (row for file in files for row in read(file, task)))
+    rows = (row for file in files for row in read(file, task))
+    task = with_label_sets(task, signature, rows, earlier)
     if instructions:
         task = task.with_instructions(instructions)
     trainset, testset = read(data, task), read(test, task) if test else None
-    split(trainset, None, testset, seed=seed)
+    if not isinstance(earlier, Classifier):  # Whose own rows count too.
+        split(trainset, None, testset, seed=seed)
 
-    supplies: dict[str, Any] = {"tools": tools_in_file(tools)} if tools else {}
-    supplies |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
-    classes = [pattern_from(name) for name in names if name != "auto"]
-    earlier = load(start, **supplies) if start else None
     shared: dict[str, Any] = {
         "metric": options.metric_named(metric or options.default_metric(task)),
         "budget": Budget(calls=max_calls) if max_calls else None,
@@ -102,14 +111,20 @@ def compile_command(
         "progress": True,
     }
     racing = "auto" in names or len(names) > 1
-    student = _student([] if racing else classes, earlier, task, settings, supplies, racing=racing)
+    if not (classes or racing or earlier):
+        classes = [default_pattern(task, trainset, supplies)]
+    student = student_of(
+        [] if racing else classes, earlier, task, settings, supplies, racing=racing
+    )
+    if min_accuracy is not None and (racing or not isinstance(student, Classifier | Cascade)):
+        raise InputError("--min-accuracy is for the pattern classifier alone. Leave one out.")
     if racing:
         chosen = None if "auto" in names else classes
         search: Search = PatternSearch(patterns=chosen, **supplies, **shared)
     elif isinstance(student, SelfDiscover) and not student.per_input:
         search = StructureSearch(**shared)
     else:
-        search = DemoSearch(**shared)
+        search = DemoSearch(min_accuracy=min_accuracy, **shared)
     if max_calls is None:
         tell(f"Spending at most {search.default_calls} calls. Change that with --max-calls.")
 
@@ -125,29 +140,6 @@ def compile_command(
                 tell("Run the same command again to go on. No reply is paid for twice.")
             raise
     _write(search, output, report, as_json=as_json)
-
-
-def _student(
-    classes: list[Any],
-    earlier: Any,
-    task: Any,
-    settings: list[str] | None,
-    supplies: dict[str, Any],
-    *,
-    racing: bool,
-) -> Any:
-    """The pattern that was named, or else that of the program to build on."""
-    given = settings_from(settings or [])
-    if racing and given:
-        raise InputError("--set is for one pattern, and several are raced. Leave it out.")
-    if earlier is not None and not classes:
-        taken = {k: v for k, v in supplies.items() if k in options_of(type(earlier))}
-        saved = {k: v for k, v in earlier.settings().items() if v is not NotImplemented}
-        return make_student(type(earlier), task, saved | given | taken)
-    if racing:
-        return task
-    default = "react" if "tools" in supplies else "few-shot"
-    return make_student(classes[0] if classes else pattern_from(default), task, given | supplies)
 
 
 def _place_for_unfinished(output: Path) -> Path:

@@ -27,6 +27,7 @@ def eval_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    embedder: options.EmbedderName = None,
     metric: options.MetricName = None,
     max_calls: Annotated[
         int | None, typer.Option(min=1, help="The most requests to the model.")
@@ -40,7 +41,7 @@ def eval_command(
     as_json: options.AsJson = False,
 ) -> None:
     """Score a compiled program on labelled examples, by default with the metric of its search."""
-    program = options.open_program(file, tools, evaluator, pattern)
+    program = options.open_program(file, tools, evaluator, pattern, embedder)
     if min_score is not None:
         check_number("--min-score", min_score, least=-math.inf)
     titles = options.column_titles(columns)
@@ -49,7 +50,7 @@ def eval_command(
     scorer = options.metric_named(metric)
     if shown := _count_demos(program, examples):
         tell(f"{shown} of these examples are the program's own demos, which flatters the score.")
-    with dspy.context(lm=options.open_model(model, base_url, program)):
+    with dspy.context(lm=options.model_for(program, model, base_url)):
         result = evaluate(
             program,
             examples,

@@ -11,6 +11,9 @@ from stratagem.artifact.signatures import type_in_words
 from stratagem.cli import options
 from stratagem.cli.output import show
 from stratagem.runtime.common.parts import ROOT
+from stratagem.runtime.common.text import shorten
+
+_LONGEST_STATE = 1000  # A regression's weights would fill the screen.
 
 
 def inspect_command(
@@ -45,7 +48,7 @@ def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
     for path, state in artifact.state.items():
         yield f"Tuned state: {path}"
         for name, value in state.items() if isinstance(state, dict) else [("value", state)]:
-            yield f"  {name}: {json.dumps(value, ensure_ascii=False)}"
+            yield f"  {name}: {shorten(json.dumps(value, ensure_ascii=False), _LONGEST_STATE)}"
     for path, role in artifact.roles.items():
         yield f"Role: {path}"
         yield from (f"  {line}" for line in _role(role, demos))
@@ -59,6 +62,8 @@ def _role(role: RoleSpec, demos: bool) -> Iterator[str]:
     for kind, fields in (("input", signature.inputs), ("output", signature.outputs)):
         for name in fields:
             yield f"{kind} {name}: {type_in_words(signature, name)}".replace("\n", "\n    ")
+    if role.needs_embedder:
+        yield f"embedder: {role.embedder or 'your own, to be given at load'}"
     shown = f", of which each call shows the {role.nearest} nearest" if role.nearest else ""
     yield f"demos: {len(role.demos)}{shown}"
     for demo in role.demos if demos else ():

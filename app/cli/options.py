@@ -9,9 +9,11 @@ import typer
 from stratagem.artifact.loading import load
 from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file, run_file, tools_in_file
+from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.scoring import metrics
 from stratagem.optimizers.scoring.report import report_of
 from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.models.embedded.embedder import local_embedder
 from stratagem.runtime.models.embedded.local import DEFAULT_MODEL, local
 from stratagem.runtime.models.server.connect import connect
 
@@ -63,6 +65,14 @@ PatternFile = Annotated[
     Path | None,
     typer.Option("--pattern", metavar="FILE.py", help="The file that defines your own pattern."),
 ]
+EmbedderName = Annotated[
+    str | None,
+    typer.Option(
+        "--embedder",
+        metavar="NAME",
+        help="A sentence-transformers model to run in this process, as a hub name or a folder.",
+    ),
+]
 Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="FIELD=TITLE", help="The column that holds a field."),
@@ -78,12 +88,20 @@ def column_titles(pairs: list[str] | None) -> dict[str, str]:
 
 
 def open_program(
-    file: Path, tools: Path | None, evaluator: str | None, pattern: Path | None
+    file: Path,
+    tools: Path | None,
+    evaluator: str | None,
+    pattern: Path | None,
+    embedder: str | None,
 ) -> Any:
     if pattern:
         run_file(str(pattern))
     check = function_in_file(evaluator) if evaluator else None
-    return load(file, tools=tools_in_file(tools), evaluator=check)
+    return load(file, tools=tools_in_file(tools), evaluator=check, embedder=open_embedder(embedder))
+
+
+def open_embedder(name: str | None) -> dspy.Embedder | None:
+    return None if name is None else local_embedder(name)
 
 
 def open_model(name: str | None, base_url: str | None, program: Any = None) -> dspy.LM:
@@ -104,6 +122,12 @@ def open_model(name: str | None, base_url: str | None, program: Any = None) -> d
             name = DEFAULT_MODEL
             tell(f"Using {name} in this process. Choose another with --model.")
     return connect(name, base_url=base_url) if base_url else local(name)
+
+
+def model_for(program: Any, name: str | None, base_url: str | None) -> dspy.LM | None:
+    """None for a classifier that never asks a model, so that it needs no server or download."""
+    policy = program.policy.value if type(program) is Classifier else None
+    return None if policy and not policy.ask_below else open_model(name, base_url, program)
 
 
 def metric_named(name: str) -> Any:

@@ -31,6 +31,7 @@ def run_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    embedder: options.EmbedderName = None,
     trace: Annotated[bool, typer.Option("--trace", help="Draw each step on stderr.")] = False,
     rows: Annotated[
         Path | None, typer.Option("--input", metavar="DATA", help="A file with a row for each run.")
@@ -45,7 +46,7 @@ def run_command(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a compiled program on one input, or on every row of a file."""
-    program = options.open_program(file, tools, evaluator, pattern)
+    program = options.open_program(file, tools, evaluator, pattern, embedder)
     if (rows and (inputs or trace)) or (output and not rows):
         raise InputError("Give either NAME=VALUE inputs and --trace, or --input and -o.")
     if rows:
@@ -57,19 +58,22 @@ def run_command(
         table = read_rows(rows, fields, {}, titles, encoding)
         if not table:
             raise InputError(f"{rows} holds no rows. Add one for each run, below the header.")
-        with dspy.context(lm=(lm := options.open_model(model, base_url, program))):
-            mark = digest(file.read_bytes().hex(), lm.model)[:8]
+        with dspy.context(lm=(lm := options.model_for(program, model, base_url))):
+            mark = digest(file.read_bytes().hex(), lm and lm.model)[:8]
             if failed := Batch(program, mark, table, output).run(concurrency):
                 again = " Run this again to retry them." if output else ""
                 raise StratagemError(f"{failed} of {len(table)} rows failed.{again}")
         return
     values = _values(inputs or [], program.signature)
-    with dspy.context(lm=options.open_model(model, base_url, program)):
+    with dspy.context(lm=options.model_for(program, model, base_url)):
         prediction = traced(program, values) if trace else program(**values)
     outputs = dict(prediction.items())
     data: dict[str, Any] = {"outputs": outputs}
     if run := getattr(prediction, "run", None):
         data |= {"stop_reason": run.stop_reason, "usage": run.usage}
+        if run.confidence is not None:
+            data |= {"confidence": run.confidence, "unsure": run.unsure}
+            tell(f"Confidence: {run.confidence:.0%}{', marked unsure' if run.unsure else ''}.")
         if run.verdict:
             data |= {"score": run.verdict.score, "passed": run.verdict.passed}
         if run.saw_gold:

@@ -10,12 +10,18 @@ import dspy
 
 from stratagem.cli.output import tell
 from stratagem.data.labels import closed_set, label_key
+from stratagem.modules.cascade import Cascade
+from stratagem.modules.classifier import Classifier
+from stratagem.modules.few_shot import FewShot
+from stratagem.modules.react import ReAct
+from stratagem.optimizers.classifying.closed_labels import has_closed_labels
 from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.task import label_set, signature_of
 
 _LABELS_NAMED = 12
 
 
-def settings_from(pairs: list[str]) -> dict[str, Any]:
+def _settings_from(pairs: list[str]) -> dict[str, Any]:
     settings = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
@@ -28,13 +34,19 @@ def settings_from(pairs: list[str]) -> dict[str, Any]:
     return settings
 
 
-def options_of(pattern: Any) -> list[str]:
+def _options_of(pattern: Any) -> list[str]:
     parameters = inspect.signature(pattern.__init__).parameters.values()
     return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
 
 
-def make_student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any]) -> Any:
-    taken, open_ended = options_of(pattern), inspect.getfullargspec(pattern.__init__).varkw
+def _make_student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any]) -> Any:
+    embedder = given.get("embedder")
+    if embedder and not issubclass(pattern, Classifier):  # It serves the roles' nearest demos.
+        student = _make_student(pattern, task, {k: v for k, v in given.items() if k != "embedder"})
+        for role in student.predictors():
+            role.embedder = embedder
+        return student
+    taken, open_ended = _options_of(pattern), inspect.getfullargspec(pattern.__init__).varkw
     if (unknown := given.keys() - set(taken)) and not open_ended:
         raise InputError(
             f"{pattern.pattern_name} takes no {min(unknown)}. Leave that out, or choose another "
@@ -44,6 +56,39 @@ def make_student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any]
         return pattern(task, **given)
     except TypeError as error:
         raise InputError(f"Can't make {pattern.pattern_name}: {error}. Check --set.") from None
+
+
+def default_pattern(task: Any, rows: list[dspy.Example], supplies: dict[str, Any]) -> Any:
+    """An output that is written as `str` is free text, however few values it has."""
+    if "tools" in supplies:
+        return ReAct
+    is_text = any(field.annotation is str for field in task.output_fields.values())
+    return Classifier if not is_text and has_closed_labels(task, rows) else FewShot
+
+
+def student_of(
+    classes: list[Any],
+    earlier: Any,
+    task: Any,
+    settings: list[str] | None,
+    supplies: dict[str, Any],
+    *,
+    racing: bool,
+) -> Any:
+    """The pattern that was named, or else that of the program to build on."""
+    given = _settings_from(settings or [])
+    if racing and given:
+        raise InputError("--set is for one pattern, and several are raced. Leave it out.")
+    if earlier is not None and not classes:
+        wanted = {"embedder", *_options_of(type(earlier))}
+        taken = {k: v for k, v in supplies.items() if k in wanted}
+        saved = {k: v for k, v in earlier.settings().items() if v is not NotImplemented}
+        if isinstance(earlier, Cascade):
+            raise InputError("A cascade is compiled in Python, where its modules are given.")
+        return _make_student(type(earlier), task, saved | given | taken)
+    if racing:
+        return task
+    return _make_student(classes[0], task, given | supplies)
 
 
 def _untyped_outputs(signature: str) -> list[str]:
@@ -57,14 +102,19 @@ def _untyped_outputs(signature: str) -> list[str]:
 
 
 def with_label_sets(
-    task: type[dspy.Signature], written: str, rows: Iterable[dspy.Example]
+    task: type[dspy.Signature], written: str, rows: Iterable[dspy.Example], earlier: Any
 ) -> type[dspy.Signature]:
+    """The labels of a program to build on are kept, whether or not the rows have them."""
     untyped = _untyped_outputs(written)
     examples = list(rows) if untyped else []
     for name in untyped:
         # Each file has its spellings merged, but two files may still differ.
+        field = signature_of(earlier).output_fields.get(name) if earlier else None
+        kept = [label for label in label_set(field) if isinstance(label, str)] if field else []
         forms = {label_key(each[name]): each[name].strip() for each in reversed(examples)}
-        if labels := closed_set([forms[label_key(each[name])] for each in examples]):
+        forms |= {label_key(label): label for label in kept}
+        values = [forms[label_key(each[name])] for each in examples]
+        if labels := sorted({*kept, *values}) if kept else closed_set(values):
             task = task.with_updated_fields(name, type_=Literal[tuple(labels)])
             listed = ", ".join(labels[:_LABELS_NAMED]) + (
                 ", ..." if len(labels) > _LABELS_NAMED else ""

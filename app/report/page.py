@@ -13,6 +13,7 @@ from stratagem.runtime.common.files import replacing
 from stratagem.runtime.common.text import fields_text, fold, shorten
 
 _MOST_FAILURES = 50
+_MOST_LABELS_IN_A_MATRIX = 120
 _LONGEST_CELL = 2000
 _NO_ANSWER = "(no answer)"
 
@@ -53,6 +54,8 @@ def _confusion(outcomes: list[Outcome], label_of: Labelling) -> dict[str, Any] |
     if not (label_of.names and outcomes):
         return None
     labels = {fold(label_of(each.example)): label_of(each.example) for each in outcomes}
+    if len(labels) > _MOST_LABELS_IN_A_MATRIX:
+        return None
     counts = Counter[tuple[str, str]]()
     for each in outcomes:
         given = label_of(each.prediction or {}) or _NO_ANSWER

@@ -1,3 +1,4 @@
+import csv
 import io
 import json
 from pathlib import Path
@@ -6,11 +7,13 @@ import pytest
 
 import stratagem as sg
 from stratagem.cli import main
+from support import sorting
 from support.agents import act, call, finish
 from support.server import completion, failure
 from support.tasks import copy_from_demos, examples
 
-COMPILE = ["compile", "data.csv", "--signature", "text -> label", "-o", "program.json"]
+BY_DEFAULT = ["compile", "data.csv", "--signature", "text -> label", "-o", "program.json"]
+COMPILE = [*BY_DEFAULT, "--pattern", "few-shot"]
 
 
 @pytest.fixture
@@ -79,7 +82,7 @@ def test_compile_takes_its_options(cli, server):
         (["compile", "few.csv", *COMPILE[2:]], "Label some more"),
         ([*COMPILE, "--signature", "body -> label"], "no column 'body'"),
         ([*COMPILE, "--signature", "text"], "Write it like"),
-        ([*COMPILE, "--pattern", "magic"], "Choose from"),
+        ([*BY_DEFAULT, "--pattern", "magic"], "Choose from"),
         ([*COMPILE, "--metric", "magic"], "Choose from"),
         ([*COMPILE, "--base-url", ""], "There is no model 'm'"),
         ([*COMPILE, "-o", "data.csv"], "one of your inputs"),
@@ -132,7 +135,7 @@ def test_tools_come_from_a_file_and_the_trace_is_drawn(cli, server):
         return act(call("colour", kind=last[-1]))
 
     server.reply = reply
-    assert cli(*COMPILE, "--tools", "kit.py")[0] == 0
+    assert cli(*BY_DEFAULT, "--tools", "kit.py")[0] == 0
     assert "Pattern: react" in (shown := cli("inspect", "program.json")[1])
     assert "tool colour" in shown
     status, out, err = cli("run", "program.json", "text=kind 2", "--tools", "kit.py", "--trace")
@@ -146,8 +149,8 @@ def test_tools_come_from_a_file_and_the_trace_is_drawn(cli, server):
     ):
         assert part in err
     assert "with the tools ['colour'], not []" in cli("run", "program.json", "text=a")[2]
-    assert "takes no tools" in cli(*COMPILE, "--tools", "kit.py", "--pattern", "few-shot")[2]
-    assert "--tools" in cli(*COMPILE, "--pattern", "react")[2]
+    assert "takes no tools" in cli(*BY_DEFAULT, "--tools", "kit.py", "--pattern", "few-shot")[2]
+    assert "--tools" in cli(*BY_DEFAULT, "--pattern", "react")[2]
 
 
 def test_text_from_a_model_cannot_steer_the_terminal(cli, server):
@@ -159,10 +162,10 @@ def test_text_from_a_model_cannot_steer_the_terminal(cli, server):
 def test_a_pattern_of_the_users_own_with_its_options(cli, server):
     debate = str(Path(__file__).parents[2] / "examples" / "debate.py")
     server.reply = [{"case": "Plain.", "label": "red"}]
-    assert cli(*COMPILE, "--pattern", debate, "--set", "agents=1", "--set", "rounds=1")[0] == 0
+    assert cli(*BY_DEFAULT, "--pattern", debate, "--set", "agents=1", "--set", "rounds=1")[0] == 0
     assert 'debate {"agents": 1, "rounds": 1}' in cli("inspect", "program.json")[1]
     assert cli("run", "program.json", "text=x", "--pattern", debate)[1] == "label: red\n"
-    status, _, err = cli(*COMPILE, "--pattern", debate, "--set", "judges=2")
+    status, _, err = cli(*BY_DEFAULT, "--pattern", debate, "--set", "judges=2")
     assert (status, "takes no judges" in err) == (2, True)
 
 
@@ -196,6 +199,32 @@ def test_compile_builds_on_an_artifact_with_a_teacher(cli, server):
     learner = server.reply
     server.reply = lambda body: learner(body) | {"reasoning": body["model"]}
     sg.save(sg.ChainOfThought("text -> label"), "program.json")
-    assert cli(*COMPILE, "--start", "program.json", "--teacher", "big")[0] == 0
+    assert cli(*BY_DEFAULT, "--start", "program.json", "--teacher", "big")[0] == 0
     assert isinstance(sg.load("program.json"), sg.ChainOfThought)
     assert {body["model"] for body in server.bodies} == {"m", "big"}
+
+
+def test_closed_labels_get_a_classifier_that_marks_its_unsure_rows(cli, server):
+    lines = "".join(f"{row.text},{row.label}\n" for row in sorting.rows(90, plain=0.8))
+    Path("data.csv").write_text("text,label\n" + lines)
+    server.reply = [{"label": "fruit"}]
+    status, out, _ = cli(*BY_DEFAULT, "--min-accuracy", "0.9", "--report", "report.html")
+    assert (status, "No model is needed" in out, "keep to 90% accuracy" in out) == (0, True, True)
+    assert len(cli("inspect", "program.json")[1]) < 10_000
+
+    Path("new.csv").write_text("text\nabout mango\nqqq\n")
+    with pytest.raises(SystemExit, match="0"):  # It needs no server.
+        main(["run", "program.json", "--input", "new.csv", "-o", "out.csv"])
+    sure, unsure = csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())
+    assert (sure["label"], sure["unsure"], unsure["unsure"]) == ("fruit", "false", "true")
+    assert float(sure["confidence"]) > float(unsure["confidence"])
+
+    Path("data.csv").write_text("text,label\ntrout one,fish\ntrout two,fish\n")
+    assert cli(*BY_DEFAULT, "--start", "program.json")[0] == 0
+    answers = [cli("run", "program.json", f"text={text}")[1] for text in ("trout", "mango")]
+    assert answers == ["label: fish\n", "label: fruit\n"]
+
+
+def test_min_accuracy_is_refused_for_another_pattern(cli, server):
+    status, _, err = cli(*COMPILE, "--min-accuracy", "0.9")
+    assert (status, "classifier alone" in err, server.bodies) == (2, True, [])
