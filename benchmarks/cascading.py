@@ -1,0 +1,44 @@
+"""A compiled cascade of two real models beside each alone, on xSID's Chinese intents.
+Goes on if interrupted."""
+
+from functools import partial
+
+from chinese import METRIC, intents
+from common import GRANITE, LARGEST_MODEL, SCRATCH, Journal, parser, scored
+
+import stratagem as sg
+
+CALLS = 600
+
+
+def main():
+    flags = parser(__doc__)
+    flags.add_argument("--cheap", default=GRANITE)
+    flags.add_argument("--strong", default=LARGEST_MODEL)
+    args, journal = flags.parse_args(), Journal("cascading")
+    task, train, test = intents(args.data)
+    labels = sorted({row.label for row in train})
+    # Both models have the same two demos for each label, and keep them.
+    demos = [row for name in labels for row in [r for r in train if r.label == name][:2]]
+    cheap, strong = sg.FewShot(task, demos=demos), sg.FewShot(task, demos=demos)
+    cheap.predict.lm, strong.predict.lm = sg.local(args.cheap), sg.local(args.strong)
+    cascade = sg.Cascade(sg.SelfConsistency(cheap), then=strong)
+
+    def compiled():
+        search = sg.DemoSearch(METRIC, budget=sg.Budget(calls=CALLS), storage=SCRATCH / "searches.db")
+        program = search.compile(cascade, trainset=train)
+        print(search.report)
+        outcomes = sg.evaluate(program, test, metric=METRIC, concurrency=1).outcomes
+        return {
+            "scores": "".join(f"{outcome.score:.0f}" for outcome in outcomes),
+            "strong calls": sum("then" in o.prediction.run.usage_by_role for o in outcomes),
+            "chosen": search.report.chosen,
+        }
+
+    journal.once(compiled, program="cascade")
+    journal.once(partial(scored, cascade.module, test, METRIC), program="cheap")
+    journal.once(partial(scored, strong, test, METRIC), program="strong")
+
+
+if __name__ == "__main__":
+    main()

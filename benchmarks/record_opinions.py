@@ -1,0 +1,63 @@
+"""Record the regression's scores and the model's probabilities, for `proposals.py` and
+`certifying.py`. The rows are from banking77's training set. Goes on if interrupted."""
+
+import dspy
+from common import GRANITE, Journal, banking, classifying, examples_of, open_model, parser
+from compiling import labels_for
+
+import stratagem as sg
+from stratagem.modules.classifying.asking import ask_model, shortlist_of
+
+LABELS, RECORDED = 16, 200
+DEMOS, SHORTLISTS = (0, 2, 6), (3, 8)
+
+
+class Asking(sg.Pattern):
+    def __init__(self, classifier, demos, shortlist):
+        super().__init__(classifier.signature)
+        self.classifier, self.form = classifier, (demos, shortlist)
+
+    async def solve(self, run):
+        examples, (count, size) = self.classifier._examples(), self.form
+        shortlist = shortlist_of(examples.scores([run.inputs])[0], size)
+        demos = examples.nearest(run.inputs, shortlist, count)
+        opinion = await ask_model(run, self.classifier.predict, examples, shortlist, demos)
+        return dspy.Prediction(label=None, opinion=opinion)
+
+
+def opinions(program, rows):
+    answers = [program(text=row.text) for row in rows]
+    return {
+        "chosen": [each.opinion.chosen[0] for each in answers],
+        "shortlists": [each.opinion.shortlist for each in answers],
+        "probabilities": [[round(p, 4) for p in each.opinion.probabilities] for each in answers],
+        "tokens": [each.run.usage.tokens for each in answers],
+    }
+
+
+def main():
+    args = parser(__doc__, GRANITE).parse_args()
+    dspy.configure(lm=open_model(args))
+    labels = labels_for(args.data, LABELS)
+    task = classifying(labels)
+    listed = examples_of(task, banking(args.data, "train", 7, labels))
+    # Two rows a label leave the regression weak enough for a model to add something.
+    demos = [row for name in labels for row in [r for r in listed if r.label == name][:2]]
+    rows = [row for row in listed if row not in demos][:RECORDED]
+    classifier = sg.Classifier(task, demos=demos, embedder=sg.local_embedder())
+    examples, journal = classifier._examples(), Journal("opinions")
+    regression = {
+        "targets": [labels.index(row.label) for row in rows],
+        "scores": examples.scores(rows).round(2).tolist(),
+    }
+    journal.once(lambda: regression, source="regression")
+    for count in DEMOS:
+        for size in SHORTLISTS:
+            program = Asking(classifier, count, size)
+            journal.once(
+                lambda p=program: opinions(p, rows), source=args.model, demos=count, shortlist=size
+            )
+
+
+if __name__ == "__main__":
+    main()
