@@ -3,12 +3,12 @@ Goes on if interrupted."""
 
 from functools import partial
 
-from chinese import METRIC, intents
-from common import GRANITE, LARGEST_MODEL, SCRATCH, Journal, parser, scored
+from common import GRANITE, LARGEST_MODEL, SCRATCH, Journal, chinese_intents, parser, scored
 
 import stratagem as sg
 
 CALLS = 600
+METRIC = sg.metrics.exact_match
 
 
 def main():
@@ -16,7 +16,8 @@ def main():
     flags.add_argument("--cheap", default=GRANITE)
     flags.add_argument("--strong", default=LARGEST_MODEL)
     args, journal = flags.parse_args(), Journal("cascading")
-    task, train, test = intents(args.data)
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    task, train, test = chinese_intents(args.data)
     labels = sorted({row.label for row in train})
     # Both models have the same two demos for each label, and keep them.
     demos = [row for name in labels for row in [r for r in train if r.label == name][:2]]
@@ -25,7 +26,9 @@ def main():
     cascade = sg.Cascade(sg.SelfConsistency(cheap), then=strong)
 
     def compiled():
-        search = sg.DemoSearch(METRIC, budget=sg.Budget(calls=CALLS), storage=SCRATCH / "searches.db")
+        search = sg.DemoSearch(
+            METRIC, budget=sg.Budget(calls=CALLS), storage=SCRATCH / "searches.db"
+        )
         program = search.compile(cascade, trainset=train)
         print(search.report)
         outcomes = sg.evaluate(program, test, metric=METRIC, concurrency=1).outcomes

@@ -1,41 +1,36 @@
 """Before and after compiling in Chinese, on whichever model does best. Goes on if interrupted."""
 
-from collections import Counter
 from functools import partial
 
 import dspy
 from common import (
+    GRANITE,
     LARGER_MODEL,
+    LARGEST_MODEL,
     SCRATCH,
     SMALL_MODEL,
     Journal,
-    classifying,
-    examples_of,
+    chinese_intents,
     open_model,
     parser,
-    rows,
     scored,
-    shuffled,
 )
 
 import stratagem as sg
 
-LABELS, TRAIN, CHOICE, CALLS = 8, 100, 24, 120
+CHOICE, CALLS = 24, 120
 METRIC = sg.metrics.exact_match
 
 flags = parser(__doc__)
 flags.add_argument(
-    "--models", nargs="+", default=[SMALL_MODEL, LARGER_MODEL, "HuggingFaceTB/SmolLM3-3B"]
+    "--models", nargs="+", default=[SMALL_MODEL, GRANITE, LARGER_MODEL, LARGEST_MODEL]
 )
 flags.add_argument("--base-url", help="a server to use in place of the embedded models")
 flags.add_argument("-n", type=int, default=60, help="test rows")
 args = flags.parse_args()
 
-listed = shuffled(rows(args.data / "xsid_zh" / "val.jsonl"))
-labels = sorted(label for label, _ in Counter(row["label"] for row in listed).most_common(LABELS))
-task = classifying(labels)
-examples = examples_of(task, [row for row in listed if row["label"] in labels])
-train, test = examples[:TRAIN], examples[TRAIN:][: args.n]
+task, train, test = chinese_intents(args.data)
+labels, test = sorted({row.label for row in train}), test[: args.n]
 
 
 def with_a_demo_to_a_label():
@@ -60,6 +55,7 @@ def right(model, stage, measure):
 
 
 journal = Journal("chinese")
+SCRATCH.mkdir(parents=True, exist_ok=True)
 best = max(args.models, key=lambda model: right(model, "choice", with_a_demo_to_a_label))
 right(best, "before", partial(scored, sg.FewShot(task), test, METRIC))
 right(best, "after", compiled)

@@ -110,6 +110,7 @@ def main():
     flags.add_argument("--runs", nargs="+", default=[""], help="how their names begin")
     flags.add_argument("--base-url", help="a server to use in place of the embedded models")
     args, journal = flags.parse_args(), Journal("classifying")
+    SCRATCH.mkdir(parents=True, exist_ok=True)
     for name in RUNS:
         if name.startswith(tuple(args.runs)):
             journal.once(partial(measure, name, args), run=name)

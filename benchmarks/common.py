@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -57,6 +58,15 @@ def banking(data, part, seed=0, labels=BANKING_LABELS):
     """The rows of these labels, shuffled."""
     listed = rows(data / "banking77" / f"{part}.jsonl")
     return shuffled([row for row in listed if row["label"] in labels], seed)
+
+
+def chinese_intents(data):
+    """The task of xSID's eight commonest intents, with 100 training rows and the other rows."""
+    listed = shuffled(rows(data / "xsid_zh" / "val.jsonl"))
+    labels = sorted(label for label, _ in Counter(row["label"] for row in listed).most_common(8))
+    task = classifying(labels)
+    examples = examples_of(task, [row for row in listed if row["label"] in labels])
+    return task, examples[:100], examples[100:]
 
 
 def classifying(labels):

@@ -8,6 +8,7 @@ import pytest
 
 import stratagem as sg
 from stratagem.testing import ScriptedModel
+from support.sorting import WordEmbedder
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,6 +23,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(ROOT / "data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sg, "local", lambda *_: ScriptedModel())
+    monkeypatch.setattr(sg, "local_embedder", lambda *_: WordEmbedder())
     monkeypatch.setattr(dspy, "configure", lambda **_: None)
     names = {"__name__": __name__}
     with dspy.context(lm=ScriptedModel()):

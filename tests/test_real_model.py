@@ -31,14 +31,16 @@ def cli(*arguments):
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def test_compile_save_and_load_in_a_new_process(tmp_path):
+@pytest.mark.parametrize("pattern", ["few-shot", "classifier"])
+def test_compile_save_and_load_in_a_new_process(pattern, tmp_path):
     file = tmp_path / "tickets.json"
     data = SETS / "tickets_en.csv"
-    flags = ("--max-calls", "60", "--storage", tmp_path / "store.db", "-o", file)
+    flags = ("--pattern", pattern, "--max-calls", "60", "--storage", tmp_path / "db", "-o", file)
     report = cli("compile", data, "--signature", "text -> label", *flags)["report"]
-    assert report["usage"]["calls"] <= 60
-    assert report["candidates"] > 1
-    assert report["notes"] == []
+    assert 0 < report["usage"]["calls"] <= 60
+    if pattern == "few-shot":
+        assert report["candidates"] > 1
+        assert report["notes"] == []
     assert cli("run", file, "text=Where is my parcel?")["outputs"]["label"] in LABELS
 
 

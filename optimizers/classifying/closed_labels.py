@@ -1,5 +1,6 @@
 """Telling a task of closed labels, and scoring it without a model."""
 
+import logging
 from collections.abc import Sequence
 
 import dspy
@@ -16,6 +17,8 @@ from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.common.task import signature_of
 from stratagem.runtime.demos.vectors import Embedder
+
+logger = logging.getLogger(__name__)
 
 
 def has_closed_labels(task: type[dspy.Signature], examples: Sequence[dspy.Example]) -> bool:
@@ -55,7 +58,8 @@ def accuracy_without_model(
             return None
         fitted = give_examples(classifier, [*parts.pool, *parts.selection])
         rows = rows_of(fitted, test, fold=0)
-    except InputError:  # The rows have labels that the type doesn't list.
+    except Exception as error:  # A figure for comparison must not cost the search its result.
+        logger.warning("The score without a model could not be measured: %s", error)
         return None
     learner = Learner(fitted.labels, fitted.frequencies, margin=0)
     return summarize([float(learner.alone(Policy(), row).chosen == row.target) for row in rows])

@@ -126,3 +126,17 @@ def test_a_program_compiled_on_media_is_saved(kind, make, tmp_path):
     for each in (program, sg.load(tmp_path / "program.json")):
         ask(each, lm, item=make(99))
     assert lm.calls[0].request == lm.calls[1].request
+
+
+def test_media_that_cannot_be_saved_are_refused_before_any_call():
+    class Film(dspy.Type):
+        url: str
+
+        def format(self):
+            return [{"type": "video_url", "video_url": {"url": self.url}}]
+
+    task = dspy.Signature("item -> label").with_updated_fields("item", Film)
+    rows = [dspy.Example(item=Film(url=f"{n}"), label="cat").with_inputs("item") for n in range(20)]
+    with dspy.context(lm=(lm := ScriptedModel())), pytest.raises(sg.InputError, match="a Film"):
+        sg.DemoSearch(sg.metrics.exact_match).compile(sg.FewShot(task), trainset=rows)
+    assert lm.calls == []

@@ -6,9 +6,8 @@ from stratagem.testing import ScriptedModel
 from support.agents import act, add, call
 from support.tasks import LABELS, SIGNATURE, examples, learner
 
-BUILT_IN = [
-    name for each in sg.__all__ if (name := getattr(getattr(sg, each), "pattern_name", None))
-]
+NAMES = [getattr(getattr(sg, each), "pattern_name", None) for each in sg.__all__]
+BUILT_IN = [name for name in NAMES if name not in (None, "classifier")]  # It would win every time.
 
 
 def search(script, student=SIGNATURE, calls=1500, patterns=BUILT_IN, **options):

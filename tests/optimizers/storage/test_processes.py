@@ -38,7 +38,14 @@ class Workers:
         name = f"worker-{len(self.processes)}"
         command = [Path(sys.executable).with_name("stratagem"), "compile", "data.csv"]
         command += ["--signature", "text -> label", "--model", "m", "--base-url", self.server.url]
-        command += ["--max-calls", str(CALLS), "--concurrency", str(AT_ONCE)]
+        command += [
+            "--pattern",
+            "few-shot",
+            "--max-calls",
+            str(CALLS),
+            "--concurrency",
+            str(AT_ONCE),
+        ]
         process = subprocess.Popen(
             [*command, "-o", f"{name}.json", *flags],
             cwd=self.folder,
