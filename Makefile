@@ -43,7 +43,7 @@ lint: install
 pins:
 	rm -rf build/pins
 	$(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet ".[local,mcp,otel,postgres,dev]"
+	build/pins/bin/python -m pip install --quiet ".[local,mcp,otel,postgres,sandbox,dev]"
 	build/pins/bin/python -m pip list --format=freeze \
 		--exclude stratagem --exclude pip --exclude setuptools > constraints.txt
 
@@ -56,6 +56,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[local,mcp,otel,postgres,dev]" --config-settings editable_mode=strict
+	$(PIP) --editable ".[local,mcp,otel,postgres,sandbox,dev]" --config-settings editable_mode=strict
 	@rm -f $(VENV)/.installed-*
 	@touch $@

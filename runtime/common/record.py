@@ -88,6 +88,24 @@ class ToolStep(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CodeStep(Step):
+    """A piece of code that ran in the sandbox. The tool calls that it made stand before it.
+
+    Attributes:
+        output: What it printed, and the value of its last line.
+    """
+
+    code: str
+    output: str = ""
+    error: str | None = None
+
+    @property
+    def observation(self) -> str:
+        lines = [self.output and f"Output: {self.output}", self.error and f"Error: {self.error}"]
+        return "\n".join(filter(None, lines)) or "It printed nothing."
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlanRecord(Step):
     """How each step of a plan went, in the plan's order, skipped ones too."""
 

@@ -12,8 +12,8 @@ import regex
 from stratagem.runtime.common.errors import InputError
 
 # Scripts that are written without spaces count one word to a character.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
-WORD = regex.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
+WORD = regex.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 _CUT = " [… cut]"
 
 

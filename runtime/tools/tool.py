@@ -17,7 +17,9 @@ from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.common.parts import parts_of
 from stratagem.runtime.common.task import is_optional, own_instructions, signature_of
 from stratagem.runtime.context.context import current, using
+from stratagem.runtime.sandbox.session import require_monty
 from stratagem.runtime.tools.arguments import Parameters, SchemaParameters, parameters_of
+from stratagem.runtime.tools.python import python
 
 _MOST_ITEMS = 10_000
 _FUNCTION_TIMEOUT = 60.0
@@ -57,6 +59,7 @@ class Tool:
         self.repeatable = False
         self.timeout = _FUNCTION_TIMEOUT
         self.max_chars = 4000
+        self._is_module = False
         if isinstance(function, Tool):
             vars(self).update(vars(function))
         elif isinstance(function, dspy.Module):
@@ -109,6 +112,8 @@ class Tool:
         return await result if inspect.isawaitable(result) else result
 
     def _from_function(self, function: Callable[..., Any], name: str | None) -> None:
+        if function is python:
+            require_monty()  # Now, or only the model would be told that it is missing.
         named = function.func if isinstance(function, functools.partial) else function
         self.name = getattr(named, "__name__", type(named).__name__)
         self.description = inspect.getdoc(named) or ""
@@ -143,6 +148,7 @@ class Tool:
         self.description = own_instructions(signature) or f"Gives the {' and '.join(outputs)}."
         self.side_effects = bool(side_effects_of(module))
         self.timeout = _MODULE_TIMEOUT
+        self._is_module = True
         self._function = call
         self._parameters = Parameters(
             {name: field.rebuild_annotation() for name, field in inputs.items()},

@@ -21,6 +21,7 @@ from stratagem.runtime.requests.telemetry import span
 from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.run.watching import inside
+from stratagem.runtime.tools.python import CodeError
 from stratagem.runtime.tools.tool import Tool, side_effects_of
 from stratagem.signatures.react import Thought
 from stratagem.signatures.turns import ToolCall
@@ -100,7 +101,7 @@ class Toolbox:
                     step = replace(step, result=f"Not run again. It gave: {earlier.step.result}")
                 else:
                     written = dict(args) if tool.side_effects else None
-                    value = await (function(**args) if function else _on_time(tool, args))
+                    value = await (function(**args) if function else call_on_time(tool, args))
                     step = replace(step, result=shorten(text_of(value), tool.max_chars))
             except asyncio.CancelledError:
                 step = replace(step, error=self.cut_short(call))
@@ -109,7 +110,7 @@ class Toolbox:
                 if isinstance(error, BudgetExceededError) and ledger.hit_outer_limit:
                     run.stop_reason = error.reason
                 ledger.note_survived(error)
-                step = replace(step, error=_brief(error))
+                step = replace(step, error=self._told_of(error, call))
                 traced.fail(error)
             finally:
                 usage = Usage() if function else ledger.usage  # A role's steps record their own.
@@ -167,6 +168,12 @@ class Toolbox:
         """What a model is told of a call that had begun when the run reached its limit."""
         return _given_up("The run reached its limit first.", self.has_side_effects(call))
 
+    def _told_of(self, error: Exception, call: ToolCall) -> str:
+        """The sandbox words its errors for the model, with the code's own lines and output."""
+        if isinstance(error, CodeError) and call.tool in self:
+            return shorten(str(error), self[call.tool].max_chars)
+        return _brief(error)
+
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         if call.tool not in self:
             names = ", ".join(self._tools)
@@ -208,7 +215,7 @@ def _earlier_write(tool: Tool, args: dict[str, Any]) -> ToolResult | None:
     return earlier
 
 
-async def _on_time(tool: Tool, args: dict[str, Any]) -> Any:
+async def call_on_time(tool: Tool, args: dict[str, Any]) -> Any:
     """A task of its own, so that a tool that ignores its cancellation can be left behind."""
 
     async def invoke() -> Any:
