@@ -6,6 +6,7 @@ from stratagem.data.reading import read_examples
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.chain_of_thought import ChainOfThought
 from stratagem.modules.classifier import Classifier
+from stratagem.modules.code_act import CodeAct
 from stratagem.modules.few_shot import FewShot
 from stratagem.modules.lats import LATS
 from stratagem.modules.llm_compiler import LLMCompiler
@@ -29,6 +30,7 @@ from stratagem.runtime.adapter.lean import LeanAdapter
 from stratagem.runtime.authoring.judging import Evaluator
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.planning import PlanningPattern
+from stratagem.runtime.authoring.unit_tests import unit_tests
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import (
@@ -39,6 +41,7 @@ from stratagem.runtime.common.errors import (
     StratagemError,
 )
 from stratagem.runtime.common.record import (
+    CodeStep,
     ModelStep,
     Node,
     PlanRecord,
@@ -58,6 +61,7 @@ from stratagem.runtime.run.watching import watch
 from stratagem.runtime.tools.calculator import calculator
 from stratagem.runtime.tools.documents import document_search
 from stratagem.runtime.tools.mcp import mcp_tools
+from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
@@ -68,6 +72,8 @@ __all__ = [
     "Cascade",
     "ChainOfThought",
     "Classifier",
+    "CodeAct",
+    "CodeStep",
     "DemoSearch",
     "Evaluator",
     "FewShot",
@@ -114,8 +120,10 @@ __all__ = [
     "mcp_tools",
     "metrics",
     "oracle",
+    "python",
     "read_examples",
     "save",
+    "unit_tests",
     "watch",
     "write_report",
 ]

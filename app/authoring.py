@@ -4,6 +4,7 @@
 """
 
 from stratagem.runtime.authoring.attempts import Attempt, Attempts
+from stratagem.runtime.authoring.interpreter import Interpreter
 from stratagem.runtime.authoring.judging import Evaluator
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.planning import PlanningPattern
@@ -17,6 +18,7 @@ from stratagem.runtime.common.checks import check_count, check_number
 from stratagem.runtime.common.errors import BudgetExceededError, InputError, ReplyError
 from stratagem.runtime.common.once import Once
 from stratagem.runtime.common.record import (
+    CodeStep,
     Node,
     Result,
     RunRecord,
@@ -39,10 +41,12 @@ __all__ = [
     "Attempts",
     "Budget",
     "BudgetExceededError",
+    "CodeStep",
     "Evaluator",
     "Hook",
     "Index",
     "InputError",
+    "Interpreter",
     "Node",
     "Once",
     "Pattern",

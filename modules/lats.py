@@ -19,6 +19,7 @@ from stratagem.authoring import (
     Run,
     SignatureLike,
     StopReason,
+    Task,
     Toolbox,
     Tree,
     TreeRecord,
@@ -35,7 +36,7 @@ from stratagem.modules.lats_steps import (
     distinct_steps,
     trajectory,
 )
-from stratagem.signatures.lats import TOP_SCORE, Judge, Value, think
+from stratagem.signatures.lats import TOP_SCORE, Judge, Value, WriteCode, think
 from stratagem.signatures.react import AnswerFromFindings, Thought, act
 from stratagem.signatures.reflexion import Reflect
 from stratagem.signatures.turns import Turn, answer_of, answer_type
@@ -89,7 +90,8 @@ class LATS(Pattern, name="lats"):
         restore: Callable[[Any], Any] | None = None,
         budget: Budget | None = None,
     ) -> None:
-        super().__init__(signature, budget=budget)
+        judge = None if evaluator is None else Evaluator(evaluator, threshold)
+        super().__init__(judge.task_for(signature) if judge else signature, budget=budget)
         check_count("samples", samples)
         check_count("max_rollouts", max_rollouts)
         check_count("max_depth", max_depth)
@@ -111,14 +113,17 @@ class LATS(Pattern, name="lats"):
         self.exploration = exploration
         self.score_weight = score_weight
         self.revise = revise
-        self.evaluator = None if evaluator is None else Evaluator(evaluator, threshold)
+        self.evaluator = judge
         self.snapshot = None if snapshot is None else Hook("snapshot", snapshot)
         self.restore = None if restore is None else Hook("restore", restore)
 
         task, answer = self.signature, answer_type(self.signature)
         self._in_steps = bool(self.tools) or not revise
+        self._writes_code = not self._in_steps and Task(task).is_fenced_code
         if self.tools:
             self.act = Role(task, act(self.tools.call_type, answer, must_think=True))
+        elif self._writes_code:  # An action would hold it in a JSON string.
+            self.act = Role(task, WriteCode, answers=True)
         else:
             self.act = Role(task, think(answer, in_steps=self._in_steps))
         self.value = Role(task, Value, reviews=True)
@@ -202,6 +207,8 @@ class _Search:
         """
         lats, run = self._lats, self._run
         replies = await run.sample(lats.act, lats.samples, history=self._history(parent))
+        for reply in replies if lats._writes_code else ():
+            reply.action = run.outputs(reply)
         is_deepest = len(parent.path) + 1 == lats.max_depth
         for step in distinct_steps(replies):
             step.world = parent.content.world

@@ -66,11 +66,12 @@ class Reflexion(Pattern, name="reflexion"):
         reset: Callable[[], Any] | None = None,
         budget: Budget | None = None,
     ) -> None:
-        module = _actor(signature, tools, demos)
+        judge = None if evaluator is None else Evaluator(evaluator, threshold)
+        module = _actor(judge.task_for(signature) if judge else signature, tools, demos)
         super().__init__(Task(module).signature, budget=budget)
         check_count("max_trials", max_trials)
         check_count("max_lessons", max_lessons)
-        if evaluator is None:
+        if judge is None:
             raise InputError(
                 "Reflexion needs to be told when an attempt has failed. Pass evaluator=, or "
                 "--evaluator in the CLI. Without one, use SelfRefine."
@@ -78,7 +79,7 @@ class Reflexion(Pattern, name="reflexion"):
         if memory is not None and not (reflect and isinstance(memory, MutableSequence)):
             raise InputError("memory must be a list to keep lessons in, and needs reflect=True.")
         self.module = module
-        self.evaluator = Evaluator(evaluator, threshold)
+        self.evaluator = judge
         self.max_trials = max_trials
         self.max_lessons = max_lessons
         self.memory = memory

@@ -73,6 +73,8 @@ class SelfRefine(Pattern, name="self-refine"):
         solve_first: bool = False,
         budget: Budget | None = None,
     ) -> None:
+        judge = None if evaluator is None else Evaluator(evaluator, threshold)
+        signature = judge.task_for(signature) if judge else signature
         module = signature if isinstance(signature, dspy.Module) else ZeroShot(signature)
         super().__init__(task := Task(module).signature, budget=budget)
         check_count("max_rounds", max_rounds, least=0)
@@ -86,7 +88,7 @@ class SelfRefine(Pattern, name="self-refine"):
         self.max_rounds = max_rounds
         self.fixed_rounds = fixed_rounds
         self.threshold = threshold
-        self.evaluator = None if evaluator is None else Evaluator(evaluator, threshold)
+        self.evaluator = judge
         self.tools = Toolbox(tools)
         self._check_options(critic, solve_first)
 

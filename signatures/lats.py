@@ -26,6 +26,12 @@ def think(answer: Any, *, in_steps: bool) -> Any:
     )
 
 
+class WriteCode(dspy.Signature):
+    """If your code fails, you are told why, and you write it anew."""
+
+    history: list[Turn] = dspy.InputField()
+
+
 class Value(dspy.Signature):
     """These steps are the start of an attempt. Score how likely they are to lead to success."""
 

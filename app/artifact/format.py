@@ -49,6 +49,7 @@ class FieldSpec(_Part):
     description: str = ""
     required: bool = True
     default: Any = None
+    fenced: bool = False
 
 
 class SignatureSpec(_Part):

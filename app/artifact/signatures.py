@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from stratagem.artifact.format import FieldSpec, SignatureSpec
 from stratagem.artifact.types import TypeBuilder, builder_for
+from stratagem.runtime.adapter.fenced import mark_of, marked
 from stratagem.runtime.adapter.schema import canonical, outline
 from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.common.errors import InputError
@@ -35,6 +36,7 @@ def to_spec(signature: type[dspy.Signature]) -> SignatureSpec:
             type=known.get(name) or schema["properties"][name],
             description=description(field),
             required=field.is_required(),
+            fenced=bool(mark_of(field)),
             default=None
             if field.is_required()
             else jsonable(field.get_default(call_default_factory=True)),
@@ -59,7 +61,13 @@ def from_spec(spec: SignatureSpec) -> type[dspy.Signature]:
                 options["desc"] = field.description
             fields[name] = _annotation(field.type, builder), make(**options)
     signature: type[dspy.Signature] = dspy.make_signature(fields, spec.instructions or None)
-    return signature
+    return _with_marks(signature, spec)
+
+
+def _with_marks(signature: Any, spec: SignatureSpec) -> type[dspy.Signature]:
+    marks = {name: field.fenced for name, field in spec.outputs.items()}
+    with_marks: type[dspy.Signature] = marked(signature, marks)
+    return with_marks
 
 
 def with_wording(signature: type[dspy.Signature], spec: SignatureSpec) -> Any:
@@ -68,7 +76,8 @@ def with_wording(signature: type[dspy.Signature], spec: SignatureSpec) -> Any:
     for name, field in zip(signature.fields, state["fields"], strict=True):
         field["description"] = saved[name].description or f"${{{name}}}"
     default = dspy.make_signature(signature.fields).instructions
-    return signature.load_state(state | {"instructions": spec.instructions or default})
+    worded = signature.load_state(state | {"instructions": spec.instructions or default})
+    return _with_marks(worded, spec)
 
 
 def difference(saved: SignatureSpec, signature: type[dspy.Signature]) -> str | None:

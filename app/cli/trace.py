@@ -10,6 +10,7 @@ from rich.text import Text
 
 from stratagem.cli.output import printable
 from stratagem.runtime.common.record import (
+    CodeStep,
     ModelStep,
     Node,
     PlanRecord,
@@ -52,6 +53,8 @@ def _cost(step: Step) -> str:
 def _details(step: Step) -> Iterator[str]:
     if isinstance(step, ToolStep):
         yield f"{text_of(step.args)} → {step.observation}"
+    elif isinstance(step, CodeStep):
+        yield from step.observation.splitlines()
     elif isinstance(step, PlanRecord):
         for item in step.evidence:
             sources = ", ".join(map(str, needed(item.step)))

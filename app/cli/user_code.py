@@ -10,6 +10,7 @@ from stratagem.cli.output import tell
 from stratagem.runtime.authoring.registry import pattern_named
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.tools.calculator import calculator
+from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
@@ -46,6 +47,7 @@ def tools_in_file(file: Path | None) -> list[Any]:
         for value in public
         if isinstance(value, Tool)
         or value is calculator
+        or value is python
         or (
             inspect.isfunction(value)
             and value.__module__ == names["__name__"]

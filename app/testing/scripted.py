@@ -10,6 +10,7 @@ from typing import Any
 import dspy
 from dspy import lm15
 
+from stratagem.runtime.adapter.fenced import outputs_asked_for
 from stratagem.runtime.adapter.schema import Schema, resolve
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.messages import PromptMessage, messages_of
@@ -60,7 +61,12 @@ class Call:
 
     @property
     def _schema(self) -> Schema:
-        return dict((self.request.config.response_format or {}).get("schema", {}))
+        if reply_format := self.request.config.response_format:
+            return dict(reply_format.get("schema", {}))
+        if not (names := outputs_asked_for(self.messages[0].text)):
+            return {}
+        texts = {name: {"type": "string"} for name in names[:-1]}
+        return {"type": "object", "properties": texts | {names[-1]: {"const": "pass"}}}
 
 
 @dataclass(frozen=True)

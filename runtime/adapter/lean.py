@@ -136,11 +136,11 @@ class LeanAdapter(dspy.Adapter):
                 except ReplyError as problem:
                     if _refusal(response) or not repairs_left:
                         raise unusable(signature, problem.message, problem.lm_response) from None
-                    request = _with_correction(request, problem)
+                    request = _with_correction(request, problem, signature)
 
     def _accept(self, signature: type[dspy.Signature], response: Response) -> Fields:
         text = response_text(response) or ""
-        if response.finish_reason == "length":
+        if response.finish_reason == "length" and not form_of(signature).holds_whole_code(text):
             raise ReplyError(CUT_OFF, signature, text)
         if refusal := _refusal(response):
             raise ReplyError(f"it was a refusal ({refusal})", signature, text)
@@ -176,6 +176,8 @@ def _sent(lm: dspy.BaseLM, request: Request, options: Fields) -> Generator[Any, 
 
 
 def _reply_format(lm: dspy.BaseLM, signature: type[dspy.Signature]) -> Fields | None:
+    if form_of(signature).fenced:
+        return None
     if lm.supports_response_schema:
         return form_of(signature).response_format
     return {"type": "json_object"} if "response_format" in lm.supported_params else None
@@ -208,11 +210,14 @@ def _refusal(response: Response) -> str | None:
     return "the server's content filter" if response.finish_reason == "content_filter" else None
 
 
-def _with_correction(request: Request, problem: ReplyError) -> Request:
+def _with_correction(
+    request: Request, problem: ReplyError, signature: type[dspy.Signature]
+) -> Request:
     """The same request, extended, so that the server's prefix cache still holds."""
     cut_off = problem.message == CUT_OFF
     echo = problem.lm_response[: _CUT_OFF_ECHO if cut_off else _LONGEST_ECHO].strip()
-    again = "Reply again, much more briefly." if cut_off else "Reply again, with the JSON only."
+    wanted = "the code in a fenced block" if form_of(signature).fenced else "the JSON only"
+    again = "Reply again, much more briefly." if cut_off else f"Reply again, with {wanted}."
     turns = (
         Message.assistant(echo or "(empty)"),
         Message.user(f"That reply can't be used: {problem.message}. {again}"),

@@ -41,7 +41,7 @@ def system_message(signature: type[dspy.Signature]) -> str:
         for name, field in signature.fields.items()
         if (text := description(field))
     ]
-    return "\n".join([*lines, f"Reply in JSON: {form_of(signature).shape}"])
+    return "\n".join([*lines, form_of(signature).instruction])
 
 
 def task_in_words(task: type[dspy.Signature]) -> str:
@@ -129,7 +129,10 @@ def _answer(signature: type[dspy.Signature], values: Values) -> Message:
         for name, field in signature.output_fields.items()
         if name in values
     }
-    return Message.assistant(json.dumps(reply, ensure_ascii=False))
+    fenced = form_of(signature).fenced
+    return Message.assistant(
+        fenced.write(reply) if fenced else json.dumps(reply, ensure_ascii=False)
+    )
 
 
 def _as_declared(value: Any, annotation: Any) -> Any:

@@ -9,6 +9,7 @@ import dspy
 import pydantic
 from typing_extensions import TypedDict
 
+from stratagem.runtime.adapter.fenced import FencedForm
 from stratagem.runtime.adapter.schema import canonical, response_format
 from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.common.errors import InputError, explain
@@ -17,6 +18,7 @@ from stratagem.runtime.common.task import is_optional
 
 _CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _OBJECT_START = re.compile(r'\{\s*["}]')
+_JSON_REPLY = re.compile(r'\s*(```json\s*)?\{\s*"')
 _MOST_OBJECTS = 100
 _forms: weakref.WeakKeyDictionary[type, "ReplyForm"] = weakref.WeakKeyDictionary()
 
@@ -40,7 +42,11 @@ def fields_in_words(signature: Any) -> str:
 
 
 class ReplyForm:
-    """The output fields as one JSON object: its shape in words, its schema and its reader."""
+    """The output fields as one JSON object, or as fenced code: how to ask for them and read them.
+
+    Attributes:
+        fenced: Set if the reply is code. It then has no schema, though JSON is read too.
+    """
 
     def __init__(self, signature: type[dspy.Signature]) -> None:
         self._fields = signature.output_fields
@@ -57,14 +63,16 @@ class ReplyForm:
                 f"The outputs of {signature.signature!r} must be types that pydantic can read "
                 f"from JSON: {error.message.splitlines()[0]}"
             ) from None
-        self.shape = describe(schema)
+        self.fenced = FencedForm.of(signature)
+        self.shape = self.fenced.in_words if self.fenced else describe(schema)
+        self.instruction = self.shape if self.fenced else f"Reply in JSON: {self.shape}"
         self.response_format = response_format(schema)
 
     def read(self, text: str) -> dict[str, Any]:
         """The typed fields. Prose and fences around the object are ignored; nothing is repaired."""
         if len(text) > LONGEST_REPLY:
             raise UnreadableError(f"it is longer than {LONGEST_REPLY:,} characters")
-        source = self._find_object(without_thinking(text))
+        source = self._as_json(without_thinking(text))
         try:
             values = self._reader.validate_json(source)
         except pydantic.ValidationError as error:
@@ -78,6 +86,17 @@ class ReplyForm:
             elif field.annotation is dspy.Reasoning:
                 values[name] = dspy.Reasoning(content=values[name])
         return {name: values[name] for name in self._fields}
+
+    def holds_whole_code(self, text: str) -> bool:
+        """Whether a reply can be used though it was cut off, since its block had ended."""
+        return bool(self.fenced and self.fenced.read(without_thinking(text)))
+
+    def _as_json(self, text: str) -> str:
+        if not self.fenced or (_JSON_REPLY.match(text) and self.fenced.language != "json"):
+            return self._find_object(text)
+        if (fields := self.fenced.read(text)) is None:
+            raise UnreadableError("it holds no fenced block of code")
+        return json.dumps(fields)
 
     def _find_object(self, text: str) -> str:
         """The first object with one of our keys, or else the first object."""

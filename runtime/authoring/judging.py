@@ -7,11 +7,14 @@ from typing import Any, SupportsFloat
 
 import dspy
 
+from stratagem.runtime.authoring.task import Task
+from stratagem.runtime.authoring.unit_tests import UnitTests
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.calling import Hook
 from stratagem.runtime.common.checks import check_number
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.record import Step, Verdict
+from stratagem.runtime.common.task import SignatureLike
 from stratagem.runtime.common.text import text_of
 from stratagem.runtime.context.context import current
 from stratagem.runtime.run.run import Run
@@ -34,6 +37,16 @@ class Evaluator:
         self.threshold = threshold
         self._hook = Hook(_ROLE, function)
 
+    def task_for(self, signature: SignatureLike | dspy.Module) -> Any:
+        """The task as this evaluator wants it done. For `unit_tests`, its code is fenced.
+
+        A module is only checked, since its prompts may have been tuned.
+        """
+        if not isinstance(tests := self._hook.function, UnitTests):
+            return signature
+        task = tests.task_for(Task(signature).signature)
+        return signature if isinstance(signature, dspy.Module) else task
+
     async def judge(self, run: Run, answer: dspy.Prediction) -> Verdict:
         """Record and return the verdict. Any model calls that it takes are on the run's budget."""
         inputs = copy.deepcopy(dict(run.inputs))
@@ -42,7 +55,7 @@ class Evaluator:
             try:
                 with inside(_ROLE):
                     async with ledger.on_time():
-                        said = await self._hook(inputs, prediction)
+                        said = await self._ask(run, inputs, prediction)
                 details = _read(said)
             except BaseException:
                 if ledger.usage.calls:
@@ -61,6 +74,11 @@ class Evaluator:
             ledger.note_gold()
         run.record(verdict)
         return verdict
+
+    async def _ask(self, run: Run, inputs: dict[str, Any], prediction: dspy.Prediction) -> Any:
+        if isinstance(tests := self._hook.function, UnitTests):
+            return await tests.check(run, inputs, prediction)
+        return await self._hook(inputs, prediction)
 
 
 def _read(said: Any) -> dict[str, Any]:

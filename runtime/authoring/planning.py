@@ -22,7 +22,7 @@ from stratagem.signatures.plans import Evidence, Plan
 from stratagem.signatures.rewoo import AskModel, Solve, planner
 from stratagem.signatures.turns import Turn
 
-_MODEL_TOOL = "llm"
+MODEL_TOOL = "llm"
 
 
 class PlanningPattern(Pattern):
@@ -44,9 +44,9 @@ class PlanningPattern(Pattern):
         check_count("repairs", repairs, least=0)
         self.repairs = repairs
         self.tools = Toolbox(tools)
-        if model_tool and _MODEL_TOOL in self.tools:
-            raise InputError(f"The model is the tool {_MODEL_TOOL!r}. Give yours another name.")
-        model_as_tool = [Tool(_llm, name=_MODEL_TOOL)] if model_tool else []
+        if model_tool and MODEL_TOOL in self.tools:
+            raise InputError(f"The model is the tool {MODEL_TOOL!r}. Give yours another name.")
+        model_as_tool = [Tool(_llm, name=MODEL_TOOL)] if model_tool else []
         self._all_tools = Toolbox([*self.tools, *model_as_tool], required=True)
         self.planner = Role(self.signature, planner(step_type(self._all_tools), max_steps))
         self.llm = dspy.Predict(AskModel) if model_tool else None
@@ -57,7 +57,7 @@ class PlanningPattern(Pattern):
             return (await run.ask(self.llm, request=request)).response
 
         functions: dict[str, Callable[..., Awaitable[Any]]] = (
-            {_MODEL_TOOL: ask_model} if self.llm else {}
+            {MODEL_TOOL: ask_model} if self.llm else {}
         )
         return PlanExecutor(run, self._all_tools, concurrency=concurrency, functions=functions)
 

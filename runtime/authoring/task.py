@@ -5,6 +5,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.runtime.adapter.fenced import mark_of
 from stratagem.runtime.adapter.prompt import task_in_words
 from stratagem.runtime.common.task import (
     SignatureLike,
@@ -29,6 +30,12 @@ class Task:
         self.signature = (
             signature_of(given) if isinstance(given, dspy.Module) else as_signature(given)
         )
+
+    @property
+    def is_fenced_code(self) -> bool:
+        """Whether its one output is code that is to be written in a fenced block."""
+        first, *others = self.signature.output_fields.values()
+        return bool(mark_of(first)) and not others
 
     def with_instructions(self, *, before: str | None = None, after: str | None = None) -> Any:
         """The signature, with these texts around any instructions that it has."""

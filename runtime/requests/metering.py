@@ -11,7 +11,8 @@ from typing import Any
 import dspy
 from dspy.utils.exceptions import AdapterParseError
 
-from stratagem.runtime.adapter.lean import CUT_OFF, unusable
+from stratagem.runtime.adapter.fenced import FencedForm
+from stratagem.runtime.adapter.lean import CUT_OFF, LeanAdapter, unusable
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.bridge.mixins import (
     AdapterCall,
@@ -50,7 +51,9 @@ class _MeteredAdapter(InterceptedAdapter):
     def _intercept(self, call: AdapterCall) -> Iterator[AdapterCall]:
         signature, inputs = with_notes(call.signature, call.inputs)
         options = _for_sample(call.lm, call.lm_kwargs)
-        with uncached_if_unusable(), _whole_reply(call.signature):
+        # Fenced code may have ended before its reply was cut off, which our adapter can tell.
+        may_be_cut = isinstance(self, LeanAdapter) and bool(FencedForm.of(call.signature))
+        with uncached_if_unusable(), _whole_reply(call.signature, may_be_cut=may_be_cut):
             yield AdapterCall(metered(call.lm), options, signature, call.demos, inputs)
 
 
@@ -72,7 +75,7 @@ def chosen_adapter() -> dspy.Adapter | None:
 
 
 @contextmanager
-def _whole_reply(signature: Any) -> Iterator[None]:
+def _whole_reply(signature: Any, *, may_be_cut: bool) -> Iterator[None]:
     """Inside a pattern, refuse a reply that is cut off, which DSPy's adapters would complete."""
     if not (context := current()).in_a_pattern:
         yield
@@ -87,7 +90,7 @@ def _whole_reply(signature: Any) -> Iterator[None]:
     except AdapterParseError as error:
         problem = CUT_OFF if ledger.cut_off else f"{error.adapter_name} can't read it"
         raise unusable(signature, problem, error.lm_response) from error
-    if ledger.cut_off:
+    if ledger.cut_off and not may_be_cut:
         raise unusable(signature, CUT_OFF)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.runtime.adapter.fenced import fenced_by_default, is_code, mark_of, marked
 from stratagem.runtime.adapter.prompt import task_in_words
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.common.loops import off_loop
@@ -76,6 +77,8 @@ class Role(dspy.Predict):
             role=own_instructions(signature) if signature else "",
         )
         merged = dspy.make_signature(copy.deepcopy(fields), str(wording) or None)
+        code = [name for name, field in merged.output_fields.items() if is_code(field)]
+        merged = fenced_by_default(merged, code)
         form_of(merged)  # Refuse an output type now, not at the first call.
         super().__init__(merged, **config)
         self.renamed = renamed
@@ -112,13 +115,18 @@ class Role(dspy.Predict):
 
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
         state = {**super().dump_state(json_mode), "nearest": self.nearest}
+        if fenced := [name for name, f in self.signature.output_fields.items() if mark_of(f)]:
+            state["fenced"] = fenced
         if json_mode:
             state["demos"] = jsonable(self.demos)
         return state
 
     def load_state(self, state: dict[str, Any], **options: Any) -> "Role":
-        lm = self.lm
+        lm, state = self.lm, dict(state)
+        fenced = state.pop("fenced", ())
         super().load_state(state, **options)
+        marks = {name: name in fenced for name in self.signature.output_fields}
+        self.signature: Any = marked(self.signature, marks)
         self.lm: Any = self.lm or lm  # Our models are never saved, so keep the one that is set.
         return self
 

@@ -1,0 +1,153 @@
+"""The sandbox as a pattern uses it: with the task's inputs, the tools, and a way to answer."""
+
+import builtins
+import keyword
+import re
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import dspy
+import pydantic
+
+from stratagem.runtime.adapter.prompt import holds_media
+from stratagem.runtime.adapter.schema import Schema, canonical, self_contained
+from stratagem.runtime.adapter.shape import describe
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.authoring.worked_code import ANSWER, code_of
+from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.record import CodeStep
+from stratagem.runtime.common.text import jsonable, text_of
+from stratagem.runtime.run.run import Run
+from stratagem.runtime.sandbox.session import (
+    Function,
+    FunctionError,
+    Session,
+    StopCode,
+    require_monty,
+)
+from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.toolbox import Toolbox
+from stratagem.signatures.turns import ToolCall, answer_of, answer_type
+
+_ROLE = "sandbox"
+_RESET = "Your variables are lost."
+
+
+class Interpreter:
+    """Runs a model's code for a task. The inputs are variables, and the tools are functions.
+
+    The code ends the task by calling `final_answer` with the outputs.
+
+    Attributes:
+        functions: Their signatures and descriptions, for a role's instructions.
+    """
+
+    def __init__(self, task: type[dspy.Signature], tools: Toolbox) -> None:
+        require_monty()
+        self._task, self._tools = task, tools
+        self._names = _python_names(tools, taken=[ANSWER, *task.input_fields])
+        outputs = pydantic.TypeAdapter(answer_type(task)).json_schema()
+        lines = [_declared(self._names[t.name], t.parameters, t.description) for t in tools]
+        lines.append(_declared(ANSWER, canonical(self_contained(outputs)), ""))
+        self.functions = "\n".join(lines)
+
+    @asynccontextmanager
+    async def session(self, run: Run) -> AsyncIterator["CodeSession"]:
+        """Variables last as long as the block."""
+        session = CodeSession(run, self._task, self._tools, self._names)
+        async with session._sandbox:
+            yield session
+
+    def code_of(self, worked: Worked) -> list[CodeStep]:
+        """A worked example as pieces of code with their output. The last one answers."""
+        return [
+            CodeStep(role=_ROLE, code=code, output=output)
+            for code, output in code_of(worked, self._names)
+        ]
+
+
+class CodeSession:
+    """One run's use of the sandbox.
+
+    Attributes:
+        answer: The outputs, once the code has given valid ones.
+    """
+
+    def __init__(
+        self, run: Run, task: type[dspy.Signature], tools: Toolbox, names: dict[str, str]
+    ) -> None:
+        self.answer: dspy.Prediction | None = None
+        self._run, self._task, self._tools = run, task, tools
+        variables = {k: _as_data(v) for k, v in run.inputs.items() if not holds_media(v)}
+        functions = {names[tool.name]: self._function_for(tool) for tool in tools}
+        self._sandbox = Session(variables, functions | {ANSWER: self._give_answer})
+
+    async def run(self, code: str) -> CodeStep:
+        """Run the code, and record it."""
+        execution = await self._sandbox.run(code)
+        error = execution.error
+        error = f"{error} {_RESET}" if error and execution.was_reset else error
+        step = CodeStep(role=_ROLE, code=code, output=execution.output, error=error)
+        self._run.record(step)
+        return step
+
+    def _function_for(self, tool: Tool) -> Function:
+        async def call(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            named = _by_name(tool.name, list(tool.parameters["properties"]), args, keywords)
+            step, value = await self._tools.call(self._run, ToolCall(tool=tool.name, args=named))
+            if step.error is not None:
+                raise FunctionError(step.error)
+            return _as_data(value)
+
+        return call
+
+    async def _give_answer(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        outputs = _by_name(ANSWER, list(self._task.output_fields), args, keywords)
+        try:
+            answer = pydantic.TypeAdapter(answer_type(self._task)).validate_python(outputs)
+        except pydantic.ValidationError as error:
+            raise FunctionError(f"Bad arguments for {ANSWER}: {explain(error)}.") from None
+        self.answer = answer_of(self._task, answer)
+        raise StopCode
+
+
+def _by_name(
+    function: str, names: list[str], args: tuple[Any, ...], keywords: dict[str, Any]
+) -> dict[str, Any]:
+    named = dict(zip(names, args, strict=False))
+    if len(args) > len(names) or named.keys() & keywords.keys():
+        raise FunctionError(f"Bad arguments for {function}, which takes ({', '.join(names)}).")
+    return named | keywords
+
+
+def _as_data(value: Any) -> Any:
+    """Only data goes in, so that no object's methods can be reached from the code."""
+    try:
+        return jsonable(value)
+    except (InputError, RecursionError):
+        return text_of(value)
+
+
+def _python_names(tools: Toolbox, taken: Iterable[str]) -> dict[str, str]:
+    """For each tool, a name that Python allows and that hides nothing else."""
+    used, names = {*taken, *dir(builtins), *keyword.kwlist}, {}
+    for tool in tools:
+        name = re.sub(r"\W|^(?=\d)", "_", tool.name)
+        while name in used:
+            name += "_"
+        used.add(name)
+        names[tool.name] = name
+    return names
+
+
+def _declared(name: str, parameters: Schema, description: str) -> str:
+    """For example `price(item: string, count: integer = None)  # Gives the price.`"""
+    declared, definitions = [], dict[str, None]()
+    for parameter, node in parameters["properties"].items():
+        shape, *more = describe({**node, "$defs": parameters.get("$defs", {})}).splitlines()
+        optional = "" if parameter in parameters.get("required", ()) else " = None"
+        declared.append(f"{parameter}: {shape}{optional}")
+        definitions |= dict.fromkeys(more)
+    comment = f"  # {description}" if description else ""
+    return "\n".join([f"{name}({', '.join(declared)}){comment}", *definitions])

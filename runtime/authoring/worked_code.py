@@ -1,0 +1,98 @@
+"""Writing a worked example as code."""
+
+import json
+import keyword
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.text import jsonable, shorten, text_of
+from stratagem.runtime.sandbox.advice import LONGEST_OUTPUT
+
+ANSWER = "final_answer"
+
+
+def code_of(worked: Worked, names: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Pieces of code, each with what it prints. `names` has each tool's name in Python.
+
+    A value that comes from an earlier result is written as a reference to it. If it was read out
+    of a text, the piece before it ends by printing the results.
+    """
+    writer = _Writer(text_of(worked.inputs))
+    for number, step in enumerate(worked.steps, 1):
+        arguments = writer.arguments(step.args)
+        writer.lines += [f"# {' '.join(step.purpose.split())}"] if step.purpose else []
+        writer.lines.append(f"result_{number} = {names[step.tool]}({arguments})")
+        writer.add_result(f"result_{number}", jsonable(step.result))
+    outputs = worked.outputs or {}
+    if not all(map(writer.reference_to, outputs.values())):
+        writer.print_results()
+    arguments = writer.arguments(outputs, by_position=len(outputs) == 1)
+    return [*writer.pieces, ("\n".join([*writer.lines, f"{ANSWER}({arguments})"]), "")]
+
+
+class _Writer:
+    def __init__(self, inputs: str) -> None:
+        self.pieces: list[tuple[str, str]] = []
+        self.lines: list[str] = []
+        self._inputs = inputs
+        self._results: dict[str, Any] = {}
+        self._unprinted: list[str] = []
+
+    def add_result(self, name: str, value: Any) -> None:
+        self._results[name] = value
+        self._unprinted.append(name)
+
+    def print_results(self) -> None:
+        if self._unprinted:
+            code = "\n".join([*self.lines, f"print({', '.join(self._unprinted)})"])
+            printed = " ".join(str(self._results[name]) for name in self._unprinted)
+            self.pieces.append((code, shorten(printed, LONGEST_OUTPUT)))
+            self.lines, self._unprinted = [], []
+
+    def arguments(self, values: Mapping[str, Any], *, by_position: bool = False) -> str:
+        written = []
+        for name, value in jsonable(values).items():
+            is_given = text_of(value) in self._inputs and not by_position
+            text = (None if is_given else self.reference_to(value)) or self._expression(value)
+            if by_position:
+                written.append(text)
+            elif name.isidentifier() and not keyword.iskeyword(name):
+                written.append(f"{name}={text}")
+            else:
+                written.append(f"**{{{name!r}: {text}}}")
+        return ", ".join(written)
+
+    def reference_to(self, value: Any) -> str | None:
+        """The latest result, or part of one, that is this value."""
+        parts = (p for name in reversed(self._results) for p in _parts(name, self._results[name]))
+        return next((path for path, part in parts if text_of(part) == text_of(value)), None)
+
+    def _expression(self, value: Any) -> str:
+        match value:
+            case {"result_of": int(number)} if len(value) == 1:
+                return f"result_{number}"
+            case {"join": list(pieces)} if len(value) == 1:
+                texts = (
+                    self._expression(p) if isinstance(p, str) else f"str({self._expression(p)})"
+                    for p in pieces
+                )
+                return " + ".join(texts) or '""'
+            case dict():
+                pairs = (f"{self._expression(k)}: {self._expression(v)}" for k, v in value.items())
+                return f"{{{', '.join(pairs)}}}"
+            case list():
+                return f"[{', '.join(map(self._expression, value))}]"
+            case str():
+                was_read = any(value in text_of(self._results[name]) for name in self._unprinted)
+                if was_read and value not in self._inputs:
+                    self.print_results()
+                return json.dumps(value, ensure_ascii=False)
+        return repr(value)
+
+
+def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    yield path, value
+    if isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _parts(f"{path}[{json.dumps(key, ensure_ascii=False)}]", child)
