@@ -21,6 +21,7 @@ from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.modules.self_discover import SelfDiscover
 from stratagem.optimizers.proposing.demo_search import DemoSearch
+from stratagem.optimizers.proposing.demos.from_chains import DEFAULT_TOOL_CALLS
 from stratagem.optimizers.proposing.pattern_search import PatternSearch
 from stratagem.optimizers.proposing.structure_search import StructureSearch
 from stratagem.optimizers.search.base import Search
@@ -61,6 +62,9 @@ def compile_command(
     max_calls: Annotated[
         int | None, _flag("Search", "The most requests. By default 300, or 1000 for auto.", min=1)
     ] = None,
+    max_tool_calls: Annotated[
+        int, _flag("Search", "In looking for chains of calls to learn from.", min=0)
+    ] = DEFAULT_TOOL_CALLS,
     test: Annotated[Path | None, _flag("Search", "Examples to report on.")] = None,
     seed: Annotated[int, _flag("Search", "For the split and the proposals.", min=0)] = 0,
     margin: Annotated[float, _flag("Search", "This close to the best, the cheaper wins.")] = 0.01,
@@ -120,11 +124,13 @@ def compile_command(
         raise InputError("--min-accuracy is for the pattern classifier alone. Leave one out.")
     if racing:
         chosen = None if "auto" in names else classes
-        search: Search = PatternSearch(patterns=chosen, **supplies, **shared)
+        search: Search = PatternSearch(
+            patterns=chosen, max_tool_calls=max_tool_calls, **supplies, **shared
+        )
     elif isinstance(student, SelfDiscover) and not student.per_input:
         search = StructureSearch(**shared)
     else:
-        search = DemoSearch(min_accuracy=min_accuracy, **shared)
+        search = DemoSearch(min_accuracy=min_accuracy, max_tool_calls=max_tool_calls, **shared)
     if max_calls is None:
         tell(f"Spending at most {search.default_calls} calls. Change that with --max-calls.")
 

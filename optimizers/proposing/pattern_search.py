@@ -11,12 +11,14 @@ import dspy
 from stratagem.data.splitting import Split
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
+from stratagem.modules.code_act import CodeAct
 from stratagem.modules.few_shot import FewShot
 from stratagem.modules.react import ReAct
 from stratagem.optimizers.classifying.closed_labels import closed_classifier
 from stratagem.optimizers.classifying.reporting import in_words
 from stratagem.optimizers.classifying.tuning import Options, Tuning
-from stratagem.optimizers.proposing.demo_search import search_demos
+from stratagem.optimizers.proposing.demos.from_chains import DEFAULT_TOOL_CALLS, chain_demos
+from stratagem.optimizers.proposing.demos.racing import search_demos
 from stratagem.optimizers.proposing.structure_search import search_structures
 from stratagem.optimizers.racing.candidate import Candidate
 from stratagem.optimizers.racing.race import front
@@ -37,6 +39,7 @@ from stratagem.runtime.common.errors import (
 )
 from stratagem.runtime.common.task import signature_of
 from stratagem.runtime.demos.vectors import Embedder
+from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.toolbox import Toolbox
 
 logger = logging.getLogger(__name__)
@@ -62,8 +65,10 @@ class PatternSearch(Search):
 
     Args:
         tools: For the patterns that take them, as is `evaluator`.
-        patterns: Names or classes. By default every named pattern, your own included.
+        patterns: Names or classes. By default every named pattern, your own included, but
+            `CodeAct` only if `python` is among the tools.
         max_demos: The most that one prompt shows.
+        max_tool_calls: As for `DemoSearch`. The chains that are found serve every tool pattern.
         embedder: For the `Classifier`, which is tried where the answers are labels.
     """
 
@@ -73,11 +78,13 @@ class PatternSearch(Search):
     evaluator: Callable[..., Any] | None = None
     patterns: Sequence[str | type[Pattern]] | None = None
     max_demos: int = 24
+    max_tool_calls: int = DEFAULT_TOOL_CALLS
     embedder: Embedder | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("max_demos", self.max_demos)
+        check_count("max_tool_calls", self.max_tool_calls, least=0)
         self.tools = Toolbox(self.tools)
         if self.evaluator is not None:
             Evaluator(self.evaluator)
@@ -146,6 +153,8 @@ class PatternSearch(Search):
         kinds = {start: type(start.program)}
         while entrants and session.is_open(phase(_SCREENING)) and not is_settled():
             entrant = entrants.pop(0)
+            if not worked:
+                await self._give_chains(session, entrant.program)
             if candidate := await self._screen(session, entrant.program, entrant.words):
                 kinds.setdefault(candidate, type(entrant.program))
         if entrants and not is_settled():
@@ -179,7 +188,15 @@ class PatternSearch(Search):
             halfway = (session.share_used + until) / 2
             base = await search_structures(self, session, base, path, until=halfway)
         if session.is_open(until) and not isinstance(base.program, Classifier):
-            await search_demos(self, session, base, worked, most=self.max_demos, until=until)
+            limits = {"most": self.max_demos, "tool_calls": self.max_tool_calls}
+            await search_demos(self, session, base, worked, until=until, **limits)
+
+    async def _give_chains(self, session: Session, program: Pattern) -> None:
+        """Without demos, a small model gets nothing right with tools, and is dropped for that."""
+        worded = await chain_demos(session, program, cap=self.max_tool_calls, seed=self.seed)
+        roles = dict(program.named_predictors())
+        for name, demos in (worded[0].sets_for(program, self.max_demos) if worded else {}).items():
+            demos.give_to(roles[name])
 
     async def _screen(self, session: Session, program: Pattern, words: str) -> Candidate | None:
         """A pattern that crashes on this task is out, and takes no other with it."""
@@ -224,7 +241,10 @@ class PatternSearch(Search):
         return sorted(found, key=lambda entrant: entrant.sort_key)
 
     def _classes(self) -> list[type[Pattern]]:
-        listed = pattern_names() if self.patterns is None else self.patterns
+        listed = self.patterns
+        if listed is None:  # A model's code is run only where the user has asked for that.
+            may_run_code = any(tool._function is python for tool in self.tools)
+            listed = [n for n in pattern_names() if may_run_code or n != CodeAct.pattern_name]
         if not isinstance(listed, list | tuple) or not all(
             isinstance(each, str) or (isinstance(each, type) and issubclass(each, Pattern))
             for each in listed

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import dspy
 
@@ -41,6 +42,7 @@ class Session:
         notes: For the report, as are the `modules` and the `promise`.
         lasting_notes: Those that still hold when the search goes on with a raised budget.
         frozen: The paths of the parts that were tuned before the race, and stay as they are in it.
+        tool_results: Of the calls that were made in looking for chains, so that each is made once.
     """
 
     race: Race
@@ -56,6 +58,7 @@ class Session:
         self.modules: list[ModuleEffect] = []
         self.promise: Promise | None = None
         self.frozen: list[str] = []
+        self.tool_results: dict[str, Any] = {}
         self.before: list[Outcome] = []
         self.after: list[Outcome] = []
         self._entered: dict[str, Candidate] = {}

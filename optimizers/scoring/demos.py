@@ -16,15 +16,18 @@ from stratagem.runtime.context.writes import call_key
 from stratagem.runtime.tools.tool import side_effects_of
 
 
+def taker_of_worked_examples(program: dspy.Module) -> Pattern | None:
+    """The outermost pattern that takes them, since it hands them on to those inside it."""
+    patterns = parts_of(program, Pattern).values()
+    return next((p for p in patterns if type(p).demos_from is not Pattern.demos_from), None)
+
+
 def given_demos(
     program: dspy.Module, worked: list[Worked], *, strict: bool = False
 ) -> dict[str, list[dspy.Example]]:
     """For each role, the demos that the worked examples give it."""
     names = {id(role): name for name, role in program.named_predictors()}
-    patterns = (pattern for pattern in parts_of(program, Pattern).values())
-    # The outermost that takes them, since it hands them on to those inside it.
-    taker = next((p for p in patterns if type(p).demos_from is not Pattern.demos_from), None)
-    demos = defaultdict(list)
+    taker, demos = taker_of_worked_examples(program), defaultdict(list)
     try:
         for example in worked:
             if taker is None:

@@ -51,8 +51,8 @@ logger = logging.getLogger(__name__)
 
 _FEWEST_CALLS = 25
 _NO_BEARING = frozenset({"budget", "concurrency", "progress", "storage", "_findings"})
-# Options that the first release lacked. Left unset, they must not change a search's fingerprint.
-_ADDED_LATER = frozenset({"embedder", "min_accuracy"})
+# Options that the first release lacked. At their defaults, they must not change a fingerprint.
+_ADDED_LATER = frozenset({"embedder", "max_tool_calls", "min_accuracy"})
 
 
 @dataclass(eq=False, repr=False)
@@ -265,7 +265,8 @@ class Search:
         options = {
             name: function_fingerprint(value)
             for name, value in vars(self).items()
-            if name not in _NO_BEARING and not (name in _ADDED_LATER and value is None)
+            if name not in _NO_BEARING
+            and not (name in _ADDED_LATER and value == getattr(type(self), name))
         }
         examples = [list(map(dict, part)) for part in (parts.pool, parts.selection, parts.test)]
         teacher = self.teacher and model_fingerprint(self.teacher)

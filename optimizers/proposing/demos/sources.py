@@ -40,11 +40,13 @@ async def gather_pools(
     most: int,
     good_enough: float,
     until: float,
+    bootstrap: bool = True,
 ) -> tuple[list[DemoPool], list[str]]:
     """Each role's pool, and the names of the roles that have none because no run passed.
 
     A labelled example is a demo for a role whose fields it fills. Other roles get the traces of
-    runs that scored `good_enough` or more, made until this share of the budget is used.
+    runs that scored `good_enough` or more, made until this share of the budget is used, unless
+    `bootstrap` is off.
     """
     examples = session.parts.pool
     label_of = Labelling(examples, session.parts.declared)
@@ -58,7 +60,7 @@ async def gather_pools(
             lacking.append(name)
 
     session.runs.doing, successes, failures, left = "Collecting demos", 0, 0, list(examples)
-    for attempt in range(_PASSES if lacking else 0):
+    for attempt in range(_PASSES if lacking and bootstrap else 0):
         # Those that failed are sampled again, while successes are scarce.
         if attempt and successes >= min(most, _ENOUGH_TO_STOP_SAMPLING):
             break

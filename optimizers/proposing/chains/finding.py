@@ -1,0 +1,122 @@
+"""The course of a search for chains: more of a question's phrases in each round."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+
+import dspy
+
+from stratagem.optimizers.proposing.chains.exploring import explore, number_in
+from stratagem.optimizers.proposing.chains.matching import Matcher
+from stratagem.optimizers.proposing.chains.phrases import Phrases, marked_phrases
+from stratagem.optimizers.proposing.chains.probing import Prober
+from stratagem.optimizers.proposing.chains.terms import Chain, Phrase
+from stratagem.optimizers.proposing.chains.trusting import trusted_chains
+from stratagem.optimizers.racing.session import Session
+from stratagem.runtime.adapter.prompt import holds_media
+from stratagem.runtime.common.text import text_of
+from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.toolbox import Toolbox
+
+logger = logging.getLogger(__name__)
+
+_WIDTHS = (2, 4, 8, 16, 32, 64)  # How many of a question's phrases each round tries.
+_CALLS_A_PHRASE = 25
+_WIDTH_WORTH_TRYING = 8  # Beyond it, a round must have explained more for the next to be made.
+_MOST_FROM_THE_POOL, _MOST_FROM_THE_SELECTION = 40, 20
+_MOST_NUMBERS = 4
+
+
+@dataclass(frozen=True)
+class Found:
+    """The chains of the examples for demos, those of the commonest shape first.
+
+    Attributes:
+        operators: For each operator that a tool can work out, that tool.
+        share: Of the examples that were looked at, those that a chain explains.
+    """
+
+    chains: list[tuple[dspy.Example, Chain]]
+    operators: dict[str, Tool]
+    share: float
+
+
+async def find_chains(
+    session: Session, task: type[dspy.Signature], tools: Toolbox, *, cap: int, seed: int
+) -> Found:
+    """The selection examples help to tell which shapes are trusted, but give no demos."""
+    pool = _usable(session.parts.pool, task)[:_MOST_FROM_THE_POOL]
+    examples = pool + _usable(session.all_parts.selection, task)[:_MOST_FROM_THE_SELECTION]
+    prober, chains = Prober(tools, cap, session.tool_results), dict[int, Chain]()
+    if pool and cap:
+        session.runs.doing = "Looking for chains of tool calls"
+        async with session.spending.ledger.on_time():
+            await prober.find_operators()
+            if prober.tools:
+                logger.info("Trying at most %d calls of the tools without side effects.", cap)
+                chains = await _chains(prober, task, examples, seed)
+    shapes = Counter(chain.shape for chain in chains.values())
+    if prober.calls:
+        session.notes.append(_in_words(prober.calls, cap, shapes, len(examples)))
+    own = [(pool[at], chain) for at, chain in chains.items() if at < len(pool)]
+    own.sort(key=lambda pair: -shapes[pair[1].shape])
+    return Found(own, prober.operators, len(chains) / max(len(examples), 1))
+
+
+async def _chains(
+    prober: Prober, task: type[dspy.Signature], examples: list[dspy.Example], seed: int
+) -> dict[int, Chain]:
+    questions = [_question(task, example) for example in examples]
+    answers = [[example[name] for name in task.output_fields] for example in examples]
+    phrases, matchers, chains = Phrases(questions), dict[int, Matcher](), dict[int, Chain]()
+    for width in _WIDTHS:
+        for at, question in enumerate(questions):
+            if at in chains:
+                continue
+            tried = phrases.ranked(question)[:width]
+            tried += _whole_inputs(task, examples[at], tried) if width > _WIDTHS[0] else []
+            reached = await explore(prober, question, tried, most_calls=width * _CALLS_A_PHRASE)
+            numbers = [p for p in marked_phrases(question) if number_in(p.value) is not None]
+            matchers[at] = Matcher(question, reached, numbers[:_MOST_NUMBERS])
+            for term in reached:
+                phrases.note_result(text_of(term.value))
+        before, chains = len(chains), trusted_chains(matchers, answers, seed)
+        for term in (term for chain in chains.values() for term in chain.walk()):
+            if isinstance(term, Phrase):
+                phrases.note_argument(term)
+        has_stalled = width >= _WIDTH_WORTH_TRYING and 0 < len(chains) <= before
+        if len(chains) == len(examples) or has_stalled or prober.is_spent:
+            break
+    return chains
+
+
+def _usable(examples: list[dspy.Example], task: type[dspy.Signature]) -> list[dspy.Example]:
+    """A pattern inside a larger program may have a task of its own, which no example shows."""
+    required = [name for name, field in task.fields.items() if field.is_required()]
+    return [each for each in examples if all(n in each for n in [*required, *task.output_fields])]
+
+
+def _texts(task: type[dspy.Signature], example: dspy.Example) -> list[str]:
+    values = (example.get(name) for name in task.input_fields)
+    return [text_of(value) for value in values if value is not None and not holds_media(value)]
+
+
+def _question(task: type[dspy.Signature], example: dspy.Example) -> str:
+    return "\n".join(_texts(task, example))
+
+
+def _whole_inputs(
+    task: type[dspy.Signature], example: dspy.Example, tried: list[Phrase]
+) -> list[Phrase]:
+    """An input may be an argument as it stands, as a question is for a search tool."""
+    known = {phrase.value for phrase in tried}
+    return [Phrase(text, 0, "", "") for text in _texts(task, example) if text not in known]
+
+
+def _in_words(calls: int, cap: int, shapes: Counter[str], examples: int) -> str:
+    spent = f"Looking for chains of tool calls took {calls:,} tool calls, of at most {cap:,}."
+    advice = " Raise max_tool_calls to look further." if calls >= cap else ""
+    if not shapes:
+        return f"{spent} No chain explained more examples than luck would.{advice}"
+    kinds = "one shape" if len(shapes) == 1 else f"{len(shapes)} shapes"
+    return f"{spent} Chains of {kinds} explain {shapes.total()} of {examples} examples.{advice}"

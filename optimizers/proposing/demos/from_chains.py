@@ -1,0 +1,84 @@
+"""Demos for a tool pattern out of the chains of calls that were found for it."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+
+import dspy
+
+from stratagem.optimizers.proposing.chains.finding import Found, find_chains
+from stratagem.optimizers.proposing.chains.wording import PartNeededError, Wording, Writer
+from stratagem.optimizers.proposing.demos.space import Demo, DemoSet, turns_of
+from stratagem.optimizers.racing.session import Session
+from stratagem.optimizers.scoring.demos import given_demos, taker_of_worked_examples
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.planning import MODEL_TOOL, PlanningPattern
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.tools.toolbox import Toolbox
+
+DEFAULT_TOOL_CALLS = 1000
+_FEWEST_SHOWN, _MOST_SHOWN = 4, 8
+_ENOUGH_EXPLAINED = 0.5  # Of the examples. With more, no model calls are spent on finding demos.
+
+
+@dataclass(frozen=True)
+class ChainDemos:
+    """The found chains in one wording.
+
+    Attributes:
+        worked: The shapes take turns, so that any leading part shows as many of them as it can.
+    """
+
+    wording: Wording
+    worked: list[Worked]
+    shapes: int
+    are_enough: bool
+
+    def one_of_each(self, most: int) -> list[Worked]:
+        """The longest first, since a small model imitates the last."""
+        count = min(max(self.shapes, _FEWEST_SHOWN), _MOST_SHOWN, most)
+        return sorted(self.worked[:count], key=lambda each: -len(each.steps))
+
+    def sets_for(self, program: dspy.Module, most: int) -> dict[str, DemoSet]:
+        """Every role is shown the same examples."""
+        demos = given_demos(program, self.one_of_each(most))
+        free = dict(program.named_predictors())
+        return {
+            role: DemoSet([Demo("", demo) for demo in own[:most]])
+            for role, own in demos.items()
+            if role in free
+        }
+
+
+async def chain_demos(
+    session: Session, program: dspy.Module, *, cap: int, seed: int
+) -> list[ChainDemos]:
+    """One for each wording that differs. None if the program has no tools, or no chain is found."""
+    pattern = taker_of_worked_examples(program)
+    tools = getattr(pattern, "tools", None)
+    if pattern is None or not isinstance(tools, Toolbox):
+        return []
+    found = await find_chains(session, pattern.signature, tools, cap=cap, seed=seed)
+    return worded_for(pattern, tools, found)
+
+
+def worded_for(pattern: Pattern, tools: Toolbox, found: Found) -> list[ChainDemos]:
+    plans_ahead = isinstance(pattern, PlanningPattern)
+    model_tool = MODEL_TOOL if plans_ahead and pattern.llm else None
+    writer = Writer(pattern.signature, tools, found.operators, plans_ahead, model_tool)
+    worded: list[ChainDemos] = []
+    for wording in Wording:
+        by_shape = defaultdict[str, list[Worked]](list)
+        for example, chain in found.chains:
+            with suppress(PartNeededError, InputError):
+                worked = writer.worked(example, chain, wording)
+                list(pattern.demos_from(worked))  # It refuses one that doesn't fit.
+                by_shape[chain.shape].append(worked)
+        listed = [worked for own in by_shape.values() for worked in own]
+        turns = turns_of(shape for shape, own in by_shape.items() for _ in own)
+        in_turns = [listed[at] for at in sorted(range(len(listed)), key=turns.__getitem__)]
+        share = found.share * len(listed) / max(len(found.chains), 1)
+        if in_turns and all(in_turns != other.worked for other in worded):
+            worded.append(ChainDemos(wording, in_turns, len(by_shape), share >= _ENOUGH_EXPLAINED))
+    return worded
