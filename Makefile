@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-DEMO_MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+DEMO_MODEL ?= ibm-granite/granite-4.0-350m
+DEMO_EMBEDDER ?= sentence-transformers/all-MiniLM-L6-v2
 
 # A strict editable install links each file, so it is redone when the list of files changes.
 SOURCES := $(shell find app data modules optimizers runtime signatures \
@@ -17,7 +18,7 @@ install: $(INSTALLED)
 demo: install
 	@mkdir -p out
 	$(BIN)/stratagem compile data/sets/tickets_en.csv --signature "text -> label" \
-		--model $(DEMO_MODEL) --max-calls 200 -o out/tickets.json
+		--model $(DEMO_MODEL) --embedder $(DEMO_EMBEDDER) --max-calls 60 -o out/tickets.json
 	$(BIN)/stratagem run out/tickets.json --model $(DEMO_MODEL) \
 		text="The courier says my parcel was handed over, but nobody here has seen it."
 

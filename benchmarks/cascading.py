@@ -7,8 +7,12 @@ from common import GRANITE, LARGEST_MODEL, SCRATCH, Journal, chinese_intents, pa
 
 import stratagem as sg
 
-CALLS = 600
+CALLS = 800
 METRIC = sg.metrics.exact_match
+
+
+def _first_answer(outcome):
+    return outcome.prediction.run.steps[0].outputs["label"]
 
 
 def main():
@@ -24,6 +28,7 @@ def main():
     cheap, strong = sg.FewShot(task, demos=demos), sg.FewShot(task, demos=demos)
     cheap.predict.lm, strong.predict.lm = sg.local(args.cheap), sg.local(args.strong)
     cascade = sg.Cascade(sg.SelfConsistency(cheap), then=strong)
+    cascade.module._compiled = strong._compiled = True  # So only the threshold is searched.
 
     def compiled():
         search = sg.DemoSearch(
@@ -35,11 +40,12 @@ def main():
         return {
             "scores": "".join(f"{outcome.score:.0f}" for outcome in outcomes),
             "strong calls": sum("then" in o.prediction.run.usage_by_role for o in outcomes),
+            "cheap": "".join(f"{_first_answer(o) == o.example.label:d}" for o in outcomes),
+            "calls_to_compile": search.report.usage.calls,
             "chosen": search.report.chosen,
         }
 
     journal.once(compiled, program="cascade")
-    journal.once(partial(scored, cascade.module, test, METRIC), program="cheap")
     journal.once(partial(scored, strong, test, METRIC), program="strong")
 
 

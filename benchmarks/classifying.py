@@ -94,8 +94,6 @@ def measure(name, args):
         program = search.compile(sg.Classifier(task, embedder=embedder), trainset=train)
         print(search.report)
         result = scored(program, test, METRIC)
-        if name == "SNLI":
-            result["model alone"] = scored(sg.FewShot(task), test, METRIC)["scores"]
     return result | {
         "regression": regression["scores"],
         "model": args.model,
@@ -103,6 +101,16 @@ def measure(name, args):
         "calls_to_compile": search.report.usage.calls,
         "chosen": search.report.chosen,
     }
+
+
+def model_alone(name, args):
+    """With the four nearest demos, as the classifier shows them."""
+    read, args.model, embedder, _ = RUNS[name]
+    task, *parts = read(args.data)
+    train, test = (examples_of(task, part) for part in parts)
+    program = sg.FewShot(task, demos=train, nearest=4, embedder=sg.local_embedder(embedder))
+    with dspy.context(lm=open_model(args)):
+        return scored(program, test, METRIC)
 
 
 def main():
@@ -114,6 +122,8 @@ def main():
     for name in RUNS:
         if name.startswith(tuple(args.runs)):
             journal.once(partial(measure, name, args), run=name)
+            if name == "SNLI":
+                journal.once(partial(model_alone, name, args), alone=name)
 
 
 if __name__ == "__main__":

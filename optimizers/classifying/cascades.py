@@ -3,6 +3,8 @@
 import itertools
 from dataclasses import replace
 
+import dspy
+
 from stratagem.data.splitting import distinct
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifying.state import ALWAYS
@@ -13,6 +15,7 @@ from stratagem.optimizers.scoring.running import Outcome
 from stratagem.runtime.common.parts import roles_of
 
 _BATCH = 8
+_MOST_FURTHER = 200
 
 
 async def certify_threshold(
@@ -43,6 +46,7 @@ async def choose_threshold(session: Session) -> None:
         session.notes.append("The budget left no room to choose the cascade's threshold.")
         return
     session.runs.doing = "Choosing the threshold"
+    examples = [*examples, *_further_examples(session, leader)]
     cheap = await session.runs.run(leader.program.module, examples)
     strong = await session.runs.run(leader.program.then, examples)
     confidences = sorted({each.confidence for each in cheap if each.confidence is not None})
@@ -59,7 +63,17 @@ async def choose_threshold(session: Session) -> None:
     when = "for every input" if threshold > 1 else f"below a confidence of {threshold:.2f}"
     when = "never" if not threshold else when
     summary = f"{leader.summary}, calling the strong module {when}"
-    session.add_measured(program, summary, outcomes[threshold])
+    session.add_measured(program, summary, outcomes[threshold][: len(race.examples)])
+
+
+def _further_examples(session: Session, leader: Candidate) -> list[dspy.Example]:
+    """Few of the race's examples are unsure ones, so any other row that is no demo serves too."""
+    raced, parts = session.race.examples, session.all_parts
+    demos = [demo for role in roles_of(leader.program).values() for demo in role.demos]
+    spare = distinct([*parts.selection, *parts.pool], without=[*raced, *demos])[:_MOST_FURTHER]
+    while spare and not session.affords(leader, 2 * (len(raced) + len(spare))):
+        spare = spare[:-_BATCH]
+    return spare
 
 
 def _cascaded(cheap: Outcome, strong: Outcome, threshold: float) -> Outcome:

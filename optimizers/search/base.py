@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import dspy
 
 from stratagem.data.splitting import Split, split
+from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.classifying.parts import tune_parts
 from stratagem.optimizers.classifying.tuning import Options
@@ -212,7 +213,7 @@ class Search:
     def _student(self, student: Any, worked: list[Worked]) -> dspy.Module:
         """Refuse what this search can't work on, before anything is paid."""
         models_of(student)
-        if not student.predictors():
+        if not (student.predictors() or isinstance(student, Cascade)):  # It has its threshold.
             raise InputError("The program has no predictor to tune. Add a role.")
         given_demos(student, worked, strict=True)
         return student

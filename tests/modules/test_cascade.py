@@ -67,3 +67,17 @@ def test_min_accuracy_sets_the_threshold_over_self_consistency():
     search = compiled(student, rows(160), knowing, calls=2500, min_accuracy=0.85, concurrency=1)
     assert 0.4 < search.best.threshold == search.report.promise.threshold <= 1
     assert not search.best.module.module.predict.demos
+
+
+def test_a_cascade_of_modules_that_are_already_compiled_gets_a_threshold_from_all_spare_rows():
+    def wavering(call):
+        is_hard = int(call.last.split()[-1]) % 5 == 0
+        return {"label": truth(f"{len(cheap_lm.calls) + 5000}" if is_hard else call.last)}
+
+    cheap, strong = sg.SelfConsistency(sg.ZeroShot(TASK)), sg.ZeroShot(TASK)
+    cheap.set_lm(cheap_lm := ScriptedModel(wavering))
+    cheap._compiled = strong._compiled = True
+    student = sg.Cascade(cheap, then=strong, threshold=0)
+    search = compiled(student, rows(100), knowing, calls=2000, concurrency=1)
+    assert 0.4 < search.best.threshold <= 1
+    assert len({call.last for call in cheap_lm.calls}) == 100

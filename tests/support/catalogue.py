@@ -35,6 +35,7 @@ PATTERNS = {
         *map(Entry, (sg.Classifier, sg.Cascade)),
         *map(Entry, (sg.PlanAndSolve, sg.SelfRefine, sg.SelfDiscover)),
         *(Entry(kind, TOOLS) for kind in (sg.ReAct, sg.PlanAndExecute, sg.ReWOO, sg.LLMCompiler)),
+        Entry(sg.CodeAct, TOOLS),
         *(Entry(kind, TOOLS | CHECK) for kind in (sg.Reflexion, sg.LATS)),
     )
 }
@@ -45,6 +46,8 @@ def reply_to(request):
     has_result = any(text.startswith("Result") for _, text in request.messages[-5:])
     if "action" in reply and not has_result:
         reply["action"] = [call("add", a=40, b=2)]
+    elif list(reply) == ["code"]:
+        return "```python\nfinal_answer(add(40, 2))\n```"
     elif list(reply) == ["plan"]:
         in_words = '"tool"' not in request.messages[0][1]
         reply["plan"] = ["Add."] if in_words else [step(1, "add", a=40, b=2)]
@@ -54,9 +57,8 @@ def reply_to(request):
 def server_reply(body):
     system, *turns = body["messages"]
     messages = tuple(getattr(lm15.Message, turn["role"])(turn["content"]) for turn in turns)
-    config = lm15.Config(
-        response_format={"type": "json_schema", **body["response_format"]["json_schema"]}
-    )
+    schema = body.get("response_format", {}).get("json_schema")
+    config = lm15.Config(response_format=schema and {"type": "json_schema", **schema})
     return reply_to(Call(lm15.Request("m", messages, system=system["content"], config=config)))
 
 
