@@ -1,6 +1,7 @@
 """The Python in the README and the docs runs, and their links lead somewhere."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import dspy
@@ -14,6 +15,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def load_with_embedder(load, path, **options):
+    """A file can name the real embedder, but not its stand-in."""
+    return load(path, **{"embedder": WordEmbedder()} | options)
+
+
 def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
@@ -24,6 +30,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sg, "local", lambda *_: ScriptedModel())
     monkeypatch.setattr(sg, "local_embedder", lambda *_: WordEmbedder())
+    monkeypatch.setattr(sg, "load", partial(load_with_embedder, sg.load))
     monkeypatch.setattr(dspy, "configure", lambda **_: None)
     names = {"__name__": __name__}
     with dspy.context(lm=ScriptedModel()):

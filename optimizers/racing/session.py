@@ -42,6 +42,7 @@ class Session:
         notes: For the report, as are the `modules` and the `promise`.
         lasting_notes: Those that still hold when the search goes on with a raised budget.
         frozen: The paths of the parts that were tuned before the race, and stay as they are in it.
+        may_find_chains: False for a search that began before chains of tool calls were looked for.
         tool_results: Of the calls that were made in looking for chains, so that each is made once.
     """
 
@@ -58,6 +59,7 @@ class Session:
         self.modules: list[ModuleEffect] = []
         self.promise: Promise | None = None
         self.frozen: list[str] = []
+        self.may_find_chains = False
         self.tool_results: dict[str, Any] = {}
         self.before: list[Outcome] = []
         self.after: list[Outcome] = []

@@ -17,7 +17,7 @@ from stratagem.optimizers.racing.execution import LocalExecutor
 from stratagem.optimizers.racing.race import Race, Rules
 from stratagem.optimizers.racing.runs import Runs
 from stratagem.optimizers.racing.session import Session
-from stratagem.optimizers.scoring.demos import given_demos
+from stratagem.optimizers.scoring.demos import given_demos, taker_of_worked_examples
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.report import SearchReport, metric_name
 from stratagem.optimizers.scoring.running import Metric, check_metric, checked_examples, models_of
@@ -169,7 +169,10 @@ class Search:
             spent = Spending(budget, ledger, store)
             executor = LocalExecutor(self.metric, store, spent)
             runs = Runs(executor, store, spent, concurrency=self.concurrency, show=show)
-            store.publish(self._search(Session(runs, spent, parts), program, given, worked))
+            session = Session(runs, spent, parts)
+            has_tools = taker_of_worked_examples(program) or getattr(self, "tools", None)
+            session.may_find_chains = bool(has_tools) and store.began_with("chains")
+            store.publish(self._search(session, program, given, worked))
         return self.best
 
     def _split(

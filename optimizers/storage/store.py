@@ -116,6 +116,17 @@ class Store:
             estimated=bool(row.estimated),
         )
 
+    def began_with(self, feature: str) -> bool:
+        """Whether the search had this feature from its start. Ask before its first request.
+
+        A search that an earlier release began must go on as it would have, or its stored replies
+        would not be those that it asks for.
+        """
+        key = f"{feature}/{self._search}"
+        if not self.usage().calls:
+            self.save_reply(key, True)
+        return bool(self.reply(key))
+
     def budgets(self) -> list[Budget]:
         """Those that the search has been seen through on."""
         rows = self._execute("SELECT budget FROM stratagem_budgets WHERE search = :search")

@@ -18,7 +18,7 @@ from stratagem.runtime.common.task import is_optional
 
 _CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _OBJECT_START = re.compile(r'\{\s*["}]')
-_JSON_REPLY = re.compile(r'\s*(```json\s*)?\{\s*"')
+_JSON_REPLY = re.compile(r'(\s*|[^`]*```json\s*)\{\s*"')
 _MOST_OBJECTS = 100
 _forms: weakref.WeakKeyDictionary[type, "ReplyForm"] = weakref.WeakKeyDictionary()
 

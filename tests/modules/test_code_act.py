@@ -5,7 +5,7 @@ import pytest
 import stratagem as sg
 from stratagem.data import atlas
 from stratagem.runtime.sandbox import advice
-from stratagem.testing import PatternContract, ScriptedModel
+from stratagem.testing import ScriptedModel
 from support.agents import add
 from support.tasks import ask
 
@@ -16,24 +16,6 @@ def run(*pieces, task=TASK, inputs=None, **options):
     script = [f"```python\n{piece}\n```" if isinstance(piece, str) else piece for piece in pieces]
     lm = ScriptedModel(script)
     return ask(sg.CodeAct(task, **options), lm, **(inputs or {"question": "How many?"})), lm
-
-
-class TestContract(PatternContract):
-    def make(self, signature, **options):
-        return sg.CodeAct(signature, tools=[add], **options)
-
-    def supplies(self):
-        return {"tools": [add]}
-
-    def reply(self, call):
-        if "fenced block" not in call.messages[0].text:
-            return call.valid_reply()
-        if not call.last.startswith("Output"):
-            return "```python\nprint(add(1, 2))\n```"
-        declared = call.messages[0].text.partition("\nfinal_answer(")[2]
-        answer = '"mine"' if '"mine"' in declared else "0"
-        answer = '[{"name": "a", "size": "小"}], False' if "goods" in declared else answer
-        return f"```python\nfinal_answer({answer})\n```"
 
 
 def test_variables_are_kept_and_the_answer_is_typed():

@@ -141,6 +141,26 @@ class TestSelfDiscoverPerInput(TestSelfDiscover):
         return sg.SelfDiscover(signature, per_input=True, **options)
 
 
+class TestCodeAct(PatternContract):
+    pattern = sg.CodeAct
+
+    def make(self, signature, **options):
+        return sg.CodeAct(signature, tools=[add], **options)
+
+    def supplies(self):
+        return {"tools": [add]}
+
+    def reply(self, call):
+        if "fenced block" not in call.messages[0].text:
+            return call.valid_reply()
+        if not call.last.startswith("Output"):
+            return "```python\nprint(add(1, 2))\n```"
+        declared = call.messages[0].text.partition("\nfinal_answer(")[2]
+        answer = '"mine"' if '"mine"' in declared else "0"
+        answer = '[{"name": "a", "size": "小"}], False' if "goods" in declared else answer
+        return f"```python\nfinal_answer({answer})\n```"
+
+
 def test_no_pattern_escapes_the_contract():
     public = [getattr(sg, name) for name in sg.__all__]
     patterns = {item for item in public if getattr(item, "pattern_name", None)}

@@ -47,7 +47,7 @@ def reply_to(request):
     if "action" in reply and not has_result:
         reply["action"] = [call("add", a=40, b=2)]
     elif list(reply) == ["code"]:
-        return "```python\nfinal_answer(add(40, 2))\n```"
+        reply["code"] = "final_answer(add(40, 2))"
     elif list(reply) == ["plan"]:
         in_words = '"tool"' not in request.messages[0][1]
         reply["plan"] = ["Add."] if in_words else [step(1, "add", a=40, b=2)]

@@ -48,7 +48,7 @@ async def find_chains(
     pool = _usable(session.parts.pool, task)[:_MOST_FROM_THE_POOL]
     examples = pool + _usable(session.all_parts.selection, task)[:_MOST_FROM_THE_SELECTION]
     prober, chains = Prober(tools, cap, session.tool_results), dict[int, Chain]()
-    if pool and cap:
+    if pool and cap and session.may_find_chains:
         session.runs.doing = "Looking for chains of tool calls"
         async with session.spending.ledger.on_time():
             await prober.find_operators()

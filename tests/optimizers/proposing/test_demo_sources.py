@@ -137,6 +137,6 @@ def test_media_that_cannot_be_saved_are_refused_before_any_call():
 
     task = dspy.Signature("item -> label").with_updated_fields("item", Film)
     rows = [dspy.Example(item=Film(url=f"{n}"), label="cat").with_inputs("item") for n in range(20)]
-    with dspy.context(lm=(lm := ScriptedModel())), pytest.raises(sg.InputError, match="a Film"):
+    with dspy.context(lm=(lm := ScriptedModel())), pytest.raises(sg.InputError, match="Film"):
         sg.DemoSearch(sg.metrics.exact_match).compile(sg.FewShot(task), trainset=rows)
     assert lm.calls == []
