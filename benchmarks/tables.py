@@ -114,6 +114,32 @@ def chinese():
     return table([*header, "Tokens an input, before and after"], [[*figures, tokens]])
 
 
+def classifying():
+    lines = [line for line in Journal("classifying").lines if "run" in line]
+    four = [line for line in lines if ", seed " in line["run"]]
+    pooled = {key: "".join(line[key] for line in four) for key in ("scores", "regression")}
+    pooled |= {key: fmean(line[key] for line in four) for key in ("calls", "calls_to_compile")}
+    pooled |= {"run": "banking77, the four runs", "train": four[0]["train"]}
+    body = []
+    for line in [pooled, *(line for line in lines if line not in four)]:
+        alone, ours = scores({"scores": line["regression"]}), scores(line)
+        body.append([line["run"], f"{line['train']} and {len(ours)}", accuracy(alone)])
+        body[-1] += [accuracy(ours), gain(alone, ours), f"{line['calls']:g}"]
+        body[-1].append(f"{line['calls_to_compile']:.0f}")
+    header = ["Run", "Training and test rows", "The regression alone", "Compiled"]
+    return table([*header, "Gain, in points", "Calls an input", "Calls to compile"], body)
+
+
+def cascading():
+    journal = Journal("cascading")
+    cascade, strong = (journal.find(program=name)[0] for name in ("cascade", "strong"))
+    figures = [accuracy(scores({"scores": cascade["cheap"]})), accuracy(scores(strong))]
+    figures += [accuracy(scores(cascade)), gain(scores(strong), scores(cascade))]
+    header = ["The cheap module", "The strong one", "The cascade", "Less the strong one, in points"]
+    calls = f"{cascade['strong calls']} of {len(cascade['scores'])}"
+    return table([*header, "Calls of the strong one"], [[*figures, calls]])
+
+
 def framework_results():
     return json.loads((RESULTS / "frameworks.json").read_text())
 
@@ -191,6 +217,8 @@ def compiling_tools():
 TABLES = (
     compiling,
     compiling_means,
+    classifying,
+    cascading,
     chinese_models,
     chinese,
     frameworks,
