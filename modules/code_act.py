@@ -59,13 +59,14 @@ class CodeAct(Pattern, name="code-act"):
     async def solve(self, run: Run) -> dspy.Prediction:
         history: list[Turn] = []
         findings: list[str] = []
+        has_failed = False  # The next reply is then a sample, or it would be the same code again.
         async with (
             run.reserve(calls=1, findings=findings),
             self._interpreter.session(run) as python,
         ):
             for _ in range(self.max_steps):
                 # The last request holds the whole trajectory, so it alone becomes a demo.
-                with run.branch() as turn:
+                with run.branch(fresh=has_failed) as turn:
                     reply = await run.ask(self.act, history=run.fitted(history))
                 step = await python.run(reply.code.code)
                 if python.answer is not None:
@@ -76,6 +77,7 @@ class CodeAct(Pattern, name="code-act"):
                     break
                 findings.append(_finding(step))
                 history.append(_turn(step))
+                has_failed = step.error is not None
             else:
                 run.stop_reason = StopReason.STEP_LIMIT
         return await run.ask(self.conclude, findings=run.fitted(findings))

@@ -32,6 +32,10 @@ from stratagem.signatures.turns import ToolCall, answer_of, answer_type
 
 _ROLE = "sandbox"
 _RESET = "Your variables are lost."
+# Small models often assign to the function's name. That value is taken, and the name is put right.
+_ASSIGNS_ANSWER = re.compile(rf"^{ANSWER} *=[^=]", re.MULTILINE)
+_RESTORE = f"{ANSWER} = _{ANSWER}"
+_ANSWER_ASSIGNED = f"_assigned = {ANSWER}\n{_RESTORE}\n{ANSWER}(_assigned)"
 
 
 class Interpreter:
@@ -81,12 +85,18 @@ class CodeSession:
         self._run, self._task, self._tools = run, task, tools
         variables = {k: _as_data(v) for k, v in run.inputs.items() if not holds_media(v)}
         functions = {names[tool.name]: self._function_for(tool) for tool in tools}
-        self._sandbox = Session(variables, functions | {ANSWER: self._give_answer})
+        self._sandbox = Session(
+            variables, functions | dict.fromkeys([ANSWER, f"_{ANSWER}"], self._give_answer)
+        )
 
     async def run(self, code: str) -> CodeStep:
         """Run the code, and record it."""
         execution = await self._sandbox.run(code)
         error = execution.error
+        if _ASSIGNS_ANSWER.search(code) and not execution.was_reset:
+            error = (
+                await self._sandbox.run(_RESTORE if error else _ANSWER_ASSIGNED)
+            ).error or error
         error = f"{error} {_RESET}" if error and execution.was_reset else error
         step = CodeStep(role=_ROLE, code=code, output=execution.output, error=error)
         self._run.record(step)

@@ -118,3 +118,11 @@ def test_a_pattern_search_tries_it_only_when_asked(options, is_tried):
     assert (
         sg.CodeAct in sg.PatternSearch(sg.metrics.exact_match, **options)._classes()
     ) == is_tried
+
+
+def test_an_answer_may_be_assigned_and_the_function_is_not_lost_by_it():
+    assert run("final_answer = 6 * 7")[0].answer == 42
+    out, lm = run("final_answer = 'many'", "final_answer = 1\n1 / 0", "final_answer(3)")
+    assert out.answer == 3
+    assert "Bad arguments for final_answer" in lm.calls[1].last
+    assert [bool(call.request.config.temperature) for call in lm.calls] == [False, True, True]
