@@ -1,4 +1,4 @@
-"""A compiled cascade of two real models beside each alone, on xSID's Chinese intents.
+"""Compiled cascades of two real models beside each alone, on xSID's Chinese intents.
 Goes on if interrupted."""
 
 from functools import partial
@@ -7,12 +7,24 @@ from common import GRANITE, LARGEST_MODEL, SCRATCH, Journal, chinese_intents, pa
 
 import stratagem as sg
 
-CALLS = 800
-METRIC = sg.metrics.exact_match
+CALLS, METRIC = 800, sg.metrics.exact_match
 
 
-def _first_answer(outcome):
-    return outcome.prediction.run.steps[0].outputs["label"]
+def compiled(cheap, strong, train, test):
+    cheap._compiled = strong._compiled = True  # DSPy's mark, so that they keep their demos.
+    search = sg.DemoSearch(METRIC, budget=sg.Budget(calls=CALLS), storage=SCRATCH / "searches.db")
+    program = search.compile(sg.Cascade(cheap, then=strong), trainset=train)
+    print(search.report)
+    outcomes = sg.evaluate(program, test, metric=METRIC, concurrency=1).outcomes
+    runs = [outcome.prediction.run for outcome in outcomes]
+    firsts = zip(runs, test, strict=True)
+    return {
+        "scores": "".join(f"{outcome.score:.0f}" for outcome in outcomes),
+        "strong calls": sum("then" in run.usage_by_role for run in runs),
+        "cheap": "".join(f"{run.steps[0].outputs['label'] == row.label:d}" for run, row in firsts),
+        "calls_to_compile": search.report.usage.calls,
+        "chosen": search.report.chosen,
+    }
 
 
 def main():
@@ -23,29 +35,15 @@ def main():
     SCRATCH.mkdir(parents=True, exist_ok=True)
     task, train, test = chinese_intents(args.data)
     labels = sorted({row.label for row in train})
-    # Both models have the same two demos for each label, and keep them.
     demos = [row for name in labels for row in [r for r in train if r.label == name][:2]]
-    cheap, strong = sg.FewShot(task, demos=demos), sg.FewShot(task, demos=demos)
-    cheap.predict.lm, strong.predict.lm = sg.local(args.cheap), sg.local(args.strong)
-    cascade = sg.Cascade(sg.SelfConsistency(cheap), then=strong)
-    cascade.module._compiled = strong._compiled = True  # So only the threshold is searched.
-
-    def compiled():
-        search = sg.DemoSearch(
-            METRIC, budget=sg.Budget(calls=CALLS), storage=SCRATCH / "searches.db"
-        )
-        program = search.compile(cascade, trainset=train)
-        print(search.report)
-        outcomes = sg.evaluate(program, test, metric=METRIC, concurrency=1).outcomes
-        return {
-            "scores": "".join(f"{outcome.score:.0f}" for outcome in outcomes),
-            "strong calls": sum("then" in o.prediction.run.usage_by_role for o in outcomes),
-            "cheap": "".join(f"{_first_answer(o) == o.example.label:d}" for o in outcomes),
-            "calls_to_compile": search.report.usage.calls,
-            "chosen": search.report.chosen,
-        }
-
-    journal.once(compiled, program="cascade")
+    strong = sg.FewShot(task, demos=demos)
+    strong.set_lm(sg.local(args.strong))
+    for cheap in (
+        sg.SelfConsistency(sg.FewShot(task, demos=demos)),
+        sg.Classifier(task, demos=demos),
+    ):
+        cheap.set_lm(sg.local(args.cheap))
+        journal.once(partial(compiled, cheap, strong, train, test), program=type(cheap).__name__)
     journal.once(partial(scored, strong, test, METRIC), program="strong")
 
 

@@ -131,13 +131,14 @@ def classifying():
 
 
 def cascading():
-    journal = Journal("cascading")
-    cascade, strong = (journal.find(program=name)[0] for name in ("cascade", "strong"))
-    figures = [accuracy(scores({"scores": cascade["cheap"]})), accuracy(scores(strong))]
-    figures += [accuracy(scores(cascade)), gain(scores(strong), scores(cascade))]
-    header = ["The cheap module", "The strong one", "The cascade", "Less the strong one, in points"]
-    calls = f"{cascade['strong calls']} of {len(cascade['scores'])}"
-    return table([*header, "Calls of the strong one"], [[*figures, calls]])
+    journal, body = Journal("cascading"), []
+    strong = scores(*journal.find(program="strong"))
+    for line in (line for line in journal.lines if "cheap" in line):
+        body.append([code(line["program"]), accuracy(scores({"scores": line["cheap"]}))])
+        body[-1] += [accuracy(strong), accuracy(scores(line)), gain(strong, scores(line))]
+        body[-1].append(f"{line['strong calls']} of {len(strong)}")
+    header = ["The cheap module", "Alone", "The strong one alone", "The cascade"]
+    return table([*header, "Less the strong one, in points", "Strong calls"], body)
 
 
 def framework_results():

@@ -62,6 +62,11 @@ async def choose_threshold(session: Session) -> None:
     program.threshold = threshold = min(close, default=0.0)
     when = "for every input" if threshold > 1 else f"below a confidence of {threshold:.2f}"
     when = "never" if not threshold else when
+    if threshold > 1:
+        session.notes.append(
+            "The cheap module fell short even where it was surest. The strong one alone would "
+            "give the same answers for less."
+        )
     summary = f"{leader.summary}, calling the strong module {when}"
     session.add_measured(program, summary, outcomes[threshold][: len(race.examples)])
 
