@@ -4,7 +4,8 @@ Goes on if interrupted."""
 from functools import partial
 
 import dspy
-from common import GRANITE, SCRATCH, Journal, open_model, parser, scored, shuffled
+from common import GRANITE, Journal, open_model, parser, scored, shuffled
+from recording import compiled, recorded
 
 import stratagem as sg
 from stratagem.data import atlas
@@ -34,25 +35,30 @@ def measure(name, stage, train, test, args):
     demos = written_demos(train) if stage == "written demos" else ()
     agent, found = AGENTS[name](TASK, tools=TOOLS, demos=demos), {}
     if stage == "compiled":
-        budget = sg.Budget(calls=args.calls)
-        search = sg.DemoSearch(METRIC, budget=budget, storage=SCRATCH / "searches.db")
-        agent = search.compile(agent, trainset=train)
-        print(search.report)
-        found = {"chosen": search.report.chosen, "calls_to_compile": search.report.usage.calls}
-    return scored(agent, test, METRIC, show=args.dev) | found
+        search = sg.DemoSearch(METRIC, budget=sg.Budget(calls=args.calls))
+        agent, found = compiled(search, agent, trainset=train)
+    with recorded():
+        return scored(agent, test, METRIC, show=args.dev) | found
+
+
+def pattern_search(train, test, args):
+    search = sg.PatternSearch(METRIC, tools=TOOLS, budget=sg.Budget(calls=args.calls))
+    agent, found = compiled(search, TASK, trainset=train)
+    with recorded():
+        return scored(agent, test, METRIC) | found
 
 
 def main():
     flags = parser(__doc__, GRANITE, data=False)
-    flags.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
+    flags.add_argument("--agents", nargs="*", choices=AGENTS, default=list(AGENTS))
     flags.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     flags.add_argument("--calls", type=int, default=400, help="for each compile")
+    flags.add_argument("--pattern-search", action="store_true", help="run that too")
     flags.add_argument("--dev", action="store_true", help="print the runs on training questions")
     args, examples = flags.parse_args(), shuffled(WORLD.examples)
     train, test = examples[:TRAIN], examples[TRAIN:]
     journal = Journal("cold_start")
-    SCRATCH.mkdir(parents=True, exist_ok=True)
-    with dspy.context(lm=open_model(args, max_tokens=400)):
+    with dspy.context(lm=open_model(args, max_tokens=400, seed=0)):
         for name in args.agents:
             for stage in args.stages:
                 if args.dev:
@@ -60,6 +66,9 @@ def main():
                 else:
                     run = partial(measure, name, stage, train, test, args)
                     journal.once(run, model=args.model, program=name, stage=stage)
+        if args.pattern_search:
+            run = partial(pattern_search, train, test, args)
+            journal.once(run, model=args.model, program="PatternSearch", stage="compiled")
 
 
 if __name__ == "__main__":

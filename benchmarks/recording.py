@@ -1,0 +1,41 @@
+"""Keeping a benchmark's replies where its searches keep theirs, so that none is paid for twice."""
+
+from contextlib import contextmanager
+
+from common import SCRATCH
+
+import stratagem as sg
+from stratagem.optimizers.storage.opening import open_store
+from stratagem.optimizers.storage.replies import RunReplies
+from stratagem.optimizers.storage.spending import Spending
+from stratagem.runtime.context.context import current, using
+from stratagem.runtime.context.ledger import Ledger
+
+STORAGE = SCRATCH / "searches.db"
+
+
+class Replies:
+    def __init__(self, store):
+        self.store, self.spending = store, Spending(sg.Budget(), Ledger(None), store)
+
+    def entry_for(self, call):
+        return RunReplies(self.store, self.spending).entry_for(call)
+
+
+@contextmanager
+def recorded():
+    """A replayed reply counts its call and its tokens as at first, but takes no time."""
+    STORAGE.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        open_store(STORAGE, "benchmarks") as store,
+        using(current().but(stored_replies=Replies(store))),
+    ):
+        yield
+
+
+def compiled(search, student, **rows):
+    """The program, and what a journal keeps of its search."""
+    search.storage = STORAGE
+    program = search.compile(student, **rows)
+    print(search.report, *(f"{p.score.mean:.2f} {p.summary}" for p in search.front), sep="\n")
+    return program, {"chosen": search.report.chosen, "calls_to_compile": search.report.usage.calls}
