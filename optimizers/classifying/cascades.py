@@ -16,6 +16,7 @@ from stratagem.runtime.common.parts import roles_of
 
 _BATCH = 8
 _MOST_FURTHER = 200
+_FEW_MISTAKES = 10
 
 
 async def certify_threshold(
@@ -62,10 +63,17 @@ async def choose_threshold(session: Session) -> None:
     program.threshold = threshold = min(close, default=0.0)
     when = "for every input" if threshold > 1 else f"below a confidence of {threshold:.2f}"
     when = "never" if not threshold else when
+    mistakes = sum(each.score is not None and each.score < 1 for each in cheap)
     if threshold > 1:
         session.notes.append(
             "The cheap module fell short even where it was surest. The strong one alone would "
             "give the same answers for less."
+        )
+    elif mistakes < _FEW_MISTAKES:
+        session.notes.append(
+            f"The cheap module got {mistakes} of {len(cheap)} rows wrong. So few mistakes can't "
+            "show at what confidence they end, and the threshold may be too low. Bring more rows, "
+            "or set min_accuracy."
         )
     summary = f"{leader.summary}, calling the strong module {when}"
     session.add_measured(program, summary, outcomes[threshold][: len(race.examples)])

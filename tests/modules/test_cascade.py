@@ -81,3 +81,10 @@ def test_a_cascade_of_modules_that_are_already_compiled_gets_a_threshold_from_al
     search = compiled(student, rows(100), knowing, calls=2000, concurrency=1)
     assert 0.4 < search.best.threshold <= 1
     assert len({call.last for call in cheap_lm.calls}) == 100
+
+
+def test_a_threshold_that_rests_on_few_mistakes_is_said_to():
+    cheap, strong = sg.SelfConsistency(sg.ZeroShot(TASK)), sg.ZeroShot(TASK)
+    cheap._compiled = strong._compiled = True
+    search = compiled(sg.Cascade(cheap, then=strong), rows(40), knowing, calls=1000)
+    assert "got 0 of 30 rows wrong" in str(search.report)
