@@ -4,20 +4,21 @@ from statistics import fmean
 
 import matplotlib
 from matplotlib.figure import Figure
-from tables import OURS, cpu_a_call, framework_results, optimizers, scores
+from tables import OURS, cpu_a_call, four_banking_runs, framework_results, optimizers, scores
 
 from stratagem.optimizers.scoring.statistics import summarize
 
 BLUE, GREY = "#1f5fa8", "#7b8590"
-SHORTER = {"BootstrapFewShotWithRandomSearch": "BootstrapRS", "openai": "bare openai client"}
+SHORTER = {OURS: "FewShot", "BootstrapFewShotWithRandomSearch": "BootstrapRS", "openai": "bare openai client"}
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "stratagem", "font.size": 9}
 
 
 def accuracy_against_calls(axes):
-    for name, lines in optimizers().items():
+    classifier = [line | {"calls": line["calls_to_compile"]} for line in four_banking_runs()]
+    for name, lines in (optimizers() | {"Classifier": classifier}).items():
         score, calls = summarize(scores(*lines)), fmean(line["calls"] for line in lines)
         mean, low, high = (100 * share for share in (score.mean, *score.interval))
-        colour = BLUE if name == OURS else GREY
+        colour = BLUE if name in (OURS, "Classifier") else GREY
         axes.errorbar(calls, mean, [[mean - low], [high - mean]], marker="o", color=colour)
         shift, align = ((-6, -3), "right") if name == "MIPROv2" else ((6, -3), "left")
         style = {"textcoords": "offset points", "color": colour, "ha": align}

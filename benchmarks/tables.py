@@ -114,9 +114,13 @@ def chinese():
     return table([*header, "Tokens an input, before and after"], [[*figures, tokens]])
 
 
+def four_banking_runs():
+    return [line for line in Journal("classifying").lines if ", seed " in line.get("run", "")]
+
+
 def classifying():
     lines = [line for line in Journal("classifying").lines if "run" in line]
-    four = [line for line in lines if ", seed " in line["run"]]
+    four = four_banking_runs()
     pooled = {key: "".join(line[key] for line in four) for key in ("scores", "regression")}
     pooled |= {key: fmean(line[key] for line in four) for key in ("calls", "calls_to_compile")}
     pooled |= {"run": "banking77, the four runs", "train": four[0]["train"]}

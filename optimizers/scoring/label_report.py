@@ -55,7 +55,8 @@ class LabelReport(pydantic.BaseModel, frozen=True):
 
     def rival_lines(self) -> Iterator[str]:
         for rival in self.rivals:
-            yield f"  {rival.name:<17}{rival.score}, {rival.calls:g} calls an input"
+            calls = "1 call" if rival.calls == 1 else f"{rival.calls:g} calls"
+            yield f"  {rival.name:<17}{rival.score}, {calls} an input"
 
     def detail_lines(self) -> Iterator[str]:
         yield "Accuracy against the share answered:"
