@@ -9,7 +9,11 @@ from tables import OURS, cpu_a_call, four_banking_runs, framework_results, optim
 from stratagem.optimizers.scoring.statistics import summarize
 
 BLUE, GREY = "#1f5fa8", "#7b8590"
-SHORTER = {OURS: "FewShot", "BootstrapFewShotWithRandomSearch": "BootstrapRS", "openai": "bare openai client"}
+SHORTER = {
+    OURS: "FewShot",
+    "BootstrapFewShotWithRandomSearch": "BootstrapRS",
+    "openai": "bare openai client",
+}
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "stratagem", "font.size": 9}
 
 

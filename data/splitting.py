@@ -29,6 +29,7 @@ class Split:
     Attributes:
         declared: The outputs whose type lists their labels.
         test_was_given: Whether `test` is the user's own test set, and not a part of the trainset.
+        repeats: For a classifier, the rows that were left out because another has their input.
     """
 
     pool: list[dspy.Example]
@@ -36,6 +37,7 @@ class Split:
     test: list[dspy.Example]
     declared: Collection[str] = ()
     test_was_given: bool = False
+    repeats: Sequence[dspy.Example] = ()
 
 
 def split(

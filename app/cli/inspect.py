@@ -11,7 +11,6 @@ from stratagem.artifact.signatures import type_in_words
 from stratagem.cli import options
 from stratagem.cli.output import show
 from stratagem.runtime.common.parts import ROOT
-from stratagem.runtime.common.text import shorten
 
 _LONGEST_STATE = 1000  # A regression's weights would fill the screen.
 
@@ -48,7 +47,9 @@ def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
     for path, state in artifact.state.items():
         yield f"Tuned state: {path}"
         for name, value in state.items() if isinstance(state, dict) else [("value", state)]:
-            yield f"  {name}: {shorten(json.dumps(value, ensure_ascii=False), _LONGEST_STATE)}"
+            text = json.dumps(value, ensure_ascii=False)
+            shown = text if len(text) <= _LONGEST_STATE else f"({len(text):,} characters)"
+            yield f"  {name}: {shown}"
     for path, role in artifact.roles.items():
         yield f"Role: {path}"
         yield from (f"  {line}" for line in _role(role, demos))
@@ -64,7 +65,7 @@ def _role(role: RoleSpec, demos: bool) -> Iterator[str]:
             yield f"{kind} {name}: {type_in_words(signature, name)}".replace("\n", "\n    ")
     if role.needs_embedder:
         yield f"embedder: {role.embedder or 'your own, to be given at load'}"
-    shown = f", of which each call shows the {role.nearest} nearest" if role.nearest else ""
+    shown = f", of which a prompt shows the {role.nearest} nearest" if role.nearest else ""
     yield f"demos: {len(role.demos)}{shown}"
     for demo in role.demos if demos else ():
         yield f"  {json.dumps(demo, ensure_ascii=False)}"

@@ -1,6 +1,7 @@
 """The labels of a task, and which of them an example has."""
 
 import enum
+import re
 import types
 import typing
 from collections.abc import Iterable, Sequence
@@ -19,24 +20,27 @@ class Output:
     Attributes:
         declared: The labels that its type lists. Empty if they are to come from the examples.
         container: `list` or `set` if an answer holds several labels.
+        label_type: The type of one label.
     """
 
     name: str
     declared: tuple[Any, ...]
-    container: Any = None
+    container: Any
+    label_type: Any
 
     @classmethod
     def of(cls, task: type[dspy.Signature]) -> "Output":
         (name, field), *others = task.output_fields.items()
         container = get_origin(field.annotation)
         container = container if container in (list, set) else None
-        declared = _listed_by(get_args(field.annotation)[0] if container else field.annotation)
+        label_type = get_args(field.annotation)[0] if container else field.annotation
+        declared = _listed_by(label_type)
         if others or declared is None:
             raise InputError(
                 "A Classifier gives one output: a Literal, an Enum, a bool, a str or an int, or a "
                 f"list of these. Use FewShot for {task.signature!r}."
             )
-        return cls(name, declared, container)
+        return cls(name, declared, container, label_type)
 
     def labels_in(self, example: Any) -> list[Any]:
         value = example.get(self.name)
@@ -115,4 +119,18 @@ def _found_in(output: Output, examples: Iterable[Any]) -> list[Any]:
     for example in examples:
         for label in output.labels_in(example):
             found.setdefault(fold(readable(label)), label)
-    return [found[key] for key in sorted(found)]
+    return [_typed(output, found[key]) for key in sorted(found)]
+
+
+def _typed(output: Output, label: Any) -> Any:
+    """A file may hold a number as text, or the reverse."""
+    if output.label_type is str:
+        return readable(label)
+    if output.label_type is not int:
+        return label
+    if not re.fullmatch(r"0|-?[1-9]\d*", readable(label)):
+        raise InputError(
+            f"An example has the {output.name} {readable(label, 80)!r}, which is no plain int. "
+            "Correct it, or make the output a str."
+        )
+    return int(label)

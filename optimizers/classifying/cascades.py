@@ -29,8 +29,9 @@ async def certify_threshold(
     unseen = distinct(pool, names, without=demos)
     while len(outcomes) < len(unseen) and session.share_used < until:
         outcomes += await session.runs.run(cascade.module, unseen[len(outcomes) :][:_BATCH])
+    right = _score_of_a_right_answer(outcomes)
     rated = [
-        Rated(each.confidence, each.score >= 1)
+        Rated(each.confidence, each.score >= right)
         for each in outcomes
         if each.confidence is not None and each.score is not None
     ]
@@ -63,7 +64,8 @@ async def choose_threshold(session: Session) -> None:
     program.threshold = threshold = min(close, default=0.0)
     when = "for every input" if threshold > 1 else f"below a confidence of {threshold:.2f}"
     when = "never" if not threshold else when
-    mistakes = sum(each.score is not None and each.score < 1 for each in cheap)
+    right = _score_of_a_right_answer([*cheap, *strong])
+    mistakes = sum(each.score is not None and each.score < right for each in cheap)
     if threshold > 1:
         session.notes.append(
             "The cheap module fell short even where it was surest. The strong one alone would "
@@ -77,6 +79,11 @@ async def choose_threshold(session: Session) -> None:
         )
     summary = f"{leader.summary}, calling the strong module {when}"
     session.add_measured(program, summary, outcomes[threshold][: len(race.examples)])
+
+
+def _score_of_a_right_answer(outcomes: list[Outcome]) -> float:
+    """The best that was given, since a judge may never give 1."""
+    return max((each.score or 0 for each in outcomes), default=0) or 1
 
 
 def _further_examples(session: Session, leader: Candidate) -> list[dspy.Example]:

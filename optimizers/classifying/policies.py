@@ -20,6 +20,7 @@ from stratagem.modules.classifying.weighing import (
     probabilities_from,
 )
 from stratagem.optimizers.classifying.rows import Row
+from stratagem.optimizers.scoring.statistics import summarize
 
 # How far each weight is expected to lie from its default, as the deviation of a normal prior.
 _SPREADS = Weights(regression=1.5, frequency=1, bias=3, vote=3, listed=2, probability=1)
@@ -119,12 +120,25 @@ class Learner:
         confidences = np.sort([each.confidence for each in alone])
         given_up = np.cumsum(curve.predict(confidences)[::-1])[::-1] / len(rows)
         count = int(np.sum(given_up > max(self.margin, 1e-6)))
-        if self.most_asked >= 1 and count >= _NEARLY_ALL * len(rows):
+        if self.most_asked >= 1 and (
+            count >= _NEARLY_ALL * len(rows) or self._is_better_where_spared(policy, rows, count)
+        ):
             return ALWAYS
         count = min(count, int(self.most_asked * len(rows)))
         if self.most_asked >= 1 and count:  # Rows as unsure as the last are all asked about.
             return float(confidences[count - 1]) + 1e-6
         return float(confidences[count]) if count else 0.0
+
+    def _is_better_where_spared(self, policy: Policy, rows: Sequence[Row], asked: int) -> bool:
+        """Whether the model is clearly right more often than the regression on its surer rows.
+
+        After few replies, some that agree with the regression by chance can hide this.
+        """
+        spared = sorted(rows, key=lambda row: self.alone(policy, row).confidence)[asked:]
+        alone = summarize([float(self.alone(policy, r).chosen == r.target) for r in spared])
+        replied = [row for row in rows if row.was_asked]
+        weighed = summarize([float(self.weighed(policy, r).chosen == r.target) for r in replied])
+        return weighed.interval is not None and weighed.interval[0] > alone.mean + self.margin
 
     def _favourites(self, asked: Sequence[Row]) -> dict[str, float]:
         relative = defaultdict[int, list[float]](lambda: [1.0] * _EVEN_ROWS)

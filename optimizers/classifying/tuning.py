@@ -105,7 +105,7 @@ class Tuning:
         if models_of(self.classifier):
             await self._choose_form(phase(_FORMS_END))
             self._runs.doing = "Asking the model"
-            halfway = (self._spending.share_used + phase(learning_end)) / 2
+            halfway = self._part_of_the_rest(1 / 2, phase(learning_end))
             await self.consultant.ask(self.rows[:_SAMPLE], self.form, until=halfway)
             self.sample = [row for row in self.rows if row.was_asked]
             await self._learn(phase(learning_end))
@@ -117,6 +117,11 @@ class Tuning:
     def tokens_per_call(self) -> float:
         outcomes = [row.outcome for row in self.rows if row.outcome and row.was_asked]
         return statistics.fmean([outcome.uncached.tokens for outcome in outcomes] or [0])
+
+    @property
+    def is_regression_enough(self) -> bool:
+        """Whether even a perfect model could gain no more than the margin."""
+        return not self._unsure_below()
 
     async def _choose_form(self, until: float) -> None:
         """On unsure rows at the end of the list, which the estimate then leaves out."""
@@ -132,7 +137,9 @@ class Tuning:
             return
         self._runs.doing = "Comparing prompts"
         self.form, self.forms_tried = await best_form(
-            *(self.consultant, self.learner, self.alone),
+            self.consultant,
+            self.learner,
+            self.alone,
             [self.rows[at] for at in compared],
             self.form,
             counts=[] if self.classifier.nearest else demo_counts(self._options.max_demos),
@@ -176,9 +183,9 @@ class Tuning:
     async def _estimate_on_test(self, until: float) -> None:
         """The promise is made on the training rows, so that the test bears on nothing."""
         if self._options.min_accuracy:
-            await self._cross_validate((self._spending.share_used * 2 + until) / 3)
+            await self._cross_validate(self._part_of_the_rest(1 / 3, until))
         if models_of(self.classifier):
-            part = (self._spending.share_used + until) / 2
+            part = self._part_of_the_rest(1 / 2, until)
             await self.consultant.ask(self.test[:_SAMPLE], self.form, until=part)
             self.sample = [row for row in self.test if row.was_asked]
         self.answers = await self._answers(self.test, [self.policy] * (self.folds + 1), until)
@@ -196,6 +203,10 @@ class Tuning:
                 judgements = learner.answer(policy, row), learner.alone(policy, row)
                 answers.append(Answer(row, *judgements, was_asked=row in needing))
         return answers
+
+    def _part_of_the_rest(self, part: float, until: float) -> float:
+        """The share of the budget at which this part of what is left before `until` is used."""
+        return self._spending.share_used + (until - self._spending.share_used) * part
 
     def _certify(self, answers: list[Answer]) -> None:
         if accuracy := self._options.min_accuracy:

@@ -85,7 +85,10 @@ class DemoSearch(Search):
         test = parts.test if parts.test_was_given else []
         rows = [*parts.pool, *parts.selection, *([] if test else parts.test)]
         program.predict.demos, program.regression.value, program.policy.value = [], None, None
-        return replace(parts, pool=stratified(rows, self.seed, declared), selection=[], test=test)
+        kept = {id(row) for row in (*rows, *test)}
+        repeats = [row for row in (*trainset, *(valset or ())) if id(row) not in kept]
+        pool = stratified(rows, self.seed, declared)
+        return replace(parts, pool=pool, selection=[], test=test, repeats=repeats)
 
     def _search(
         self, session: Session, program: dspy.Module, given: dspy.Module, worked: list[Worked]
@@ -99,7 +102,7 @@ class DemoSearch(Search):
             run_sync(tuning.run())
             scored = run_sync(scored_answers(tuning, runs))
         finally:
-            self._findings = classifier_findings(tuning, scored, spending, self._origin)
+            self._findings = classifier_findings(tuning, scored, spending, self._origin, parts)
         return [Trial(p.summary, p.score.n, p.score.mean) for p in self._findings.candidates]
 
     async def _explore(self, session: Session, worked: list[Worked]) -> None:

@@ -1,9 +1,10 @@
 """What the search of a classifier has to show at its end, or when it is cut short."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from stratagem.data.splitting import Labelling
+from stratagem.data.splitting import Labelling, Split, input_key
 from stratagem.modules.classifying.labels import Labels
 from stratagem.optimizers.classifying import reporting
 from stratagem.optimizers.classifying.tuning import Tuning
@@ -15,6 +16,10 @@ from stratagem.optimizers.scoring.running import Outcome, caveats, models_of
 from stratagem.optimizers.scoring.statistics import Score, compare, summarize
 from stratagem.optimizers.search.findings import Findings, FrontPoint, Origin, about, for_a_file
 from stratagem.optimizers.storage.spending import Spending
+from stratagem.runtime.common.text import readable
+
+_FEWEST_REPLIES_TO_JUDGE = 10
+_MOST_QUOTED, _LONGEST_TEXT = 5, 80
 
 _Pairs = list[tuple[Outcome, Outcome]]
 
@@ -28,7 +33,7 @@ async def scored_answers(tuning: Tuning, runs: Runs) -> _Pairs:
 
 
 def classifier_findings(
-    tuning: Tuning, scored: _Pairs | None, spending: Spending, origin: Origin
+    tuning: Tuning, scored: _Pairs | None, spending: Spending, origin: Origin, parts: Split
 ) -> Findings:
     """`scored` is None if the search was cut off."""
     program, summary = tuning.classifier, reporting.in_words(tuning)
@@ -40,6 +45,9 @@ def classifier_findings(
     winner = points[-1] if points else nothing
     front = [winner.model_copy(update={"summary": summary})] if points else []
     outcomes = [*tuning.consultant.outcomes, *(o for _, o in scored or () if o.score is None)]
+    examples = [row.example for row in (*tuning.rows, *tuning.test)]
+    notes = list(_notes(tuning)) if scored is not None else []
+    notes += _repeats(examples, parts.repeats, tuning.learner.labels)
     report = SearchReport(
         **about(program, origin, spending),
         finished=scored is not None,
@@ -56,10 +64,9 @@ def classifier_findings(
         modules=[],
         promise=tuning.promise,
         classifier=_label_report(tuning, rivals) if pairs else None,
-        notes=for_a_file([*(_notes(tuning) if scored is not None else ()), *_caveats(outcomes)]),
+        notes=for_a_file([*notes, *_caveats(outcomes)]),
     )
     attach(program, report)
-    examples = [row.example for row in (*tuning.rows, *tuning.test)]
     return Findings(
         program=program,
         report=report,
@@ -94,14 +101,13 @@ def _label_report(tuning: Tuning, rivals: list[Rival]) -> LabelReport:
 
 
 def _notes(tuning: Tuning) -> Iterator[str]:
-    replies, labels = sum(row.was_asked for row in tuning.rows), tuning.learner.labels
-    if not models_of(tuning.classifier):
-        yield "No model was set, so none was tried. The program runs without one."
-    elif not tuning.policy.ask_below:
-        yield (
-            f"No model is needed. Asked about {replies} rows, it was not shown to gain more than "
-            "the margin over the regression, so the program makes no calls."
-        )
+    labels = tuning.learner.labels
+    if not tuning.policy.ask_below:
+        yield _why_no_model(tuning)
+    if unknown := [
+        name for name in tuning.classifier.descriptions if labels.position(name) is None
+    ]:
+        yield f"No row has these labels, so their descriptions are not used: {', '.join(unknown)}."
     if tuning.test:
         yield f"It is fitted on all {len(tuning.rows):,} training rows, and on none of the test."
     else:
@@ -109,10 +115,44 @@ def _notes(tuning: Tuning) -> Iterator[str]:
     if len(tuning.answers) < len(tuning.test):
         yield f"Only {len(tuning.answers)} test rows were scored. Raise the budget for the rest."
     if any(not _is_in_order(labels, row.example) for row in tuning.rows):
+        order = "their declared" if labels.output.declared else "alphabetical"
         yield (
-            "The program lists labels in their declared order, and some rows list them in another. "
-            "Use a metric that ignores the order, as exact_match does not."
+            f"The program lists labels in {order} order, and some rows list them in another, which "
+            "exact_match counts as wrong. Sort the rows' labels, or compare sets in your metric."
         )
+
+
+def _why_no_model(tuning: Tuning) -> str:
+    if not models_of(tuning.classifier):
+        return "No model was set, so none was tried. The program runs without one."
+    uncapped = replace(tuning.learner, most_asked=1.0)
+    if tuning.learner.most_asked < 1 and uncapped.with_model(tuning.alone, tuning.rows).ask_below:
+        return "The model would help, but max_tokens_per_input leaves no room for a call. Raise it."
+    replies = sum(row.opinion is not None for row in tuning.rows)
+    if replies < _FEWEST_REPLIES_TO_JUDGE and not tuning.is_regression_enough:
+        return (
+            f"The program makes no calls, since {replies} usable replies are too few to tell "
+            "whether the model helps."
+        )
+    return (
+        f"No model is needed. Asked about {replies} rows, it was not shown to gain more than "
+        "the margin over the regression, so the program makes no calls."
+    )
+
+
+def _repeats(rows: Sequence[Any], left_out: Sequence[Any], labels: Labels) -> Iterator[str]:
+    if not left_out:
+        return
+    names = sorted(left_out[0].inputs().keys())
+
+    def labels_of(row: Any) -> set[int | None]:
+        return set(map(labels.position, labels.output.labels_in(row)))
+
+    kept = {input_key(row, names): labels_of(row) for row in rows}
+    yield f"Rows left out because another has the same input: {len(left_out):,}."
+    if others := [row for row in left_out if labels_of(row) != kept[input_key(row, names)]]:
+        texts = "; ".join(readable(row.inputs(), _LONGEST_TEXT) for row in others[:_MOST_QUOTED])
+        yield f"Of those, {len(others):,} had another label than the row that was kept: {texts}"
 
 
 def _is_in_order(labels: Labels, example: Any) -> bool:

@@ -158,10 +158,11 @@ class Tool:
 
 def side_effects_of(module: dspy.Module) -> list[str]:
     """The names of the tools with side effects, in a module and all within it."""
-    return [
+    names = (
         tool.name
         for part in parts_of(module, dspy.Module).values()
         if isinstance(tools := getattr(part, "tools", None), Iterable)
         for tool in tools
         if isinstance(tool, Tool) and tool.side_effects
-    ]
+    )
+    return list(dict.fromkeys(names))

@@ -204,3 +204,37 @@ def test_any_search_of_labels_says_what_no_model_scores():
     assert report.no_model.mean > 0.9
     assert report.no_model.n == report.after.n
     assert "Try the pattern Classifier" in str(report)
+
+
+def test_a_good_model_takes_over_after_few_replies():
+    found = search(rows(300, plain=0), knowing, calls=25)
+    assert accuracy(found.best, rows(40, plain=0, first=1000), knowing) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "script, options, cause",
+    [
+        (knowing, {"max_tokens_per_input": 1}, "max_tokens_per_input leaves no room"),
+        (lambda _: "garbage", {"calls": 30}, "0 usable replies are too few"),
+    ],
+)
+def test_a_model_that_was_kept_out_is_not_called_needless(script, options, cause):
+    report = str(search(rows(60, plain=0), script, **options).report)
+    assert cause in report
+    assert "No model is needed" not in report
+
+
+def test_repeated_rows_and_unused_descriptions_are_reported():
+    listed = rows(40)
+    other = example(text=listed[0].text, label=next(x for x in LABELS if x != listed[0].label))
+    student = sg.Classifier("text -> label", descriptions={"friut": "It grows on trees."})
+    report = str(compiled(student, [*listed, other, *rows(10)], None).report)
+    assert "another has the same input: 11." in report
+    assert "1 had another label than the row that was kept" in report
+    assert "descriptions are not used: friut." in report
+
+
+@pytest.mark.parametrize("kind, given, wanted", [("int", ["0", "1"], 0), ("str", [0, 1], "0")])
+def test_labels_take_the_type_of_the_output(kind, given, wanted):
+    demos = [example(text=t, label=x) for t, x in zip(["apple", "hammer"], given, strict=True)]
+    assert sg.Classifier(f"text -> label: {kind}", demos=demos)(text="apple").label == wanted
