@@ -12,6 +12,8 @@ from typing import Any
 import dspy
 from pydantic.fields import FieldInfo
 
+from stratagem.runtime.common.text import text_of
+
 _MARK = "fenced"
 _OPENING = re.compile(r"(?<!`)(`{3,})[^`\n]*\n")
 _IN_WORDS = "Reply with {before}the {code} in one fenced block, which starts with ```{language}"
@@ -88,3 +90,10 @@ class FencedForm:
             return None
         prose = {self.prose: text[: opening.start()].strip()} if self.prose else {}
         return prose | {self.code: rest[: closing.start()].rstrip().lstrip("\r\n")}
+
+
+def unfenced(value: Any) -> str:
+    """A model may put a fence around code even inside a JSON string."""
+    text = text_of(value)
+    block = FencedForm("code", None, "python").read(text) if text.lstrip()[:3] == "```" else None
+    return block["code"] if block else text

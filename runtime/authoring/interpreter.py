@@ -19,6 +19,7 @@ from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.record import CodeStep
 from stratagem.runtime.common.text import jsonable, text_of
 from stratagem.runtime.run.run import Run
+from stratagem.runtime.sandbox.advice import without_line
 from stratagem.runtime.sandbox.session import (
     Function,
     FunctionError,
@@ -32,10 +33,12 @@ from stratagem.signatures.turns import ToolCall, answer_of, answer_type
 
 _ROLE = "sandbox"
 _RESET = "Your variables are lost."
-# Small models often assign to the function's name. That value is taken, and the name is put right.
-_ASSIGNS_ANSWER = re.compile(rf"^{ANSWER} *=[^=]", re.MULTILINE)
-_RESTORE = f"{ANSWER} = _{ANSWER}"
-_ANSWER_ASSIGNED = f"_assigned = {ANSWER}\n{_RESTORE}\n{ANSWER}(_assigned)"
+_KEPT = (
+    "_kept_"  # Each function has a second name, since the code may give the first to a variable.
+)
+# Small models often assign to the function's name, and that value is taken.
+_ASSIGNS_ANSWER = re.compile(rf"^[ \t]*{ANSWER} *=[^=]", re.MULTILINE)
+_GIVE_ASSIGNED = f"if type({ANSWER}) != type({_KEPT}{ANSWER}):\n    {_KEPT}{ANSWER}({ANSWER})"
 
 
 class Interpreter:
@@ -85,18 +88,20 @@ class CodeSession:
         self._run, self._task, self._tools = run, task, tools
         variables = {k: _as_data(v) for k, v in run.inputs.items() if not holds_media(v)}
         functions = {names[tool.name]: self._function_for(tool) for tool in tools}
-        self._sandbox = Session(
-            variables, functions | dict.fromkeys([ANSWER, f"_{ANSWER}"], self._give_answer)
-        )
+        functions[ANSWER] = self._give_answer
+        self._names = list(functions)
+        self._sandbox = Session(variables, functions | {_KEPT + k: v for k, v in functions.items()})
 
     async def run(self, code: str) -> CodeStep:
         """Run the code, and record it."""
+        assigns_answer = bool(_ASSIGNS_ANSWER.search(code))
+        needed = [name for name in self._names if re.search(rf"\b{name}\(", code)]
+        if needed := needed + [ANSWER] * assigns_answer:
+            await self._sandbox.run("\n".join(f"{name} = {_KEPT}{name}" for name in needed))
         execution = await self._sandbox.run(code)
         error = execution.error
-        if _ASSIGNS_ANSWER.search(code) and not execution.was_reset:
-            error = (
-                await self._sandbox.run(_RESTORE if error else _ANSWER_ASSIGNED)
-            ).error or error
+        if assigns_answer and not (error or execution.was_reset):
+            error = without_line((await self._sandbox.run(_GIVE_ASSIGNED)).error, _KEPT)
         error = f"{error} {_RESET}" if error and execution.was_reset else error
         step = CodeStep(role=_ROLE, code=code, output=execution.output, error=error)
         self._run.record(step)

@@ -7,12 +7,11 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.adapter.fenced import FencedForm, fenced_by_default
+from stratagem.runtime.adapter.fenced import fenced_by_default, unfenced
 from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.loops import run_sync
 from stratagem.runtime.common.task import signature_of
-from stratagem.runtime.common.text import text_of
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.sandbox.session import require_monty
 from stratagem.runtime.sandbox.tests import (
@@ -74,7 +73,7 @@ class UnitTests:
         statements = await self._statements(run, inputs, prediction)
         if not (count := sum(statement.is_test for statement in statements)):
             return dspy.Prediction(score=0.0, feedback=_NO_TESTS)
-        failures = await failures_of(_unfenced(prediction[self._code]), statements)
+        failures = await failures_of(unfenced(prediction[self._code]), statements)
         return dspy.Prediction(score=1 - len(failures) / count, feedback=_told(failures, count))
 
     async def _statements(
@@ -110,7 +109,7 @@ class _WrittenTests:
 
 
 def _texts(tests: Any) -> list[str]:
-    return list(map(_unfenced, tests if isinstance(tests, list | tuple) else [tests or ""]))
+    return list(map(unfenced, tests if isinstance(tests, list | tuple) else [tests or ""]))
 
 
 def _given_tests(name: str, tests: Any) -> list[Statement]:
@@ -128,13 +127,6 @@ def _given_tests(name: str, tests: Any) -> list[Statement]:
 
 def _models_tests(tests: Any) -> list[Statement]:
     return [statement for text in _texts(tests) for statement in readable_statements_in(text)]
-
-
-def _unfenced(value: Any) -> str:
-    """A model may put a fence around code even inside a JSON string."""
-    text = text_of(value)
-    block = FencedForm("code", None, "python").read(text) if text.lstrip()[:3] == "```" else None
-    return block["code"] if block else text
 
 
 def _told(failures: list[Failure], count: int) -> str:

@@ -6,10 +6,25 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.text import jsonable, shorten, text_of
+from stratagem.runtime.common.text import jsonable, shorten, text_of, words
 from stratagem.runtime.sandbox.advice import LONGEST_OUTPUT
 
 ANSWER = "final_answer"
+
+
+class WorkedInCode(Worked, frozen=True):
+    """A worked example that knows how its values were reached.
+
+    Attributes:
+        expressions: For each step's arguments, and then for the outputs, the code that gives them.
+            A value without any is written out.
+    """
+
+    expressions: list[dict[str, str | None]]
+
+
+def result_name(step: int) -> str:
+    return f"result_{step}"
 
 
 def code_of(worked: Worked, names: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -19,15 +34,17 @@ def code_of(worked: Worked, names: Mapping[str, str]) -> list[tuple[str, str]]:
     of a text, the piece before it ends by printing the results.
     """
     writer = _Writer(text_of(worked.inputs))
+    unknown: list[dict[str, str | None]] = [{}] * (len(worked.steps) + 1)
+    known = worked.expressions if isinstance(worked, WorkedInCode) else unknown
     for number, step in enumerate(worked.steps, 1):
-        arguments = writer.arguments(step.args)
+        arguments = writer.arguments(step.args, known[number - 1])
         writer.lines += [f"# {' '.join(step.purpose.split())}"] if step.purpose else []
-        writer.lines.append(f"result_{number} = {names[step.tool]}({arguments})")
-        writer.add_result(f"result_{number}", jsonable(step.result))
+        writer.lines.append(f"{result_name(number)} = {names[step.tool]}({arguments})")
+        writer.add_result(result_name(number), jsonable(step.result))
     outputs = worked.outputs or {}
-    if not all(map(writer.reference_to, outputs.values())):
+    if not all(known[-1].get(name) or writer.reference_to(v) for name, v in outputs.items()):
         writer.print_results()
-    arguments = writer.arguments(outputs, by_position=len(outputs) == 1)
+    arguments = writer.arguments(outputs, known[-1], by_position=len(outputs) == 1)
     return [*writer.pieces, ("\n".join([*writer.lines, f"{ANSWER}({arguments})"]), "")]
 
 
@@ -50,11 +67,18 @@ class _Writer:
             self.pieces.append((code, shorten(printed, LONGEST_OUTPUT)))
             self.lines, self._unprinted = [], []
 
-    def arguments(self, values: Mapping[str, Any], *, by_position: bool = False) -> str:
+    def arguments(
+        self,
+        values: Mapping[str, Any],
+        known: Mapping[str, str | None],
+        *,
+        by_position: bool = False,
+    ) -> str:
         written = []
         for name, value in jsonable(values).items():
             is_given = text_of(value) in self._inputs and not by_position
-            text = (None if is_given else self.reference_to(value)) or self._expression(value)
+            reference = known.get(name) or (None if is_given else self.reference_to(value))
+            text = reference or self._expression(value)
             if by_position:
                 written.append(text)
             elif name.isidentifier() and not keyword.iskeyword(name):
@@ -71,7 +95,7 @@ class _Writer:
     def _expression(self, value: Any) -> str:
         match value:
             case {"result_of": int(number)} if len(value) == 1:
-                return f"result_{number}"
+                return result_name(number)
             case {"join": list(pieces)} if len(value) == 1:
                 texts = (
                     self._expression(p) if isinstance(p, str) else f"str({self._expression(p)})"
@@ -83,12 +107,10 @@ class _Writer:
                 return f"{{{', '.join(pairs)}}}"
             case list():
                 return f"[{', '.join(map(self._expression, value))}]"
-            case str():
-                was_read = any(value in text_of(self._results[name]) for name in self._unprinted)
-                if was_read and value not in self._inputs:
-                    self.print_results()
-                return json.dumps(value, ensure_ascii=False)
-        return repr(value)
+        unprinted = words(text_of([self._results[name] for name in self._unprinted]))
+        if set(words(text_of(value))).intersection(unprinted) - set(words(self._inputs)):
+            self.print_results()
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:

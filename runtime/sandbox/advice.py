@@ -45,6 +45,11 @@ def explained(error: Any) -> str:
     return "\n".join(filter(None, [message, where, _advice(message)]))
 
 
+def without_line(error: str | None, name: str) -> str | None:
+    """The error, less its line of code if that has this name of ours, which no model wrote."""
+    return error and re.sub(rf"\nIn the line: .*{name}.*", "", error)
+
+
 def _advice(message: str) -> str | None:
     if re.match("PermissionError|.*not supported in this environment|.*name 'input' is", message):
         return _NO_OUTSIDE

@@ -2,11 +2,14 @@
 
 import ast
 import doctest
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from stratagem.runtime.common.text import shorten
+from stratagem.runtime.sandbox.advice import without_line
 from stratagem.runtime.sandbox.session import Session
 
 _SECONDS_A_TEST = 2.0
@@ -54,7 +57,7 @@ def readable_statements_in(text: str) -> list[Statement]:
 
 async def failures_of(code: str, statements: Sequence[Statement]) -> list[Failure]:
     """One for each test that fails. If the code itself can't be run, that is all of them."""
-    failures, setup, resets, is_ready = list[Failure](), [code], 0, False
+    failures, setup, resets, is_ready = list[Failure](), [_as_imported(code)], 0, False
     async with Session(seconds=_SECONDS_A_TEST) as session:
         for at, statement in enumerate(statements):
             for piece in () if is_ready else setup:
@@ -62,16 +65,29 @@ async def failures_of(code: str, statements: Sequence[Statement]) -> list[Failur
                     return failures + _all_failing(statements[at:], error)
             execution = await session.run(statement.code)
             is_ready, resets = not execution.was_reset, resets + execution.was_reset
-            if not statement.is_test:
-                if execution.error:
-                    return failures + _all_failing(statements[at:], execution.error)
+            if statement.is_test:
+                if why := without_line(execution.error, "_got") or execution.value:
+                    failures.append(Failure(statement.text, str(why)))
+            elif not execution.error:
                 setup.append(statement.code)
-            elif why := execution.error or execution.value:
-                failures.append(Failure(statement.text, str(why)))
+            elif not statement.text.startswith(("import ", "from ")):  # It may never be used.
+                return failures + _all_failing(statements[at:], execution.error)
             if resets == _MOST_RESETS:
                 why = "Not run, since the tests before it kept reaching a limit."
                 return failures + _all_failing(statements[at + 1 :], why)
     return failures
+
+
+def _as_imported(code: str) -> str:
+    """Without its part for `__main__`, which a test that imported the code would not run."""
+    if "__main__" not in code or (module := _parsed(code)) is None:
+        return code
+    module.body = [node for node in module.body if not _is_for_main(node)]
+    return ast.unparse(module)
+
+
+def _is_for_main(node: ast.stmt) -> TypeGuard[ast.If]:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
 def _all_failing(statements: Sequence[Statement], why: str) -> list[Failure]:
@@ -87,7 +103,12 @@ def _parsed(text: str) -> ast.Module | None:
 
 def _read(text: str) -> list[Statement]:
     module = _parsed(text)
-    statements = [_statement(node) for node in module.body] if module else []
+    nodes = module.body if module else []
+    nodes = [each for node in nodes for each in (node.body if _is_for_main(node) else [node])]
+    statements = [_statement(node) for node in nodes]
+    tests = {statement.text for statement in statements if statement.is_test}
+    # A test function is run where it is defined, so a later call of it is left out.
+    statements = [each for each in statements if each.is_test or each.text not in tests]
     if not any(statement.is_test for statement in statements) and ">>>" in text:
         return _examples(text)
     if module is None:
@@ -102,13 +123,19 @@ def _examples(text: str) -> list[Statement]:
         examples = doctest.DocTestParser().get_examples("\n".join(lines))
     except ValueError as error:
         raise SyntaxError(f"an example can't be read ({error})") from None
-    sources = []
-    for example in examples:
-        source, wanted = example.source.strip(), example.want.strip()
-        result = wanted if _parsed(f"_ = {wanted}") else wanted.partition("\n")[0]
-        sources.append(f"assert ({source}\n) == ({result}\n)" if result else source)
-    modules = filter(None, map(_parsed, sources))
+    modules = filter(None, (_parsed(_as_code(example)) for example in examples))
     return [_statement(node) for each in modules for node in each.body]
+
+
+def _as_code(example: doctest.Example) -> str:
+    source, wanted = example.source.strip(), example.want.strip()
+    if raised := re.match(r"\w+", example.exc_msg or ""):
+        attempt = f"try:\n{textwrap.indent(source, '    ')}\nexcept {raised[0]}:\n    pass"
+        return f"{attempt}\nelse:\n    assert False, 'It raised no {raised[0]}.'"
+    if wanted and source.startswith("print("):
+        return f"assert str{source.removeprefix('print')} == {wanted!r}"
+    result = wanted if _parsed(f"_ = {wanted}") else wanted.partition("\n")[0]
+    return f"assert ({source}\n) == ({result}\n)" if result else source
 
 
 def _statement(node: ast.stmt) -> Statement:

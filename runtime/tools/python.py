@@ -1,5 +1,6 @@
 """The sandbox as a tool."""
 
+from stratagem.runtime.adapter.fenced import unfenced
 from stratagem.runtime.common.loops import run_sync
 from stratagem.runtime.sandbox.session import Execution, Session
 
@@ -13,7 +14,7 @@ def python(code: str) -> str:
 
     async def run() -> Execution:
         async with Session() as session:
-            return await session.run(code)
+            return await session.run(unfenced(code))
 
     execution = run_sync(run())
     if execution.error is not None:

@@ -126,3 +126,16 @@ def test_an_answer_may_be_assigned_and_the_function_is_not_lost_by_it():
     assert out.answer == 3
     assert "Bad arguments for final_answer" in lm.calls[1].last
     assert [bool(call.request.config.temperature) for call in lm.calls] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    "first", ["def final_answer(x): return x", "add = add(1, 1)", "if False:\n    final_answer = 1"]
+)
+def test_a_function_is_not_lost_to_a_variable(first):
+    out, lm = run(first, "final_answer(add(1, 2))", tools=[add])
+    assert (out.answer, len(lm.calls)) == (3, 2)
+    assert "Error" not in lm.calls[1].last
+
+
+def test_an_answer_may_be_assigned_in_a_branch():
+    assert run("if question:\n    final_answer = 4")[0].answer == 4

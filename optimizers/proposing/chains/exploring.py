@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stratagem.optimizers.proposing.chains.phrases import marked_phrases
+from stratagem.optimizers.proposing.chains.phrases import Sentences, marked_phrases
 from stratagem.optimizers.proposing.chains.probing import Prober
 from stratagem.optimizers.proposing.chains.terms import Call, Constant, Part, Phrase, Term
 from stratagem.runtime.adapter.schema import Schema, resolve
@@ -14,10 +14,11 @@ from stratagem.runtime.tools.tool import Tool
 
 DEPTH = 3
 _MOST_LISTED = 12  # Of a longer enumeration, only the values that the question names are tried.
-_MOST_ITEMS, _MOST_PARTS, _MOST_READ = 3, 24, 4
+_MOST_ITEMS, _MOST_PARTS, _MOST_READ = 3, 64, 4
 _MOST_TERMS_A_LEVEL = 60
 _MOST_COMBINATIONS = 400  # For one tool on one level.
 _WORDS_OF_A_VALUE = 8  # A longer text is no argument itself, though a phrase of it may be.
+_AMOUNT = re.compile(r"[$€£¥￥]?-?[\d.,]+[%€元块]?")
 _NUMBER = re.compile(r"-?(\d{1,3}(,\d{3}){1,5}|0|[1-9]\d{0,17})(\.\d{1,12})?")
 
 
@@ -58,7 +59,8 @@ async def explore(
             result = await prober.result(tool, values, may_call=prober.calls < allowed)
             if result is not None:
                 call = Call(result, tool.name, args)
-                reached += [call, *itertools.islice(_parts(call, result, ()), _MOST_PARTS)]
+                parts = _parts(call, result, (), prober.sentences)
+                reached += [call, *itertools.islice(parts, _MOST_PARTS)]
         most_calls -= prober.calls - before
         found += reached
         older, newest = (
@@ -115,23 +117,36 @@ def _listed(tool: Tool, name: str, question: str) -> list[Constant]:
     return [each for each in constants if each.is_named or len(constants) <= _MOST_LISTED]
 
 
-def _parts(call: Call, value: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
+def _parts(
+    call: Call, value: Any, path: tuple[str | int, ...], sentences: Sentences
+) -> Iterator[Part]:
     if isinstance(value, dict):
         for key, child in value.items():
-            yield from _parts(call, child, (*path, key))
+            yield from _parts(call, child, (*path, key), sentences)
     elif isinstance(value, list):
         yield Part(len(value), call, (*path, Part.COUNT))
-        for at, child in enumerate(value[:_MOST_ITEMS]):
-            yield from _parts(call, child, (*path, at))
+        last = [-1] if len(value) > 1 else []
+        for at in [*range(min(len(value), _MOST_ITEMS)), *last]:
+            yield from _parts(call, value[at], (*path, at), sentences)
     elif value is not None:
         if path:
             yield Part(value, call, path)
         if isinstance(value, str):
-            given = fold(" ".join(text_of(term.value) for term in call.args.values()))
-            phrases = [p.value for p in marked_phrases(value) if fold(p.value) not in given]
-            for phrase in phrases[:_MOST_READ] if " " in value or len(words(value)) > 3 else ():
-                if phrase != value:
-                    yield Part(phrase, call, (*path, Part.IN_TEXT))
+            for phrase in _phrases_in(value, call, path, sentences)[:_MOST_READ]:
+                yield Part(phrase, call, (*path, Part.IN_TEXT))
+
+
+def _phrases_in(
+    text: str, call: Call, path: tuple[str | int, ...], sentences: Sentences
+) -> list[str]:
+    """What a sentence or an amount tells, beyond the call's own arguments."""
+    if not (" " in text or len(words(text)) > 3 or _AMOUNT.fullmatch(text)):
+        return []
+    arguments = [text_of(term.value) for term in call.args.values()]
+    phrases = [phrase.value for phrase in marked_phrases(text)]
+    phrases += sentences.values_in(text, f"{call.tool}{path}", arguments)
+    given = fold(" ".join(arguments))
+    return [each for each in dict.fromkeys(phrases) if each != text and fold(each) not in given]
 
 
 def _may_be_argument(term: Term) -> bool:

@@ -1,11 +1,13 @@
 """Finding the terms that give an example's answer."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stratagem.optimizers.proposing.chains.exploring import number_in
+from stratagem.optimizers.proposing.chains.phrases import MINUS
 from stratagem.optimizers.proposing.chains.probing import OPERATORS
 from stratagem.optimizers.proposing.chains.terms import Arithmetic, Call, Chain, Part, Phrase, Term
 from stratagem.runtime.common.text import answer_key, text_of, words
@@ -13,6 +15,12 @@ from stratagem.runtime.common.text import answer_key, text_of, words
 _MOST_OPERANDS = 80
 _MOST_WAYS_TO_ONE_OF_SEVERAL = 6
 _DECIMALS = 2  # Answers that are sums of money are rounded.
+_SMALL = 0.1  # Below it, two significant digits are kept.
+_YES_OR_NO = {
+    answer_key(word): answer_key(truth)
+    for truth, said in {True: ("yes", "true", "是"), False: ("no", "false", "否", "不是")}.items()
+    for word in said
+}
 
 
 class Matcher:
@@ -24,6 +32,7 @@ class Matcher:
 
     def __init__(self, question: str, reached: Sequence[Term], numbers: Sequence[Phrase]) -> None:
         self._question = _spaced(question)
+        reached = [term for term in reached if not _repeats_the_question(term)]
         self._by_key = defaultdict[Any, list[Term]](list)
         for term in reached:
             self._by_key[_key(term.value)].append(term)
@@ -82,11 +91,18 @@ def _combined(sign: str, left: Term, right: Term) -> Arithmetic:
     return Arithmetic(int(value) if value.is_integer() else value, sign, left, right)
 
 
+def _repeats_the_question(term: Term) -> bool:
+    """A record that holds its own name would seem to answer "Who is older, Ann or Bob?"."""
+    return any(isinstance(p, Phrase) and _key(p.value) == _key(term.value) for p in term.walk())
+
+
 def _key(value: Any) -> Any:
-    number = number_in(value)
-    return answer_key(value) if number is None else round(number, _DECIMALS)
+    if (number := number_in(value)) is None:
+        key = answer_key(value)
+        return _YES_OR_NO.get(key, key)
+    return round(number, _DECIMALS) if abs(number) >= _SMALL else float(f"{number:.2g}")
 
 
 def _spaced(text: str) -> str:
-    """So that one text is in another only as whole words."""
-    return f" {' '.join(words(text))} "
+    """So that one text is in another only as whole words, and with the same sign."""
+    return f" {' '.join(words(re.sub(MINUS, ' minus', text)))} "

@@ -1,8 +1,9 @@
 """Guessing which pieces of a question are arguments for a tool, in any language."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import regex
 
@@ -10,9 +11,11 @@ from stratagem.optimizers.proposing.chains.terms import Phrase
 from stratagem.runtime.common.text import UNSPACED, fold
 
 _LETTERS = rf"[^\W{UNSPACED}]+"
+MINUS = r"(?<![A-Za-z0-9])-(?=\d)"
 # An id, a date or an address is one token, and so is a number with separators.
 _TOKEN = regex.compile(
-    rf"[{UNSPACED}]|#|\d{{1,3}}(?:,\d{{3}})+(?:\.\d+)?\b|{_LETTERS}(?:[-.@/:+]{_LETTERS})*"
+    rf"[{UNSPACED}]|#|(?:{MINUS})?"
+    rf"(?:\d{{1,3}}(?:,\d{{3}})+(?:\.\d+)?\b|{_LETTERS}(?:[-.@/:+]{_LETTERS})*)"
 )
 _IS_UNSPACED = regex.compile(rf"[{UNSPACED}]")
 _QUOTED = regex.compile(
@@ -22,6 +25,8 @@ _MOST_WORDS, _MOST_CHARACTERS = 4, 8  # The second is for scripts without spaces
 _LONGEST_TEXT = 1000
 # What each sign adds to a phrase's score. Standing out as rare among its neighbours adds up to 1.
 _MARKED, _SEEN_IN_A_RESULT, _FAMILIAR_NEIGHBOUR, _ALTERED = 2.0, 3.0, 0.75, -0.25
+_IN_ANOTHER_CASE = -0.5
+_LONGEST_SENTENCE = 300
 
 
 class Phrases:
@@ -62,10 +67,12 @@ class Phrases:
             outside = max(self._rarity(phrase.before), self._rarity(phrase.after))
             sides = {("before", phrase.before), ("after", phrase.after)} & self._neighbours
             score = min(inside) - outside + _FAMILIAR_NEIGHBOUR * len(sides)
+            if (other := _in_another_case(phrase.value)) != phrase.value:
+                yield score + _IN_ANOTHER_CASE, replace(phrase, value=other)
             score += _MARKED * (phrase.value in marked_texts)
             yield score + _SEEN_IN_A_RESULT * (fold(phrase.value) in self._known), phrase
             if regex.search(r"\p{Ll}{3}s$", phrase.value):  # A tool knows kettle, not kettles.
-                singular = Phrase(phrase.value[:-1], phrase.start, phrase.before, phrase.after)
+                singular = replace(phrase, value=phrase.value[:-1])
                 known = _SEEN_IN_A_RESULT * (fold(singular.value) in self._known)
                 yield score + _ALTERED + known, singular
 
@@ -73,6 +80,34 @@ class Phrases:
         """From 0 for a word that all the questions have, or for none, to 1."""
         count = max(self._counts[word], 1)
         return math.log((self._total + 1) / count) / math.log(self._total + 1) if word else 0.0
+
+
+class Sentences:
+    """Tells the values in a tool's sentences from its wording, which most of its results share."""
+
+    def __init__(self) -> None:
+        self._seen = defaultdict[str, set[str]](set)
+        self._counts = defaultdict[str, Counter[str]](Counter)
+
+    def values_in(self, sentence: str, source: str, arguments: Sequence[str]) -> list[str]:
+        """It learns from each sentence, so it finds nothing in the first of a source."""
+        if len(sentence) > _LONGEST_SENTENCE:
+            return []
+        for argument in arguments:
+            sentence = sentence.replace(argument, "\n")
+        seen, counts = self._seen[source], self._counts[source]
+        if sentence not in seen:
+            seen.add(sentence)
+            counts.update(set(_TOKEN.findall(sentence)))
+        marked = _TOKEN.sub(lambda m: "\n" if 2 * counts[m[0]] > len(seen) else m[0], sentence)
+        runs = (list(_TOKEN.finditer(piece)) for piece in regex.split(r"[\n,;，；、]", marked))
+        return [run[0].string[run[0].start() : run[-1].end()] for run in runs if run]
+
+
+def _in_another_case(text: str) -> str:
+    if text != text.lower():
+        return text.lower()
+    return text.upper() if regex.search(r"\d", text) else text.title()
 
 
 def marked_phrases(text: str) -> list[Phrase]:

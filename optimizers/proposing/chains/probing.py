@@ -7,6 +7,7 @@ from typing import Any
 
 import regex
 
+from stratagem.optimizers.proposing.chains.phrases import Sentences
 from stratagem.runtime.common.text import jsonable, text_of
 from stratagem.runtime.context.writes import call_key
 from stratagem.runtime.tools.calculator import calculator
@@ -26,6 +27,7 @@ class Prober:
     Attributes:
         tools: Those whose results are explored.
         operators: For each operator that a tool can work out, that tool.
+        sentences: What is known of the wording of their results.
     """
 
     def __init__(self, tools: Toolbox, cap: int, results: dict[str, Any]) -> None:
@@ -36,6 +38,7 @@ class Prober:
             if not (tool.side_effects or tool._is_module or tool._function is python)
         ]
         self.operators: dict[str, Tool] = {}
+        self.sentences = Sentences()
         self._cap, self._results = cap, results
         self._asked: set[str] = set()
         self._timeouts = Counter[str]()

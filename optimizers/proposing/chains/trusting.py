@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from stratagem.optimizers.proposing.chains.matching import Matcher
@@ -26,29 +26,41 @@ def trusted_chains(
     hits = Counter(shape for chains in found.values() for shape in chains)
     if max(hits.values(), default=0) < _FEWEST_EXAMPLES:
         return {}
-    sums = {shape: _sums_in(chain) for own in found.values() for shape, chain in own.items()}
+    operations = {s: _operations_in(chain) for own in found.values() for s, chain in own.items()}
     shuffles, rng = [Counter[str]() for _ in range(_SHUFFLES)], random.Random(seed)
     for lucky_hits in shuffles:
-        order = rng.sample(range(len(answers)), len(answers))
-        for at, matcher in matchers.items():
-            chains = matcher.chains_to(answers[order[at]]) if order[at] != at else {}
-            lucky_hits.update(chains.keys())
-            sums |= {shape: _sums_in(chain) for shape, chain in chains.items() if shape not in sums}
-    total = sum(shuffles, hits)
+        for shape, chain in _chains_by_luck(matchers, answers, rng):
+            lucky_hits[shape] += 1
+            if shape not in operations:
+                operations[shape] = _operations_in(chain)
+    all_hits = sum(shuffles, hits)
 
-    def leads(counts: Counter[str]) -> dict[str, float]:
-        return {shape: count - total[shape] / (_SHUFFLES + 1) for shape, count in counts.items()}
+    def above_usual(counts: Counter[str]) -> dict[str, float]:
+        """How many more examples each shape explains than it does on average."""
+        return {shape: n - all_hits[shape] / (_SHUFFLES + 1) for shape, n in counts.items()}
 
+    # For each number of operations, the best that any shape did in each shuffle.
     best_by_luck = defaultdict[int, list[float]](lambda: [0.0] * _SHUFFLES)
     for number, lucky_hits in enumerate(shuffles):
-        for shape, lead in leads(lucky_hits).items():
-            best_by_luck[sums[shape]][number] = max(best_by_luck[sums[shape]][number], lead)
+        for shape, excess in above_usual(lucky_hits).items():
+            best = best_by_luck[operations[shape]]
+            best[number] = max(best[number], excess)
     trusted = {
         shape
-        for shape, lead in leads(hits).items()
-        if sum(luck >= lead for luck in best_by_luck[sums[shape]]) <= _MAY_DO_AS_WELL
+        for shape, excess in above_usual(hits).items()
+        if sum(luck >= excess for luck in best_by_luck[operations[shape]]) <= _MAY_DO_AS_WELL
     }
     return _covering(found, trusted)
+
+
+def _chains_by_luck(
+    matchers: Mapping[int, Matcher], answers: Sequence[Sequence[Any]], rng: random.Random
+) -> Iterator[tuple[str, Chain]]:
+    """Those that lead from each question to the answer of another."""
+    order = rng.sample(range(len(answers)), len(answers))
+    for at, matcher in matchers.items():
+        if order[at] != at:
+            yield from matcher.chains_to(answers[order[at]]).items()
 
 
 def _covering(found: Mapping[int, Mapping[str, Chain]], trusted: set[str]) -> dict[int, Chain]:
@@ -70,5 +82,5 @@ def _worth(chains: Mapping[int, Chain]) -> tuple[int, int]:
     return len(chains), -next(iter(chains.values())).size
 
 
-def _sums_in(chain: Chain) -> int:
+def _operations_in(chain: Chain) -> int:
     return sum(isinstance(term, Arithmetic) for term in chain.walk())

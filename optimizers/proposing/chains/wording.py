@@ -10,6 +10,7 @@ import dspy
 import regex
 
 from stratagem.optimizers.proposing.chains.exploring import argument_for, number_in
+from stratagem.optimizers.proposing.chains.expressions import expression_for
 from stratagem.optimizers.proposing.chains.terms import (
     Arithmetic,
     Call,
@@ -19,6 +20,7 @@ from stratagem.optimizers.proposing.chains.terms import (
     Term,
 )
 from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.authoring.worked_code import WorkedInCode
 from stratagem.runtime.common.text import shorten, text_of
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
@@ -87,6 +89,7 @@ class Writer:
         operators: For each operator that a tool can work out, that tool. The model does the others.
         plans_ahead: Whether the pattern writes its calls before it has seen any result.
         model_tool: The name under which such a pattern has the model as a tool, if it has.
+        writes_code: Whether the pattern calls its tools from code.
     """
 
     task: type[dspy.Signature]
@@ -94,6 +97,7 @@ class Writer:
     operators: Mapping[str, Tool]
     plans_ahead: bool
     model_tool: str | None
+    writes_code: bool
 
     def worked(self, example: dspy.Example, chain: Chain, wording: Wording) -> Worked:
         inputs = {name: example[name] for name in self.task.input_fields if name in example}
@@ -102,12 +106,25 @@ class Writer:
         for end in chain.ends:
             steps.add(end.call if isinstance(end, Part) else end)
         outputs = {name: example[name] for name in self.task.output_fields}
-        return Worked(inputs=inputs, steps=steps.steps, outputs=outputs)
+        if not self.writes_code:
+            return Worked(inputs=inputs, steps=steps.steps, outputs=outputs)
+        numbers = steps.numbers
+        arguments = [
+            {k: expression_for(v, step["args"][k], numbers) for k, v in call.args.items()}
+            for call, step in zip(numbers, steps.steps, strict=True)
+            if isinstance(call, Call)
+        ]
+        ends = zip(outputs.items(), chain.ends, strict=True)
+        answer = {name: expression_for(end, value, numbers) for (name, value), end in ends}
+        return WorkedInCode(
+            inputs=inputs, steps=steps.steps, outputs=outputs, expressions=[*arguments, answer]
+        )
 
 
 class _Steps:
     def __init__(self, writer: Writer, chain: Chain, wording: Wording, language: _Language) -> None:
         self.steps: list[dict[str, Any]] = []
+        self.numbers: dict[Term, int] = {}
         self._writer, self._wording, self._language = writer, wording, language
         self._parts = [term for term in chain.walk() if isinstance(term, Part)]
         self._references: dict[Term, Any] = {}
@@ -152,6 +169,7 @@ class _Steps:
 
     def _step(self, purpose: str, tool: str, args: dict[str, Any], term: Term) -> dict[str, int]:
         self.steps.append({"purpose": purpose, "tool": tool, "args": args, "result": term.value})
+        self.numbers[term] = len(self.steps)
         return {"result_of": len(self.steps)}
 
     def _in_words(self, term: Call | Part) -> str:

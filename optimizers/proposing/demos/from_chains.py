@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import dspy
 
+from stratagem.modules.code_act import CodeAct
 from stratagem.optimizers.proposing.chains.finding import Found, find_chains
 from stratagem.optimizers.proposing.chains.wording import PartNeededError, Wording, Writer
 from stratagem.optimizers.proposing.demos.space import Demo, DemoSet, turns_of
@@ -60,13 +61,25 @@ async def chain_demos(
     if pattern is None or not isinstance(tools, Toolbox):
         return []
     found = await find_chains(session, pattern.signature, tools, cap=cap, seed=seed)
-    return worded_for(pattern, tools, found)
+    worded = worded_for(pattern, tools, found)
+    kept = len(worded[0].worked) if worded else 0
+    if kept < len(found.chains):
+        advice = ""
+        if isinstance(pattern, PlanningPattern) and not pattern.llm:
+            advice = " Set model_tool=True, so that a plan can pass on a part of a result."
+        session.notes.append(
+            f"{type(pattern).__name__} can use only {kept} of the {len(found.chains)} chains for "
+            f"demos.{advice}"
+        )
+    return worded
 
 
 def worded_for(pattern: Pattern, tools: Toolbox, found: Found) -> list[ChainDemos]:
     plans_ahead = isinstance(pattern, PlanningPattern)
     model_tool = MODEL_TOOL if plans_ahead and pattern.llm else None
-    writer = Writer(pattern.signature, tools, found.operators, plans_ahead, model_tool)
+    writes_code = isinstance(pattern, CodeAct)
+    operators = {} if writes_code else found.operators
+    writer = Writer(pattern.signature, tools, operators, plans_ahead, model_tool, writes_code)
     worded: list[ChainDemos] = []
     for wording in Wording:
         by_shape = defaultdict[str, list[Worked]](list)

@@ -127,6 +127,7 @@ def test_a_plan_has_the_model_pick_a_part_of_a_result(chains):
     assert worked[0].steps[2].args == {"customer_id": {"result_of": 2}}
     without = sg.ReWOO(TASK, tools=tools, model_tool=False)
     assert chains(without, towns, budget=sg.Budget(calls=5000)) == []
+    assert "Set model_tool=True" in chains.notes[-1]
 
 
 def multiply(a: float, b: float) -> float:
@@ -287,3 +288,72 @@ def test_a_pattern_search_screens_tool_patterns_with_the_chains():
         program = search.compile("question -> answer: int", trainset=world.examples)
     assert isinstance(program, sg.ReAct)
     assert search.report.after.mean == 1
+
+
+NAMES = [f"{first}{last}" for first in ("al", "bo", "cy", "di", "ed") for last in "klmnr"]
+姓名 = [
+    f"{姓}{名}"
+    for 姓, 名 in zip(
+        "张王李刘陈杨赵黄周吴徐孙马朱胡郭何高林罗",
+        "伟芳娜洋静磊敏勇杰霞明丽超军平强琳峰涛兰",
+        strict=True,
+    )
+]
+
+
+@pytest.mark.parametrize(
+    "names, sentence, question",
+    [
+        (NAMES, "the manager of {} is {}", "what is the phone of the manager of {}"),
+        (姓名, "{}的经理是{}。", "{}的经理的电话是多少？"),
+    ],
+)
+def test_an_unmarked_name_is_read_out_of_a_sentence(chains, names, sentence, question):
+    def manager(name: str) -> str:
+        return sentence.format(name, names[names.index(name) - 3])
+
+    def phone(name: str) -> int:
+        return 5000 + 37 * names.index(name)
+
+    rows = examples((question.format(n), phone(names[at - 3])) for at, n in enumerate(names))
+    assert tools_of(chains(sg.ReAct(TASK, tools=[manager, phone]), rows)) == {("manager", "phone")}
+
+
+@pytest.mark.parametrize(
+    "result, answer, is_explained",
+    [
+        (lambda n: n % 2 == 0, lambda n: "no" if n % 2 else "yes", True),
+        (lambda n: (n + 1) / 10_000, lambda n: (n + 1) / 10_000, True),
+        (lambda n: [f"e{n}x{at}" for at in range(6)], lambda n: f"e{n}x5", True),
+        (lambda n: {f"f{at}": f"v{at}x{n}" for at in range(40)}, lambda n: f"v39x{n}", True),
+        (lambda n: f"${100 + 7 * n}.50", lambda n: 3 * (100.5 + 7 * n), True),
+        (lambda n: f"It is -{n + 5} degrees there.", lambda n: -n - 5, True),
+        (lambda n: f"It is -{n + 5} degrees there.", lambda n: n + 5, False),
+        (lambda n: {"name": NAMES[n], "age": 20}, lambda n: NAMES[n], False),
+    ],
+)
+def test_what_a_result_explains(chains, result, answer, is_explained):
+    def look(name: str):
+        return result(NAMES.index(name))
+
+    rows = examples((f"What of 3 for {name.title()}?", answer(n)) for n, name in enumerate(NAMES))
+    assert (len(chains(sg.ReAct(TASK, tools=[look]), rows)) > 8) == is_explained
+
+
+@pytest.mark.parametrize(
+    "answer, code",
+    [
+        (lambda order: len(order["items"]), 'len(result_1["items"])'),
+        (lambda order: order["price"] * order["count"], 'result_1["price"] * result_1["count"]'),
+    ],
+)
+def test_code_computes_the_answer_as_the_chain_does(chains, answer, code):
+    def order(number: str) -> dict:
+        rng = random.Random(int(number[1:]))
+        count, size = rng.randrange(2, 5), rng.randrange(2, 6)
+        return {"price": rng.randrange(100, 999), "count": count, "items": ["x"] * size}
+
+    rows = examples((f"What of A{n}?", answer(order(f"A{n}"))) for n in range(100, 140))
+    coder = sg.CodeAct("question -> answer: int", tools=[order, sg.calculator])
+    coder.add_demos(chains(coder, rows, budget=sg.Budget(calls=5000)))
+    assert {demo.code.splitlines()[-1] for demo in coder.act.demos} == {f"final_answer({code})"}

@@ -128,3 +128,26 @@ def test_tests_may_be_an_output_and_none_is_no_pass():
     check = sg.unit_tests()
     assert check({}, dspy.Prediction(code=WRONG, tests=TESTS)).score == 0.5
     assert check({}, dspy.Prediction(code=RIGHT, tests="None needed.")).score == 0
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "def test_a():\n    assert double(3) == 6\ntest_a()\nassert double(2) == 4",
+        "import pytest\nassert double(3) == 6\nassert double(2) == 4",
+        "if __name__ == '__main__':\n    assert double(3) == 6\n    assert double(2) == 4",
+        ">>> print(double(3))\n6\n>>> print(double(2))\n4",
+        ">>> 1 / (double(0))\nTraceback (most recent call last):\nZeroDivisionError: no\n"
+        ">>> double(2)\n4",
+    ],
+)
+def test_tests_as_people_write_them(tests):
+    assert (judged(WRONG, tests).score, judged(RIGHT, tests).score) == (0.5, 1)
+
+
+def test_the_codes_part_for_main_is_not_run():
+    assert judged(f'{RIGHT}\nif __name__ == "__main__":\n    import doctest', TESTS).score == 1
+
+
+def test_feedback_quotes_no_code_of_ours():
+    assert "_got" not in judged(RIGHT, "assert len(double(1)) == 2").feedback
