@@ -35,6 +35,7 @@ def recorded():
 
 def compiled(search, student, **rows):
     """The program, and what a journal keeps of its search."""
+    STORAGE.parent.mkdir(parents=True, exist_ok=True)
     search.storage = STORAGE
     program = search.compile(student, **rows)
     print(search.report, *(f"{p.score.mean:.2f} {p.summary}" for p in search.front), sep="\n")

@@ -106,8 +106,9 @@ class Writer:
         for end in chain.ends:
             steps.add(end.call if isinstance(end, Part) else end)
         outputs = {name: example[name] for name in self.task.output_fields}
+        worked = Worked(inputs=inputs, steps=steps.steps, outputs=outputs)
         if not self.writes_code:
-            return Worked(inputs=inputs, steps=steps.steps, outputs=outputs)
+            return worked
         numbers = steps.numbers
         arguments = [
             {k: expression_for(v, step["args"][k], numbers) for k, v in call.args.items()}
@@ -116,9 +117,7 @@ class Writer:
         ]
         ends = zip(outputs.items(), chain.ends, strict=True)
         answer = {name: expression_for(end, value, numbers) for (name, value), end in ends}
-        return WorkedInCode(
-            inputs=inputs, steps=steps.steps, outputs=outputs, expressions=[*arguments, answer]
-        )
+        return WorkedInCode(**dict(worked), expressions=[*arguments, answer])
 
 
 class _Steps:

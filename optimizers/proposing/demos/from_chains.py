@@ -29,16 +29,17 @@ class ChainDemos:
 
     Attributes:
         worked: The shapes take turns, so that any leading part shows as many of them as it can.
+        by_shape: The same examples, the longest shape first.
     """
 
     wording: Wording
     worked: list[Worked]
-    shapes: int
+    by_shape: list[list[Worked]]
     are_enough: bool
 
     def one_of_each(self, most: int) -> list[Worked]:
         """The longest first, since a small model imitates the last."""
-        count = min(max(self.shapes, _FEWEST_SHOWN), _MOST_SHOWN, most)
+        count = min(max(len(self.by_shape), _FEWEST_SHOWN), _MOST_SHOWN, most)
         return sorted(self.worked[:count], key=lambda each: -len(each.steps))
 
     def sets_for(self, program: dspy.Module, most: int) -> dict[str, DemoSet]:
@@ -93,5 +94,6 @@ def worded_for(pattern: Pattern, tools: Toolbox, found: Found) -> list[ChainDemo
         in_turns = [listed[at] for at in sorted(range(len(listed)), key=turns.__getitem__)]
         share = found.share * len(listed) / max(len(found.chains), 1)
         if in_turns and all(in_turns != other.worked for other in worded):
-            worded.append(ChainDemos(wording, in_turns, len(by_shape), share >= _ENOUGH_EXPLAINED))
+            groups = sorted(by_shape.values(), key=lambda own: -len(own[0].steps))
+            worded.append(ChainDemos(wording, in_turns, groups, share >= _ENOUGH_EXPLAINED))
     return worded

@@ -52,7 +52,7 @@ def improved(
     for at in range(attempt * _ADDED_AT_ONCE, (attempt + 1) * _ADDED_AT_ONCE):
         failed = examples[at % len(examples)]
         label, names = label_of(failed), failed.inputs().keys()
-        spare = [demo for demo in pool.demos if demo.label == label and demo not in demos]
+        spare = [demo for demo in pool.demos if label in (demo.label, "") and demo not in demos]
         if spare:
             index = Index([_text(demo.example, names) for demo in spare], loose=True)
             alike = [place for place, demo in enumerate(demos, 1) if demo.label == label]

@@ -58,7 +58,8 @@ async def search_demos(
     pools, without = await gather_pools(
         session,
         base.program,
-        best_chains.worked if best_chains else worked,
+        worked,
+        chains=best_chains.by_shape if best_chains else [],
         teacher=search.teacher,
         most=most,
         good_enough=good_enough,

@@ -36,6 +36,7 @@ async def gather_pools(
     program: dspy.Module,
     worked: list[Worked],
     *,
+    chains: Sequence[list[Worked]],
     teacher: dspy.BaseLM | None,
     most: int,
     good_enough: float,
@@ -46,16 +47,22 @@ async def gather_pools(
 
     A labelled example is a demo for a role whose fields it fills. Other roles get the traces of
     runs that scored `good_enough` or more, made until this share of the budget is used, unless
-    `bootstrap` is off.
+    `bootstrap` is off. `chains` has found chains by shape. A shape counts as a label, so that every
+    set shows all of them: a few selection examples can't tell that one is missing.
     """
     examples = session.parts.pool
     label_of = Labelling(examples, session.parts.declared)
     roles, given = dict(program.named_predictors()), given_demos(program, worked)
+    by_shape = {f"shape {at:02}": given_demos(program, own) for at, own in enumerate(chains)}
     own, found, lacking = {}, {}, []
     for name, role in roles.items():
-        own[name] = [Demo(label_of(demo), _demo(role, demo)) for demo in role.demos]
+        found[name] = [Demo(shape, d) for shape, demos in by_shape.items() for d in demos[name]]
+        shape_of = {text_of(demo.example): demo.label for demo in found[name]}
+        own[name] = [
+            Demo(shape_of.get(text_of(d), label_of(d)), _demo(role, d)) for d in role.demos
+        ]
         labelled = [Demo(label_of(ex), _demo(role, ex)) for ex in examples if _fills(role, ex)]
-        found[name] = [*own[name], *(Demo(label_of(d), d) for d in given[name]), *labelled]
+        found[name] += [*own[name], *(Demo(label_of(d), d) for d in given[name]), *labelled]
         if not labelled:
             lacking.append(name)
 

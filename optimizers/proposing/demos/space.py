@@ -21,7 +21,7 @@ _ORDERS = ("by label", "in turns", "by label, reversed")
 
 
 class Demo(NamedTuple):
-    """`label` is that of the example it came from, or empty where the answers aren't labels."""
+    """`label` is that of the example it came from, or a found chain's shape. Else it is empty."""
 
     label: str
     example: dspy.Example

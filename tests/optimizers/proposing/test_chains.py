@@ -262,6 +262,9 @@ def test_a_compile_starts_from_nothing_and_says_what_it_spent(tmp_path):
     assert "tool calls, of at most 1,000. Chains of 6 shapes explain 48 of 48" in str(search.report)
     sg.save(program, tmp_path / "agent.json")
     assert sg.load(tmp_path / "agent.json", tools=tools).act.demos
+    solutions = {each.inputs["question"]: each.steps for each in world.solutions}
+    shapes = {tuple(s.args.get("fact") for s in solutions[d.question]) for d in program.act.demos}
+    assert len(shapes) == 6
 
 
 @pytest.mark.parametrize("kind", [sg.ReWOO, sg.LLMCompiler, sg.PlanAndExecute, sg.CodeAct, sg.LATS])
