@@ -12,8 +12,9 @@ def write_code(functions: str) -> type[dspy.Signature]:
     }
     signature: type[dspy.Signature] = dspy.make_signature(
         fields,
-        "Work it out by writing Python. It is run, and you are told what it prints. Each input is "
-        "a variable, and your own variables are kept. End by calling final_answer. "
+        "Work it out by writing Python, step by step. Give each value a variable, with a comment "
+        "that says what it is. You are told what the code prints. Each input is a variable, and "
+        "your own variables are kept. End by calling final_answer. "
         f"These functions are defined:\n{functions}",
     )
     return signature
