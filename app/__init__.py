@@ -30,10 +30,12 @@ from stratagem.runtime.adapter.lean import LeanAdapter
 from stratagem.runtime.authoring.judging import Evaluator
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.planning import PlanningPattern
+from stratagem.runtime.authoring.resuming import aresume, resume
 from stratagem.runtime.authoring.unit_tests import unit_tests
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import (
+    ApprovalNeeded,
     BudgetExceededError,
     InputError,
     ModelError,
@@ -55,18 +57,21 @@ from stratagem.runtime.common.record import (
 from stratagem.runtime.models.embedded.embedder import local_embedder
 from stratagem.runtime.models.embedded.local import local
 from stratagem.runtime.models.server.connect import connect
+from stratagem.runtime.requests.deltas import Delta
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.run.watching import watch
+from stratagem.runtime.run.watching import stream, watch
 from stratagem.runtime.tools.calculator import calculator
 from stratagem.runtime.tools.documents import document_search
 from stratagem.runtime.tools.mcp import mcp_tools
+from stratagem.runtime.tools.provided import Provided, provide
 from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
 __all__ = [
     "LATS",
+    "ApprovalNeeded",
     "Budget",
     "BudgetExceededError",
     "Cascade",
@@ -74,6 +79,7 @@ __all__ = [
     "Classifier",
     "CodeAct",
     "CodeStep",
+    "Delta",
     "DemoSearch",
     "Evaluator",
     "FewShot",
@@ -89,6 +95,7 @@ __all__ = [
     "PlanAndSolve",
     "PlanRecord",
     "PlanningPattern",
+    "Provided",
     "ReAct",
     "ReWOO",
     "Reflexion",
@@ -110,6 +117,7 @@ __all__ = [
     "Verdict",
     "Worked",
     "ZeroShot",
+    "aresume",
     "calculator",
     "connect",
     "document_search",
@@ -120,9 +128,12 @@ __all__ = [
     "mcp_tools",
     "metrics",
     "oracle",
+    "provide",
     "python",
     "read_examples",
+    "resume",
     "save",
+    "stream",
     "unit_tests",
     "watch",
     "write_report",

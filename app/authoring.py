@@ -13,9 +13,13 @@ from stratagem.runtime.authoring.tree import Tree
 from stratagem.runtime.authoring.tuned import Tuned
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.calling import Hook
 from stratagem.runtime.common.checks import check_count, check_number
-from stratagem.runtime.common.errors import BudgetExceededError, InputError, ReplyError
+from stratagem.runtime.common.errors import (
+    ApprovalNeeded,
+    BudgetExceededError,
+    InputError,
+    ReplyError,
+)
 from stratagem.runtime.common.once import Once
 from stratagem.runtime.common.record import (
     CodeStep,
@@ -32,11 +36,13 @@ from stratagem.runtime.common.task import SignatureLike
 from stratagem.runtime.common.text import bulleted, fold, readable, words
 from stratagem.runtime.demos.retrieval import Index
 from stratagem.runtime.demos.vectors import embed
+from stratagem.runtime.run.hooks import Hook
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import Toolbox
 
 __all__ = [
+    "ApprovalNeeded",
     "Attempt",
     "Attempts",
     "Budget",

@@ -11,11 +11,13 @@ from decimal import Decimal
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
+import dspy
 import pydantic
 from pydantic.fields import FieldInfo
 
 from stratagem.data.formats import Typed
 from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.history import is_history
 from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
 from stratagem.runtime.common.task import check_text, is_optional, label_set, validator
 
@@ -30,11 +32,15 @@ _NUMBERS = {
 def typed(cell: Any, field: FieldInfo, where: str, decimal_mark: str | None) -> Any:
     """A cell, or an argument on the command line. `decimal_mark` settles 1,234 and 1.234."""
     if cell is None or (isinstance(cell, str) and not cell.strip()):
+        if field.annotation is dspy.History:
+            return dspy.History(messages=[])
         if not is_optional(field):
             raise InputError(f"{where} is empty. Fill it in.")
         return None if field.is_required() else field.get_default(call_default_factory=True)
     check_text(where, cell)
     readings = _readings(cell, field)
+    if is_history(field):  # It is mostly written as the bare list of its messages.
+        readings = [{"messages": each} if isinstance(each, list) else each for each in readings]
     if numbers := _numbers(cell, field):
         is_open = len(set(numbers.values())) > 1 and decimal_mark is None
         if is_open and _kinds(field) == {int}:  # A whole number has no three decimals.

@@ -1,4 +1,4 @@
-"""A compiled program behind FastAPI, with its steps streamed as server-sent events.
+"""A compiled program behind FastAPI, with its steps and text streamed as server-sent events.
 
 pip install fastapi uvicorn
 python examples/serve.py program.json --model NAME --base-url URL
@@ -24,7 +24,9 @@ def make_app(program, lm):
     program.budget = program.budget or sg.Budget(calls=20, seconds=60)
 
     def answer(out):
-        return {"outputs": dict(out.items()), "stop_reason": out.run.stop_reason}
+        """A history is the client's to send back, so a client can change it."""
+        history = {"history": out.run.history} if out.run.history else {}
+        return {"outputs": dict(out.items()), "stop_reason": out.run.stop_reason, **history}
 
     def failure(error):
         """A model's error names the server, which is none of the client's business."""
@@ -46,11 +48,14 @@ def make_app(program, lm):
     @app.post("/steps")
     async def steps(inputs: dict[str, Any]):
         async def events():
-            watched = sg.watch(program, **inputs)
+            watched = sg.stream(program, **inputs)
             try:
-                async for step in watched:
-                    said = getattr(step, "outputs", None) or getattr(step, "result", None)
-                    yield event("step", {"role": step.role, "said": said})
+                async for each in watched:
+                    if isinstance(each, sg.Delta):
+                        yield event("delta", each)
+                    else:
+                        said = getattr(each, "outputs", None) or getattr(each, "result", None)
+                        yield event("step", {"role": each.role, "said": said})
                 yield event("answer", answer(watched.result))
             except sg.StratagemError as error:
                 yield event("error", failure(error)[0])

@@ -7,6 +7,7 @@ from typing import Any, Self
 import dspy
 
 from stratagem.authoring import (
+    ApprovalNeeded,
     Attempt,
     Attempts,
     Budget,
@@ -115,7 +116,7 @@ class LATS(Pattern, name="lats"):
         self.revise = revise
         self.evaluator = judge
         self.snapshot = None if snapshot is None else Hook("snapshot", snapshot)
-        self.restore = None if restore is None else Hook("restore", restore)
+        self.restore = None if restore is None else Hook("restore", restore, gives_result=False)
 
         task, answer = self.signature, answer_type(self.signature)
         self._in_steps = bool(self.tools) or not revise
@@ -184,10 +185,10 @@ class _Search:
             self.root.content.world = await self._lats.snapshot()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, _kind: object, error: object, _traceback: object) -> None:
         end = self.root if self._run.best is None else self._best_node()
         self._run.record(TreeRecord(role="tree", root=as_record(self.root, end.path)))
-        if self._lats.restore:
+        if self._lats.restore and not isinstance(error, ApprovalNeeded):  # It will go on from here.
             await self._lats.restore(end.content.world)
 
     async def simulate(self, node: SearchNode) -> SearchNode:

@@ -17,7 +17,7 @@ from stratagem.authoring import (
     Worked,
     check_count,
 )
-from stratagem.signatures.react import AnswerFromFindings, Thought, act
+from stratagem.signatures.react import AnswerFromFindings, Thought, act, act_natively
 from stratagem.signatures.turns import Turn, answer_of, answer_type
 
 _REPEATED = "You have had this result before. Do something else, or answer."
@@ -35,9 +35,11 @@ class ReAct(Pattern, name="react"):
         demos: `Worked` examples, or earlier runs.
         max_steps: The most turns.
         thoughts: With "optional", the model writes a thought only where it wants one.
+        native_tools: Whether to use the server's own tool calls, on which hosted models are
+            trained. A thought is then whatever the model says beside its calls.
     """
 
-    search_settings = ({}, {"thoughts": "optional"})
+    search_settings = ({}, {"thoughts": "optional"}, {"native_tools": True})
 
     def __init__(
         self,
@@ -47,6 +49,7 @@ class ReAct(Pattern, name="react"):
         demos: Iterable[Any] = (),
         max_steps: int = 8,
         thoughts: Literal["always", "optional"] = "always",
+        native_tools: bool = False,
         budget: Budget | None = None,
     ) -> None:
         super().__init__(signature, budget=budget)
@@ -56,12 +59,19 @@ class ReAct(Pattern, name="react"):
         self.tools = Toolbox(tools, required=True)
         self.max_steps = max_steps
         self.thoughts = thoughts
-        turn = act(
-            self.tools.call_type, answer_type(self.signature), must_think=thoughts == "always"
-        )
+        self.native_tools = native_tools
+        call, answer = self.tools.call_type, answer_type(self.signature)
+        if native_tools:
+            turn = act_natively(call, answer, self.tools.declarations)
+        else:
+            turn = act(call, answer, must_think=thoughts == "always")
         self.act = Role(self.signature, turn)
         self.conclude = Role(self.signature, AnswerFromFindings, answers=True)
         self.add_demos(demos)
+
+    def settings(self) -> dict[str, Any]:
+        """Stored searches know a program by its settings, so the newer one is named only if set."""
+        return {k: v for k, v in super().settings().items() if k != "native_tools" or v}
 
     async def solve(self, run: Run) -> dspy.Prediction:
         history: list[Turn] = []
@@ -81,7 +91,7 @@ class ReAct(Pattern, name="react"):
                 response = self.tools.response(steps)
                 if repeats:
                     response += f"\n{_REPEATED}"
-                history.append(Turn(reply=thought.as_reply(), response=response))
+                history.append(thought.as_turn(response, (m for s in steps for m in s.media)))
                 if repeats == _MOST_REPEATS:
                     run.stop_reason = StopReason.REPEATING
                     break

@@ -84,7 +84,7 @@ class Reflexion(Pattern, name="reflexion"):
         self.max_lessons = max_lessons
         self.memory = memory
         self.reflector = Role(self.signature, Reflect, reviews=True) if reflect else None
-        self._reset = None if reset is None else Hook("reset", reset)
+        self._reset = None if reset is None else Hook("reset", reset, gives_result=False)
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in super().settings().items() if name != "memory"}

@@ -1,5 +1,6 @@
 """ReAct's roles."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import dspy
@@ -8,6 +9,8 @@ import pydantic
 from stratagem.signatures.turns import ToolCall, Turn
 
 MOST_CALLS_AT_ONCE = 8
+# Marks on the field `action`, for the adapter.
+MAKES_CALLS, NATIVE_TOOLS = "makes_calls", "native_tools"
 
 
 class Thought(pydantic.BaseModel, frozen=True):
@@ -18,6 +21,10 @@ class Thought(pydantic.BaseModel, frozen=True):
 
     def as_reply(self) -> dict[str, Any]:
         return {"thought": self.text, "action": [call.model_dump() for call in self.calls]}
+
+    def as_turn(self, response: str, media: Iterable[Any] = ()) -> Turn:
+        message = getattr(self.calls[0], "message", None)
+        return Turn(reply=self.as_reply(), response=response, media=tuple(media), message=message)
 
 
 def act(call: Any, answer: Any, *, must_think: bool) -> type[dspy.Signature]:
@@ -32,7 +39,15 @@ def act(call: Any, answer: Any, *, must_think: bool) -> type[dspy.Signature]:
         "Work in turns. Your action is a list of tool calls, and you are then told their results. "
         "Once the results give the answer, your action is that answer.",
     )
-    return signature
+    return signature.with_updated_fields("action", **{MAKES_CALLS: True})
+
+
+def act_natively(call: Any, answer: Any, tools: list[dict[str, Any]]) -> Any:
+    """The same fields, which our adapter exchanges as the server's own tool calls."""
+    signature = act(call, answer, must_think=False).with_instructions(
+        "Call the tools to find what you need. Once their results give the answer, reply with it."
+    )
+    return signature.with_updated_fields("action", **{NATIVE_TOOLS: tools})
 
 
 class AnswerFromFindings(dspy.Signature):

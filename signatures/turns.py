@@ -1,10 +1,11 @@
 """What every loop exchanges with its model."""
 
 import json
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, get_args
 
 import dspy
 import pydantic
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 
@@ -17,6 +18,10 @@ class Turn(pydantic.BaseModel, frozen=True):
 
     reply: dict[str, Any]
     response: str
+    # The images, audio and files that the response names. No demo shows them.
+    media: SkipJsonSchema[tuple[Any, ...]] = pydantic.Field(default=(), exclude=True, repr=False)
+    # A reply of native tool calls as the server gave it, which it wants back whole.
+    message: SkipJsonSchema[Any] = pydantic.Field(default=None, exclude=True, repr=False)
 
 
 class ToolCall(pydantic.BaseModel, frozen=True):
@@ -32,6 +37,12 @@ class ToolCall(pydantic.BaseModel, frozen=True):
         return f"{self} gave: {result}"
 
 
+class NativeCall(ToolCall, frozen=True):
+    """A call, with the model's whole message that made it."""
+
+    message: Any = pydantic.Field(exclude=True, repr=False)
+
+
 def answer_type(task: type[dspy.Signature]) -> Any:
     """The task's outputs as one object, for a role that chooses between answering and going on."""
     fields = {}
@@ -41,7 +52,15 @@ def answer_type(task: type[dspy.Signature]) -> Any:
         annotation: Any = Annotated[field.rebuild_annotation(), described]
         fields[name] = annotation if field.is_required() else NotRequired[annotation]
     config = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
-    return pydantic.with_config(config)(TypedDict("Answer", fields))  # type: ignore[operator]
+    answer = pydantic.with_config(config)(TypedDict("Answer", fields))  # type: ignore[operator]
+    answer.is_answer = True
+    return answer
+
+
+def answer_type_in(annotation: Any) -> Any:
+    """The result of `answer_type` that this type is, or has as one of its options. Else None."""
+    options = (annotation, *get_args(annotation))
+    return next((each for each in options if getattr(each, "is_answer", False)), None)
 
 
 def answer_of(task: type[dspy.Signature], answer: dict[str, Any]) -> dspy.Prediction:

@@ -106,6 +106,17 @@ def test_the_tutor_compiles_saves_and_loads_as_one_program(tmp_path):
     assert "It is written in English, apart from the Korean" in lm.calls[-1].text
 
 
+def test_the_tutor_remembers_its_last_reply():
+    program, lm = tutor["Tutor"](), ScriptedModel(tutoring)
+    first = ask(program, lm, message="図書館")
+    assert ask(program, lm, message="And?", history=first.run.history).run.history.messages[0] == {
+        "message": "図書館",
+        "intent": first.intent,
+        "reply": "text",
+    }
+    assert lm.calls[-2].messages[1:3] == [("user", "図書館"), ("assistant", '{"reply": "text"}')]
+
+
 def test_the_tutor_answers_at_its_deadline_and_its_critic_is_another_model():
     program = tutor["Tutor"](main="Chinese", budget=sg.Budget(seconds=2))
     program.set_critic(critic := ScriptedModel(lambda call: Reply("", seconds=3600)))
@@ -131,7 +142,7 @@ def test_the_served_program_answers_and_streams_its_steps():
         try:
             assert json.loads(post("run", question="Why?"))["outputs"] == {"answer": 42}
             events = post("steps", question="Why?").split("\n\n")
-            assert [event.split()[1] for event in events[:-1]] == ["step"] * 3 + ["answer"]
+            assert [event.split()[1] for event in events[:-1]] == [*["step"] * 3, "delta", "answer"]
             assert "no input 'x'" in post("steps", x=1)
         finally:
             web.should_exit = True

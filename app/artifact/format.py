@@ -64,6 +64,7 @@ class ToolSpec(_Part):
     description: str = ""
     parameters: dict[str, Any]
     side_effects: bool = False
+    approval: bool = False
 
 
 class PatternSpec(_Part):

@@ -9,16 +9,16 @@ from typing import Any
 
 import dspy
 
+from stratagem.artifact.building import build
 from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
-from stratagem.artifact.media import loaded_value
 from stratagem.artifact.parts import patterns_of, state_of
-from stratagem.artifact.signatures import difference, from_spec, with_wording
-from stratagem.artifact.tools import as_saved, tool_difference, tool_specs, tools_of
+from stratagem.artifact.signatures import difference, with_wording
+from stratagem.artifact.tools import tool_difference, tool_specs, tools_of
 from stratagem.optimizers.scoring.report import attach
 from stratagem.runtime.authoring.compiled_for import CompiledFor
-from stratagem.runtime.authoring.registry import pattern_named
 from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.parts import ROOT, roles_of
+from stratagem.runtime.common.media import from_data
+from stratagem.runtime.common.parts import SUBAGENTS, roles_of
 from stratagem.runtime.common.task import validator
 from stratagem.runtime.common.text import is_data, jsonable
 from stratagem.runtime.demos.vectors import Embedder
@@ -43,7 +43,8 @@ def load(
     """Return the program that `save` wrote. It sends the same prompts as the one saved.
 
     Args:
-        tools: The tools that the program was compiled with, in any order.
+        tools: The tools that the program was compiled with, in any order. In place of a pattern
+            that was a tool, its own tools may be given.
         models: A model for some roles or parts, by path. The others use the configured one.
         embedder: Needed if the program has one, unless that is one of the two MiniLM models.
         into: A module of your own to load into, which is then returned. It is changed only if
@@ -57,13 +58,13 @@ def load(
         raise InputError(f"into must be an instance of a dspy.Module, not {into!r}.")
     try:
         hooks = {k: v for k, v in {**hooks, "evaluator": evaluator}.items() if v is not None}
-        program = _build(file, artifact, Toolbox(tools), hooks) if into is None else into
+        program = build(file, artifact, Toolbox(tools), hooks) if into is None else into
         if problem := _misfit(artifact, program):
             raise InputError(
                 f"{file} doesn't fit this program: {problem}. "
                 "Load it into the program that it was saved from, or compile again."
             )
-        roles = roles_of(program)
+        roles = _saved(artifact, roles_of(program))
         own_models = _models_by_role(roles, models or {})
         embedders = {
             name: embedder or roles[name].embedder or _listed_embedder(name, spec)
@@ -71,7 +72,7 @@ def load(
             if spec.needs_embedder
         }
         changes = {name: _changes(roles[name], spec) for name, spec in artifact.roles.items()}
-        for name, part in state_of(program).items():
+        for name, part in _saved(artifact, state_of(program)).items():
             copy.deepcopy(part).load_state(copy.deepcopy(artifact.state[name]))
     except StratagemError:
         raise
@@ -83,9 +84,9 @@ def load(
         role.lm = own_models.get(name, role.lm)
         if isinstance(role, Role):
             role.embedder = embedders.get(name)
-    for name, part in state_of(program).items():
+    for name, part in _saved(artifact, state_of(program)).items():
         part.load_state(artifact.state[name])
-    for name, pattern in patterns_of(program).items():
+    for name, pattern in _saved(artifact, patterns_of(program)).items():
         pattern.budget = pattern.budget or artifact.patterns[name].budget
     if artifact.report:
         attach(program, artifact.report)
@@ -94,6 +95,13 @@ def load(
             role._compiled_for = compiled_for
             compiled_for.check(role)
     return program
+
+
+def _saved(artifact: Artifact, parts: dict[str, Any]) -> dict[str, Any]:
+    """The parts, less those of a sub-agent in a file from before sub-agents were saved."""
+    if any(f"{SUBAGENTS}[" in path for path in artifact.patterns):
+        return parts
+    return {path: part for path, part in parts.items() if f"{SUBAGENTS}[" not in path}
 
 
 def _listed_embedder(path: str, spec: RoleSpec) -> Embedder:
@@ -106,56 +114,12 @@ def _listed_embedder(path: str, spec: RoleSpec) -> Embedder:
     return LocalEmbedder(spec.embedder)
 
 
-def _build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any]) -> dspy.Module:
-    def part(path: str) -> dspy.Module:
-        spec = artifact.patterns.get(path)
-        if spec is None and path in artifact.roles:
-            return dspy.Predict(from_spec(artifact.roles[path].signature))
-        if spec is None or spec.name is None:
-            raise InputError(
-                f"{file} holds a module that is no named pattern. Use load(path, into=module)."
-            )
-        kind, within = pattern_named(spec.name), "" if path == ROOT else f"{path}."
-        task = part(f"{within}module") if spec.wraps else from_spec(spec.signature)
-        supplies: dict[str, Any] = {name: part(within + name) for name in kind.module_options}
-        supplies |= {"tools": as_saved(spec.tools, tools)} if spec.tools else {}
-        if missing := [name for name in spec.needs if name not in hooks]:
-            raise InputError(
-                f"{file} was compiled with {missing[0]}=, which a file can't hold. Pass it to load"
-                + (", or in the CLI with --evaluator." if missing[0] == "evaluator" else ".")
-            )
-        supplies |= {name: hooks[name] for name in spec.needs}
-        return kind(task, **spec.settings, **supplies)
-
-    saved = {tool.name: tool for spec in artifact.patterns.values() for tool in spec.tools}
-    if artifact.report and artifact.report.optimizer == "PatternSearch":
-        # Whoever loads it needn't know whether the winner uses what the search was given.
-        tools = tools if saved else Toolbox([])
-        hooks = hooks if any(spec.needs for spec in artifact.patterns.values()) else {}
-    if ROOT in artifact.patterns and (problem := tool_difference(saved.values(), tools)):
-        raise InputError(f"{file} doesn't fit the tools given: {problem}. Pass its own tools.")
-    if unused := hooks.keys() - {name for s in artifact.patterns.values() for name in s.needs}:
-        raise InputError(f"{file} was compiled without {min(unused)}=. Leave it out.")
-    program = part(ROOT)
-    _set_inner_options(program, artifact)
-    return program
-
-
-def _set_inner_options(program: dspy.Module, artifact: Artifact) -> None:
-    """A pattern that another's constructor makes may have had an option changed afterwards."""
-    for path, pattern in patterns_of(program).items():
-        saved = artifact.patterns[path].settings if path in artifact.patterns else {}
-        for option, value in pattern.settings().items():
-            if option in saved and is_data(value) and jsonable(value) != saved[option]:
-                setattr(pattern, option, saved[option])
-
-
 def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
-    patterns, roles = patterns_of(program), roles_of(program)
+    patterns, roles = _saved(artifact, patterns_of(program)), _saved(artifact, roles_of(program))
     for kind, saved, here in (
         ("roles", artifact.roles, roles),
         ("patterns", artifact.patterns, patterns),
-        ("tuned parts", artifact.state, state_of(program)),
+        ("tuned parts", artifact.state, _saved(artifact, state_of(program))),
     ):
         if saved.keys() != here.keys():
             return f"its {kind} are {sorted(saved)}, not {sorted(here)}"
@@ -168,6 +132,8 @@ def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
         for tool in spec.tools:
             if tool.side_effects and not tools_of(pattern)[tool.name].side_effects:
                 return f"the tool {tool.name!r} had side effects, and is no longer marked so"
+            if tool.approval and not tools_of(pattern)[tool.name].approval:
+                return f"the tool {tool.name!r} needed approval, and is no longer marked so"
         if tool_specs(pattern) != spec.tools:
             logger.warning(
                 "The tools of %s are worded, marked or ordered otherwise than when saved.",
@@ -210,7 +176,7 @@ def _changes(role: dspy.Predict, spec: RoleSpec) -> dict[str, Any]:
     changes: dict[str, Any] = {
         "signature": with_wording(role.signature, spec.signature),
         "demos": [
-            dspy.Example({name: loaded_value(value) for name, value in demo.items()}).with_inputs(
+            dspy.Example({name: from_data(value) for name, value in demo.items()}).with_inputs(
                 *inputs
             )
             for demo in spec.demos

@@ -9,7 +9,6 @@ from typing import Any
 import dspy
 
 from stratagem.artifact.format import Artifact, GenerationOptions, PatternSpec, RoleSpec
-from stratagem.artifact.media import value_to_save
 from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
@@ -19,6 +18,7 @@ from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing
 from stratagem.runtime.common.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
+from stratagem.runtime.common.media import as_data
 from stratagem.runtime.common.parts import parts_of, roles_of
 from stratagem.runtime.common.text import is_data, jsonable
 from stratagem.runtime.models.embedded.embedder import listed_name
@@ -99,7 +99,7 @@ def _role(name: str, role: dspy.Predict, *, always_embeds: bool) -> RoleSpec:
         needs_embedder=embedder is not None,
         embedder=listed_name(embedder),
         demos=[
-            {key: value_to_save(demo[key]) for key in role.signature.fields if key in demo}
+            {key: as_data(demo[key]) for key in role.signature.fields if key in demo}
             for demo in role.demos
         ],
     )

@@ -18,6 +18,7 @@ from stratagem.runtime.common.text import jsonable
 
 # Types that adapters know by their class, so that a look-alike wouldn't do.
 _DSPY_TYPES = ("Audio", "Code", "File", "History", "Image", "Reasoning")
+_OPTIONAL_HISTORY = {"dspy": "History", "optional": True}
 
 
 def to_spec(signature: type[dspy.Signature]) -> SignatureSpec:
@@ -86,8 +87,9 @@ def difference(saved: SignatureSpec, signature: type[dspy.Signature]) -> str | N
     if _arrow(saved) != _arrow(here):
         return f"it was compiled for {_arrow(saved)!r}, not for {_arrow(here)!r}"
     for name in saved.inputs | saved.outputs:
-        was, now = (type_in_words(spec, name) for spec in (saved, here))
-        if was != now:
+        was, now = (type_in_words(_without_tools(spec), name) for spec in (saved, here))
+        # The first release saved an optional history by its JSON Schema.
+        if was != now and not (now == json.dumps(_OPTIONAL_HISTORY) and '"messages"' in was):
             return f"the field {name!r} was compiled as {was}, not as {now}"
     return None
 
@@ -99,6 +101,14 @@ def type_in_words(spec: SignatureSpec, name: str) -> str:
     return describe(outline({**node, "$defs": spec.definitions}))
 
 
+def _without_tools(spec: SignatureSpec) -> SignatureSpec:
+    """Tools are compared by themselves, since how a role is offered them may be corrected."""
+    options = spec.definitions.get("Call", {}).get("anyOf", [{}])
+    if not all(list(option.get("properties", ())) == ["tool", "args"] for option in options):
+        return spec
+    return spec.model_copy(update={"definitions": spec.definitions | {"Call": {"anyOf": [{}]}}})
+
+
 def _arrow(spec: SignatureSpec) -> str:
     return f"{', '.join(spec.inputs)} -> {', '.join(spec.outputs)}"
 
@@ -107,6 +117,8 @@ def _dspy_type(annotation: Any) -> dict[str, Any] | None:
     if get_origin(annotation) is list and get_args(annotation):
         node = _dspy_type(get_args(annotation)[0])
         return {**node, "list": True} if node and "list" not in node else None
+    if set(get_args(annotation)) == {dspy.History, type(None)}:
+        return dict(_OPTIONAL_HISTORY)
     # By its name first: merely naming one of DSPy's media types imports its libraries.
     name = getattr(annotation, "__name__", "")
     return {"dspy": name} if name in _DSPY_TYPES and annotation is getattr(dspy, name) else None
@@ -116,4 +128,6 @@ def _annotation(node: dict[str, Any], builder: TypeBuilder) -> Any:
     if "dspy" not in node:
         return builder.build(node)
     known = getattr(dspy, _DSPY_TYPES[_DSPY_TYPES.index(node["dspy"])])
+    if node.get("optional"):
+        return known | None
     return list[known] if node.get("list") else known  # type: ignore[valid-type]

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from stratagem.cli.chat import chat_command
 from stratagem.cli.compile import compile_command
 from stratagem.cli.eval import eval_command
 from stratagem.cli.inspect import inspect_command
@@ -17,6 +18,7 @@ from stratagem.runtime.common.errors import InputError, StratagemError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("compile")(compile_command)
 app.command("run")(run_command)
+app.command("chat")(chat_command)
 app.command("eval")(eval_command)
 app.command("inspect")(inspect_command)
 

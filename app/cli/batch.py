@@ -15,13 +15,12 @@ from stratagem.cli.output import printable, tell
 from stratagem.data.tables import Row
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.running import FATAL_ERRORS, concurrency_for, for_each
-from stratagem.optimizers.storage.fingerprints import digest
 from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing
 from stratagem.runtime.common.record import RunRecord
 from stratagem.runtime.common.task import unused_name
-from stratagem.runtime.common.text import jsonable, text_of
+from stratagem.runtime.common.text import digest, jsonable, text_of
 
 Line = dict[str, Any]
 

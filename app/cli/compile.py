@@ -29,6 +29,7 @@ from stratagem.report.page import write_report
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import InputError, ModelError
 from stratagem.runtime.common.task import as_signature
+from stratagem.runtime.tools.toolbox import Toolbox
 
 
 def _flag(panel: str, said: str, *names: str, **more: Any) -> Any:
@@ -36,6 +37,7 @@ def _flag(panel: str, said: str, *names: str, **more: Any) -> Any:
 
 
 def compile_command(
+    command: typer.Context,
     data: options.DataFile,
     signature: Annotated[str, typer.Option(help='The task\'s fields, as in "text -> label".')],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the program.")],
@@ -77,6 +79,7 @@ def compile_command(
     teacher_url: Annotated[str | None, _flag("Search", "Its server, if not --base-url.")] = None,
     storage: Annotated[str | None, _flag("Search", "A file, or a postgresql:// URL.")] = None,
     report: Annotated[Path | None, _flag("Search", "An HTML page to write.")] = None,
+    provided: options.ProvidedValues = None,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
@@ -92,6 +95,7 @@ def compile_command(
     supplies: dict[str, Any] = {"tools": tools_in_file(tools)} if tools else {}
     supplies |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
     supplies |= {"embedder": options.open_embedder(embedder)} if embedder else {}
+    options.provide_for(command, provided, Toolbox(supplies.get("tools", ())))
     classes = [pattern_from(name) for name in names if name != "auto"]
     earlier = load(start, **supplies) if start else None
     read = partial(read_examples, columns=options.column_titles(columns), encoding=encoding)

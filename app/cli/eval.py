@@ -17,9 +17,11 @@ from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.checks import check_number
 from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.tools.tool import tools_within
 
 
 def eval_command(
+    command: typer.Context,
     file: options.ArtifactFile,
     data: options.DataFile,
     model: options.ModelName = None,
@@ -35,6 +37,7 @@ def eval_command(
     min_score: Annotated[
         float | None, typer.Option(help="Exit with 1 below this mean, such as 0.8.")
     ] = None,
+    provided: options.ProvidedValues = None,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
@@ -42,6 +45,7 @@ def eval_command(
 ) -> None:
     """Score a compiled program on labelled examples, by default with the metric of its search."""
     program = options.open_program(file, tools, evaluator, pattern, embedder)
+    options.provide_for(command, provided, tools_within(program))
     if min_score is not None:
         check_number("--min-score", min_score, least=-math.inf)
     titles = options.column_titles(columns)

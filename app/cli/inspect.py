@@ -38,6 +38,7 @@ def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
         yield f"Pattern{place}: {pattern.name or 'your own'}{settings}"
         for tool in pattern.tools:
             mark = " (side effects)" if tool.side_effects else ""
+            mark += " (needs approval)" if tool.approval else ""
             yield f"  tool {tool.name}{mark}: {tool.description}"
         if pattern.budget:
             limits = (f"{k}={v}" for k, v in vars(pattern.budget).items() if v is not None)

@@ -1,9 +1,11 @@
 """Options that several commands share, and what they stand for."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import dspy
+import pydantic
 import typer
 
 from stratagem.artifact.loading import load
@@ -16,6 +18,8 @@ from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.models.embedded.embedder import local_embedder
 from stratagem.runtime.models.embedded.local import DEFAULT_MODEL, local
 from stratagem.runtime.models.server.connect import connect
+from stratagem.runtime.tools.provided import provide
+from stratagem.runtime.tools.tool import Tool
 
 ArtifactFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled program.")]
 DataFile = Annotated[
@@ -73,6 +77,10 @@ EmbedderName = Annotated[
         help="A sentence-transformers model to run in this process, as a hub name or a folder.",
     ),
 ]
+ProvidedValues = Annotated[
+    list[str] | None,
+    typer.Option("--provide", metavar="NAME=VALUE", help="For a tool's Provided argument."),
+]
 Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="FIELD=TITLE", help="The column that holds a field."),
@@ -85,6 +93,22 @@ def column_titles(pairs: list[str] | None) -> dict[str, str]:
     if bad := [pair for pair in pairs or () if "=" not in pair]:
         raise InputError(f"Can't use --column {bad[0][:40]!r}. Write it as --column text=Message.")
     return dict(pair.split("=", 1) for pair in pairs or ())
+
+
+def provide_for(command: typer.Context, pairs: list[str] | None, tools: Iterable[Tool]) -> None:
+    """Provide the values, with the types that the tools declare, until the command ends."""
+    needed = {name: each for tool in tools for name, each in tool._parameters.provided.items()}
+    values = {}
+    for pair in pairs or ():
+        name, equals, text = pair.partition("=")
+        if not equals or name not in needed:
+            expected = ", ".join(f"{each}=..." for each in needed) or "nothing"
+            raise InputError(f"Can't use --provide {name[:40]!r}. The tools need {expected}.")
+        try:
+            values[name] = pydantic.TypeAdapter(needed[name].annotation).validate_python(text)
+        except (pydantic.ValidationError, pydantic.PydanticUserError):
+            raise InputError(f"The value of --provide {name} doesn't fit its type.") from None
+    command.with_resource(provide(**values))
 
 
 def open_program(

@@ -13,14 +13,15 @@ from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.trace import traced
 from stratagem.data.cells import decimal_mark, typed
 from stratagem.data.reading import read_rows
-from stratagem.optimizers.storage.fingerprints import digest
 from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.task import checked_inputs
-from stratagem.runtime.common.text import as_text
+from stratagem.runtime.common.text import as_text, digest
+from stratagem.runtime.tools.tool import tools_within
 
 
 def run_command(
+    command: typer.Context,
     file: options.ArtifactFile,
     inputs: Annotated[
         list[str] | None,
@@ -40,6 +41,7 @@ def run_command(
         Path | None,
         typer.Option("--output", "-o", help="For its results: .jsonl or .csv. A rerun goes on."),
     ] = None,
+    provided: options.ProvidedValues = None,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
@@ -47,6 +49,7 @@ def run_command(
 ) -> None:
     """Run a compiled program on one input, or on every row of a file."""
     program = options.open_program(file, tools, evaluator, pattern, embedder)
+    options.provide_for(command, provided, tools_within(program))
     if (rows and (inputs or trace)) or (output and not rows):
         raise InputError("Give either NAME=VALUE inputs and --trace, or --input and -o.")
     if rows:
@@ -64,7 +67,7 @@ def run_command(
                 again = " Run this again to retry them." if output else ""
                 raise StratagemError(f"{failed} of {len(table)} rows failed.{again}")
         return
-    values = _values(inputs or [], program.signature)
+    values = checked_inputs(program.signature, input_values(inputs or [], program.signature))
     with dspy.context(lm=options.model_for(program, model, base_url)):
         prediction = traced(program, values) if trace else program(**values)
     outputs = dict(prediction.items())
@@ -85,7 +88,7 @@ def run_command(
     show("\n".join(lines), data, as_json=as_json)
 
 
-def _values(arguments: list[str], signature: type[dspy.Signature]) -> dict[str, Any]:
+def input_values(arguments: list[str], signature: type[dspy.Signature]) -> dict[str, Any]:
     fields, values = signature.input_fields, {}
     for argument in arguments:
         name, equals, text = argument.partition("=")
@@ -96,4 +99,4 @@ def _values(arguments: list[str], signature: type[dspy.Signature]) -> dict[str, 
         values[name] = typed(
             text, fields[name], f"The input {name!r}", decimal_mark([text], fields[name], "")
         )
-    return checked_inputs(signature, values)
+    return values

@@ -17,9 +17,9 @@ from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import BudgetExceededError, InputError, ModelError, ReplyError
 from stratagem.runtime.common.record import Usage
 from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.common.task import SignatureLike
 from stratagem.runtime.common.text import as_text
-from stratagem.testing.scripted import Call, Reply, ScriptedModel
+from stratagem.testing.customers import CustomerContract
+from stratagem.testing.scripted import Reply, ScriptedModel
 
 _TASK = "question -> answer: int"
 
@@ -38,43 +38,13 @@ class _Order(dspy.Signature):
     urgent: bool = dspy.OutputField()
 
 
-class PatternContract:
+class PatternContract(CustomerContract):
     """Subclass this under a name that pytest collects, and define `make`.
 
     class TestDebate(PatternContract):
         def make(self, signature, **options):
             return Debate(signature, rounds=2, **options)
     """
-
-    def make(self, signature: SignatureLike, **options: Any) -> Pattern:
-        """The pattern under test. `options` may hold a budget."""
-        raise NotImplementedError
-
-    def reply(self, call: Call) -> Any:
-        """The model's reply. It must depend on the call alone, and lead the loop to its end."""
-        return call.valid_reply()
-
-    def supplies(self) -> dict[str, Any]:
-        """What `load` needs besides the file, such as tools."""
-        return {}
-
-    def _ask(self, program: Any, model: ScriptedModel | None = None, **inputs: Any) -> Any:
-        with dspy.context(lm=model or ScriptedModel(self.reply)):
-            return program(**(inputs or {"question": "How many?"}))
-
-    def _prompts(self, program: Any, **inputs: Any) -> list[str]:
-        """Those of a later call, since a pattern may prepare itself on first use."""
-        self._ask(program, question="An earlier caller's?")
-        self._ask(program, model := ScriptedModel(self.reply), **inputs)
-        assert not any("An earlier caller's?" in call.text for call in model.calls)
-        return sorted(repr(call.request) for call in model.calls)
-
-    def _error(self, kind: type[Exception], program: Any, model: ScriptedModel) -> Any:
-        try:
-            answer = self._ask(program, model)
-        except kind as error:
-            return error
-        raise AssertionError(f"Expected {kind.__name__}, but got the answer {answer}.")
 
     def test_answers_and_records_the_run(self) -> None:
         out = self._ask(self.make(_TASK), model := ScriptedModel(self.reply))

@@ -11,10 +11,11 @@ import dspy
 from dspy import lm15
 
 from stratagem.runtime.adapter.fenced import outputs_asked_for
+from stratagem.runtime.adapter.native import ANSWER_TOOL
 from stratagem.runtime.adapter.schema import Schema, resolve
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.messages import PromptMessage, messages_of
-from stratagem.runtime.common.text import as_text
+from stratagem.runtime.common.text import as_text, fields_text, jsonable
 
 _FORMATS = {
     "date": "2000-01-01",
@@ -63,6 +64,13 @@ class Call:
     def _schema(self) -> Schema:
         if reply_format := self.request.config.response_format:
             return dict(reply_format.get("schema", {}))
+        if self.request.tools:
+            answer = _answer_tool(self.request)
+            action = answer.parameters if answer else {"type": "string"}
+            return {
+                "type": "object",
+                "properties": {"thought": {"type": "string"}, "action": action},
+            }
         if not (names := outputs_asked_for(self.messages[0].text)):
             return {}
         texts = {name: {"type": "string"} for name in names[:-1]}
@@ -82,7 +90,7 @@ class ScriptedModel(dspy.LM):
     """A `dspy.LM` that follows a script, synchronously, asynchronously and when streamed.
 
     A reply is a dict of fields, raw text, a `Reply`, or an exception to raise. A token is four
-    characters.
+    characters. Where native tools are offered, an `action` is sent as such calls.
 
     Args:
         script: Replies in order, or a function from a `Call` to its reply. With none, each call
@@ -168,18 +176,45 @@ def _response(request: lm15.Request, reply: Reply) -> lm15.Response:
     if isinstance(reply.content, BaseException):
         raise reply.content
     text = as_text(reply.content)
+    message = lm15.Message.assistant(text)
+    if request.tools and isinstance(reply.content, dict) and "action" in reply.content:
+        message = _as_native(reply.content, request)
     return lm15.Response(
         id=None,
         model=request.model,
-        message=lm15.Message.assistant(text),
+        message=message,
         finish_reason="length" if reply.cut_off else "stop",
         usage=lm15.Usage(len(Call(request).text) // 4 + 1, len(text) // 4 + 1),
     )
 
 
+def _answer_tool(request: lm15.Request) -> Any:
+    return next((tool for tool in request.tools[-1:] if tool.name.endswith(ANSWER_TOOL)), None)
+
+
+def _as_native(reply: dict[str, Any], request: lm15.Request) -> lm15.Message:
+    """ReAct's reply, as a server gives it when it is offered tools."""
+    action = reply["action"]
+    if not isinstance(action, list):
+        if (answer := _answer_tool(request)) is None:
+            return lm15.Message.assistant(
+                fields_text(action) if isinstance(action, dict) else action
+            )
+        action = [{"tool": answer.name, "args": jsonable(action)}]
+    calls = [
+        lm15.ToolCallPart(f"call_{len(request.messages)}_{at}", call["tool"], call.get("args", {}))
+        for at, call in enumerate(action)
+    ]
+    thought = [lm15.TextPart(reply["thought"])] if reply.get("thought") else []
+    return lm15.Message.assistant([*thought, *calls])
+
+
 def _events(request: lm15.Request, reply: Reply) -> Iterator[tuple[float, Any]]:
     """Stream events, each with the seconds to wait for it."""
     response = _response(request, reply)
+    if response.tool_calls:
+        yield from ((0, event) for event in lm15.response_to_events(response))
+        return
     text = response.text or ""
     chunks = [text[start : start + _CHUNK] for start in range(0, len(text), _CHUNK)]
     yield 0, lm15.StreamStartEvent(model=request.model)

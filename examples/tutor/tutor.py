@@ -1,6 +1,6 @@
 """A language tutor: a checked router, and a refined reply for each of five intents.
 
-python examples/tutor/tutor.py "明日は雨が降るそうです。"
+python examples/tutor/tutor.py "明日は雨が降るそうです。" "What does そう mean there?"
 python examples/tutor/tutor.py --compile tutor.json
 """
 
@@ -55,7 +55,8 @@ class Tutor(sg.Pattern, name="language-tutor"):
 
     def __init__(self, signature=None, *, main="English", target="Japanese", budget=None):
         intent = Literal[tuple(INTENTS)]
-        task = dspy.Signature("message -> intent, reply").with_updated_fields("intent", intent)
+        task = dspy.Signature("message, history: dspy.History | None -> intent, reply")
+        task = task.with_updated_fields("intent", intent)
         super().__init__(signature or task, budget=budget)
 
         def words(*lines):
@@ -112,7 +113,7 @@ def metric_for(main):
 
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description="A tutor for learners of Japanese.")
-    flags.add_argument("message", nargs="?", default="明日は雨が降るそうです。")
+    flags.add_argument("messages", nargs="*", default=["明日は雨が降るそうです。"])
     flags.add_argument("--main", choices=SCRIPTS, default="English")
     flags.add_argument("--compile", metavar="FILE", help="compile first, and save to this file")
     flags.add_argument("--load", metavar="FILE", help="use a compiled tutor")
@@ -125,5 +126,8 @@ if __name__ == "__main__":
         print(search.report)
     if file := args.compile or args.load:
         tutor = sg.load(file)
-    out = tutor(message=args.message)
-    print(f"[{out.intent}, {out.run.stop_reason}]\n{out.reply}")
+    history = None
+    for message in args.messages:
+        out = tutor(message=message, history=history)
+        history = out.run.history
+        print(f"[{out.intent}, {out.run.stop_reason}]\n{out.reply}")

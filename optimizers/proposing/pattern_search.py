@@ -25,7 +25,6 @@ from stratagem.optimizers.racing.race import front
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.search.preparing import discoverers, prepare
-from stratagem.optimizers.storage.fingerprints import digest
 from stratagem.runtime.authoring.judging import Evaluator
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.registry import pattern_named, pattern_names
@@ -38,8 +37,10 @@ from stratagem.runtime.common.errors import (
     StorageError,
 )
 from stratagem.runtime.common.task import signature_of
+from stratagem.runtime.common.text import digest
 from stratagem.runtime.demos.vectors import Embedder
 from stratagem.runtime.tools.python import python
+from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
 logger = logging.getLogger(__name__)
@@ -98,9 +99,8 @@ class PatternSearch(Search):
             ReAct(signature_of(student), tools=self.tools, demos=worked)
         return super()._student(student, [])
 
-    def _writers(self, program: dspy.Module) -> list[str]:
-        own = [tool.name for tool in self.tools if tool.side_effects]
-        return list(dict.fromkeys([*super()._writers(program), *own]))
+    def _tools(self, program: dspy.Module) -> list[Tool]:
+        return [*super()._tools(program), *self.tools]
 
     def _fingerprint(self, program: dspy.Module, parts: Split, *rest: Any) -> str:
         """Of the patterns that the first release lacked, only one that is tried is counted."""

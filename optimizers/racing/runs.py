@@ -9,9 +9,10 @@ import dspy
 
 from stratagem.optimizers.racing.execution import Job, JobResult, LocalExecutor, Purpose
 from stratagem.optimizers.scoring.running import Outcome, all_of, concurrency_for
-from stratagem.optimizers.storage.fingerprints import digest, program_fingerprint
+from stratagem.optimizers.storage.fingerprints import program_fingerprint
 from stratagem.optimizers.storage.outcomes import outcome_as_json, outcome_from_json
 from stratagem.optimizers.storage.spending import Spending
+from stratagem.runtime.common.text import digest
 
 if TYPE_CHECKING:
     from stratagem.optimizers.storage.store import Store

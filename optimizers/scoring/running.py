@@ -19,6 +19,7 @@ from stratagem.runtime.common.loops import off_loop, run_sync
 from stratagem.runtime.common.messages import PromptMessage
 from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.common.record import Result, Usage
+from stratagem.runtime.context.context import current
 
 Metric = Callable[..., Any]
 T = TypeVar("T")
@@ -89,7 +90,7 @@ class Runner:
     ) -> Outcome:
         """With `traced`, keep the demos, and ask the metric if they are good enough for that."""
         prediction, error, trace, started = None, None, list[Any](), time.monotonic()
-        with spending(trace=trace) as ledger:
+        with spending(context=current().but(unattended=True), trace=trace) as ledger:
             try:
                 prediction = await call_module(program, dict(example.inputs().items()))
             except FATAL_ERRORS:

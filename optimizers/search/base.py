@@ -26,7 +26,6 @@ from stratagem.optimizers.search.findings import Findings, FrontPoint, Origin, f
 from stratagem.optimizers.search.preparing import prepare, without_memory
 from stratagem.optimizers.storage.fingerprints import (
     code_fingerprint,
-    digest,
     embedder_fingerprint,
     function_fingerprint,
     model_fingerprint,
@@ -35,18 +34,18 @@ from stratagem.optimizers.storage.fingerprints import (
 from stratagem.optimizers.storage.spending import Spending
 from stratagem.optimizers.storage.trial import Trial
 from stratagem.optimizers.storage.vectors import SearchVectors
-from stratagem.runtime.adapter.media import check_can_be_saved
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.budget.budget import Budget, check_budget
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.checks import check_count, check_number
 from stratagem.runtime.common.errors import BudgetExceededError, InputError
 from stratagem.runtime.common.loops import run_sync
+from stratagem.runtime.common.media import check_can_be_saved
 from stratagem.runtime.common.parts import parts_of, roles_of
 from stratagem.runtime.common.task import label_set
-from stratagem.runtime.common.text import text_of
+from stratagem.runtime.common.text import digest, text_of
 from stratagem.runtime.context.context import current, using
-from stratagem.runtime.tools.tool import side_effects_of
+from stratagem.runtime.tools.tool import Tool, tools_within
 
 logger = logging.getLogger(__name__)
 
@@ -145,8 +144,7 @@ class Search:
         program = without_memory(given)
         if start is not None:
             carry_over(start, program)
-        if writers := self._writers(program):
-            logger.warning("The search will really call %s, many times.", ", ".join(writers))
+        _warn_of(self._tools(program))
         parts = self._split(
             program,
             checked_examples(trainset, "trainset"),
@@ -221,8 +219,8 @@ class Search:
         given_demos(student, worked, strict=True)
         return student
 
-    def _writers(self, program: dspy.Module) -> list[str]:
-        return side_effects_of(program)
+    def _tools(self, program: dspy.Module) -> list[Tool]:
+        return tools_within(program)
 
     async def _explore(self, session: Session, worked: list[Worked]) -> None:
         """Propose candidates until the session has no room for more."""
@@ -303,3 +301,16 @@ def _trials(race: Race) -> list[Trial]:
     return [
         Trial(each.summary, len(each.measured), race.estimate(each)) for each in race.candidates
     ]
+
+
+def _warn_of(tools: list[Tool]) -> None:
+    if writers := {
+        tool.name: None for tool in tools if tool.side_effects and tool.approval is not True
+    }:
+        logger.warning("The search will really call %s, many times.", ", ".join(writers))
+    if guarded := {tool.name: None for tool in tools if tool.approval}:
+        logger.warning(
+            "Calls to %s that need approval are refused in a search. To have them made, compile "
+            "with a harmless stand-in.",
+            ", ".join(guarded),
+        )

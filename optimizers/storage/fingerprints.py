@@ -5,9 +5,7 @@ our code stands or on what its private parts are called. `tests/compatibility` h
 """
 
 import functools
-import hashlib
 import inspect
-import json
 import secrets
 import types
 import weakref
@@ -21,7 +19,7 @@ from stratagem.optimizers.scoring import metrics
 from stratagem.runtime.adapter.reply import fields_in_words
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.common.parts import parts_of
-from stratagem.runtime.common.text import is_data, text_of
+from stratagem.runtime.common.text import digest, is_data
 from stratagem.runtime.demos.vectors import Embedder, remember
 
 _NO_BEARING = frozenset({"api_key", "timeout"})
@@ -42,11 +40,6 @@ _COMPARED_DIMENSIONS = 16
 _PROCESS = secrets.token_hex(16)
 _histories: dict[int, object] = {}  # Held so that no id is used again.
 _own_engines: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-
-
-def digest(*parts: Any) -> str:
-    text = json.dumps(parts, sort_keys=True, default=text_of)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def model_fingerprint(lm: Any) -> str:

@@ -14,11 +14,11 @@ from typing import Any
 import optuna
 import sqlalchemy
 
-from stratagem.optimizers.storage.fingerprints import digest
 from stratagem.optimizers.storage.optuna_logs import quiet_optuna
 from stratagem.optimizers.storage.store import Store
 from stratagem.optimizers.storage.trial import Trial
 from stratagem.runtime.common.errors import StorageError, missing_extra
+from stratagem.runtime.common.text import digest
 
 # A machine that vanishes closes no socket. With these, the server notices within a minute.
 _KEEPALIVES = {"idle": 20, "interval": 10, "count": 3}

@@ -2,24 +2,19 @@
 
 import time
 from collections import Counter
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import dspy
-from dspy.lm15 import Request, Response
+from dspy.lm15 import Request
 
-from stratagem.optimizers.storage.fingerprints import digest, model_fingerprint
+from stratagem.optimizers.storage.fingerprints import model_fingerprint
 from stratagem.optimizers.storage.spending import Spending
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.bridge.converters import (
     request_to_dict,
-    response_from_dict,
-    response_to_dict,
 )
-from stratagem.runtime.common.errors import BudgetExceededError, model_error
+from stratagem.runtime.common.errors import BudgetExceededError
 from stratagem.runtime.common.messages import PromptMessage, messages_of
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.common.text import text_of
+from stratagem.runtime.common.text import digest
 from stratagem.runtime.context.stored_replies import StoredReply
 
 if TYPE_CHECKING:
@@ -64,7 +59,7 @@ class _Entry:
     def find(self) -> StoredReply | None:
         if (data := self._run.store.reply(self._key)) is None:
             return None
-        reply = _from_json(data)
+        reply = StoredReply.from_json(data)
         self._run.replayed_seconds += data["seconds"]
         self._run.spending.count_reply(reply, is_new=False)
         self._run.received.append(reply)
@@ -81,23 +76,5 @@ class _Entry:
     def save(self, reply: StoredReply) -> None:
         seconds = round(time.monotonic() - self._sent_at, 3)
         self._run.spending.count_reply(reply, is_new=True)
-        self._run.store.save_reply(self._key, _as_json(reply) | {"seconds": seconds})
+        self._run.store.save_reply(self._key, reply.as_json() | {"seconds": seconds})
         self._run.received.append(reply)
-
-
-def _as_json(reply: StoredReply) -> dict[str, Any]:
-    data = {"usage": asdict(reply.usage), "cached": reply.cached, "cut_off": reply.cut_off}
-    if isinstance(reply.value, Response):
-        return data | {"response": response_to_dict(reply.value)}
-    if isinstance(reply.value, Exception):
-        return data | {"overflow": str(reply.value)}
-    return data | {"outputs": [x if isinstance(x, str) else text_of(x) for x in reply.value]}
-
-
-def _from_json(data: dict[str, Any]) -> StoredReply:
-    value = data.get("outputs")
-    if "response" in data:
-        value = response_from_dict(data["response"])
-    elif "overflow" in data:
-        value = model_error(dspy.ContextWindowExceededError, data["overflow"])
-    return StoredReply(value, Usage(**data["usage"]), data["cached"], data["cut_off"])

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stratagem.optimizers.storage.fingerprints import digest
-
 if TYPE_CHECKING:
-    from stratagem.optimizers.storage.store import Store
+    from stratagem.runtime.common.text import digest
+from stratagem.optimizers.storage.store import Store
 
 _NUMBER = "<f4"
 

@@ -91,6 +91,13 @@ class FencedForm:
         prose = {self.prose: text[: opening.start()].strip()} if self.prose else {}
         return prose | {self.code: rest[: closing.start()].rstrip().lstrip("\r\n")}
 
+    def read_so_far(self, text: str) -> dict[str, str]:
+        """Of a reply that is still being written, less what may turn out to be its fence."""
+        if (opening := _OPENING.search(text)) is None:
+            return {self.prose: text.partition("`")[0].strip()} if self.prose else {}
+        unclosed = text.rstrip().rstrip("`")
+        return self.read(text) or self.read(f"{unclosed}\n{opening[1]}") or {}
+
 
 def unfenced(value: Any) -> str:
     """A model may put a fence around code even inside a JSON string."""

@@ -16,6 +16,7 @@ from stratagem.runtime.bridge.converters import CLIENT_KEYS, Prompt, build_reque
 from stratagem.runtime.common.checks import check_count
 from stratagem.runtime.common.errors import ReplyError
 from stratagem.runtime.common.quoting import servers_own_words
+from stratagem.signatures.react import MOST_CALLS_AT_ONCE
 
 Fields = dict[str, Any]
 
@@ -54,7 +55,7 @@ class LeanAdapter(dspy.Adapter):
     """Short, prefix-stable prompts, with the reply's schema in `response_format`.
 
     Patterns use it unless an adapter is configured. Other DSPy programs can use it too, though
-    it makes no native tool calls.
+    it makes native tool calls only for `ReAct`.
 
     Args:
         repairs: How many times the model is told what was wrong with a reply and asked again.
@@ -124,7 +125,9 @@ class LeanAdapter(dspy.Adapter):
         """Yield requests and receive their responses, until `answers` is filled."""
         lm_kwargs = {key: value for key, value in lm_kwargs.items() if key not in _NATIVE_TOOLS}
         opening = build_request(lm, self.format(signature, demos, inputs), lm_kwargs)
-        if reply_format := _reply_format(lm, signature):
+        if native := form_of(signature).native:
+            opening = replace(opening, tools=native.tools)
+        elif reply_format := _reply_format(lm, signature):
             opening = replace(opening, config=_with_format(opening.config, reply_format, signature))
         for candidate in _candidates(lm, lm_kwargs, opening):
             request, options = candidate.request, candidate.options
@@ -144,6 +147,17 @@ class LeanAdapter(dspy.Adapter):
             raise ReplyError(CUT_OFF, signature, text)
         if refusal := _refusal(response):
             raise ReplyError(f"it was a refusal ({refusal})", signature, text)
+        if (native := form_of(signature).native) and response.tool_calls:
+            first, *others = response.tool_calls
+            if first.name == native.answer_tool and not others:
+                return self.parse(signature, json.dumps(first.input, ensure_ascii=False))
+            if any(call.name == native.answer_tool for call in response.tool_calls):
+                raise ReplyError("it answers before its calls have results", signature, text)
+            if len(response.tool_calls) > MOST_CALLS_AT_ONCE:
+                raise ReplyError(
+                    f"it makes over {MOST_CALLS_AT_ONCE} calls at once", signature, text
+                )
+            return native.read_calls(response.message)
         return self.parse(signature, text)
 
 
@@ -217,6 +231,7 @@ def _with_correction(
     cut_off = problem.message == CUT_OFF
     echo = problem.lm_response[: _CUT_OFF_ECHO if cut_off else _LONGEST_ECHO].strip()
     wanted = "the code in a fenced block" if form_of(signature).fenced else "the JSON only"
+    wanted = "a tool call or the answer" if form_of(signature).native else wanted
     again = "Reply again, much more briefly." if cut_off else f"Reply again, with {wanted}."
     turns = (
         Message.assistant(echo or "(empty)"),

@@ -1,34 +1,42 @@
 """The prompt: a short system message, demos as chat turns, and the bare input last."""
 
-import contextlib
-import itertools
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import dspy
-from dspy.lm15 import Message, TextPart
 
+from stratagem.runtime.adapter.conversation import Transcript, add_earlier_turns, system_texts
+from stratagem.runtime.adapter.messages import Values, input_pieces, reply_messages, turn_messages
+from stratagem.runtime.adapter.native import with_call_ids
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.bridge.converters import Prompt
+from stratagem.runtime.common.history import Entry, entries_of, history_inputs
 from stratagem.runtime.common.task import description, label_set, own_instructions
-from stratagem.runtime.common.text import as_text, bulleted, jsonable
+from stratagem.runtime.common.text import as_text, jsonable
 from stratagem.signatures.turns import Turn
 
-Values = Mapping[str, Any]
+_EXAMPLE, _REAL = "An example conversation:", "The real conversation starts here:"
+_ABOUT_EXAMPLES = "The example conversations are with other people. Use no fact from them."
 
 
 def build_prompt(
     signature: type[dspy.Signature], demos: Sequence[Values], inputs: Values
 ) -> Prompt:
-    messages: list[Message] = []
-    for demo in demos:
-        shown = [name in demo for name in signature.fields]
-        split = len(signature.input_fields)
-        if any(shown[:split]) and any(shown[split:]):
-            messages += [*_question(signature, demo), _answer(signature, demo)]
-    messages += _question(signature, inputs)
-    return Prompt(system=system_message(signature), messages=tuple(messages))
+    transcript, system = Transcript(), [system_message(signature)]
+    shown = [demo for demo in demos if _has_both_sides(signature, demo)]
+    needs_headings = bool(shown and history_inputs(signature))
+    for demo in shown:
+        transcript.tell([_EXAMPLE] if needs_headings else [])
+        _add_question(transcript, signature, demo, is_demo=True)
+        transcript.reply(*reply_messages(signature, demo))
+    if needs_headings:
+        system.append(_ABOUT_EXAMPLES)
+        transcript.tell([_REAL])
+    _add_question(transcript, signature, inputs, is_demo=False)
+    system += system_texts(signature, _entries(signature, inputs))
+    messages = transcript.messages
+    if form_of(signature).native:
+        messages = with_call_ids(messages)
+    return Prompt(system="\n".join(system), messages=tuple(messages))
 
 
 def system_message(signature: type[dspy.Signature]) -> str:
@@ -41,7 +49,7 @@ def system_message(signature: type[dspy.Signature]) -> str:
         for name, field in signature.fields.items()
         if (text := description(field))
     ]
-    return "\n".join([*lines, form_of(signature).instruction])
+    return "\n".join(filter(None, [*lines, form_of(signature).instruction]))
 
 
 def task_in_words(task: type[dspy.Signature]) -> str:
@@ -55,92 +63,26 @@ def task_in_words(task: type[dspy.Signature]) -> str:
     return "\n".join(lines)
 
 
-def _question(signature: type[dspy.Signature], values: Values) -> Iterator[Message]:
+def _add_question(
+    transcript: Transcript, signature: type[dspy.Signature], values: Values, *, is_demo: bool
+) -> None:
     """The user's turn, after the turns of a `dspy.History` and before those of a `list[Turn]`."""
     fields = signature.input_fields
-    histories = [name for name, field in fields.items() if field.annotation is dspy.History]
     loops = [name for name, field in fields.items() if field.annotation == list[Turn]]
-    names = [name for name in fields if name not in histories + loops]
-    for history in filter(None, map(values.get, histories)):
-        for turn in history["messages"] if isinstance(history, Mapping) else history.messages:
-            yield _user(names, turn)
-            if turn.keys() & signature.output_fields.keys():
-                yield _answer(signature, turn)
-    yield _user(names, values)
-    for turn in jsonable([turn for name in loops for turn in values.get(name) or ()]):
-        yield _answer(signature, turn["reply"])
-        yield Message.user(turn["response"] or "(empty)")
+    names = [name for name in fields if name not in history_inputs(signature) + loops]
+    add_earlier_turns(transcript, signature, names, _entries(signature, values))
+    transcript.tell(input_pieces(names, values))
+    transcript.end()
+    for turn in (turn for name in loops for turn in values.get(name) or ()):
+        # A demo's turn is shown as an artifact would hold it.
+        turn = turn if isinstance(turn, Turn) and not is_demo else Turn(**jsonable(turn))
+        transcript.reply(*turn_messages(signature, turn))
 
 
-def _user(names: list[str], values: Values) -> Message:
-    pieces: list[Any] = []
-    for name in names:
-        if (value := values.get(name)) is None:
-            continue
-        if len(names) == 1:
-            pieces += _pieces(value)
-            continue
-        # Further lines are indented, so that no value can pass for another field.
-        if pieces:
-            pieces.append("\n")
-        pieces.append(f"{name}:\n  " if _is_texts(value) else f"{name}: ")
-        pieces += [
-            "\n  ".join(piece.splitlines()) if isinstance(piece, str) else piece
-            for piece in _pieces(value)
-        ]
-    parts: list[Any] = []
-    for is_text, run in itertools.groupby(filter(None, pieces), lambda p: isinstance(p, str)):
-        alike = list(run)
-        parts += [TextPart("".join(alike))] if is_text else alike
-    return Message.user(tuple(parts) or "(empty)")
+def _entries(signature: type[dspy.Signature], values: Values) -> list[Entry]:
+    return [entry for name in history_inputs(signature) for entry in entries_of(values.get(name))]
 
 
-def _is_texts(value: Any) -> bool:
-    """Judged as JSON, so that a demo reads the same after it has been saved and loaded."""
-    if not isinstance(value, list | tuple | set | frozenset) or not value:
-        return False
-    return all(not is_media(item) and isinstance(jsonable(item), str) for item in value)
-
-
-def is_media(item: Any) -> bool:
-    return isinstance(item, dspy.Type) and not isinstance(item.format(), str)
-
-
-def holds_media(value: Any) -> bool:
-    return any(map(is_media, value if isinstance(value, list) else [value]))
-
-
-def _pieces(value: Any) -> list[Any]:
-    """Text, or the content parts of DSPy's media types. Text is never searched for markers."""
-    if _is_texts(value):
-        return [bulleted(jsonable(value))]
-    items = value if isinstance(value, list) else [value]
-    if not items or not all(isinstance(item, dspy.Type) for item in items):
-        return [as_text(value)]
-    pieces: list[Any] = []
-    for content in (item.format() for item in items):
-        pieces += content if isinstance(content, list) else [str(content)]
-    return pieces
-
-
-def _answer(signature: type[dspy.Signature], values: Values) -> Message:
-    reply = {
-        name: _as_declared(jsonable(values[name]), field.annotation)
-        for name, field in signature.output_fields.items()
-        if name in values
-    }
-    fenced = form_of(signature).fenced
-    return Message.assistant(
-        fenced.write(reply) if fenced else json.dumps(reply, ensure_ascii=False)
-    )
-
-
-def _as_declared(value: Any, annotation: Any) -> Any:
-    """Labelled sets often hold numbers as text, but a demo must show what the schema allows."""
-    if annotation in (int, float, bool) and isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            if isinstance(parsed := json.loads(value.lower()), int | float):
-                return parsed
-    if annotation is float and isinstance(value, float) and value.is_integer() and value < 1e15:
-        return int(value)
-    return value
+def _has_both_sides(signature: type[dspy.Signature], demo: Values) -> bool:
+    sides = signature.input_fields, signature.output_fields
+    return all(any(name in demo for name in side) for side in sides)

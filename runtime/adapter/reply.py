@@ -3,18 +3,22 @@
 import json
 import re
 import weakref
-from typing import Any, NotRequired
+from collections.abc import Iterable
+from typing import Any, NotRequired, get_type_hints
 
 import dspy
 import pydantic
 from typing_extensions import TypedDict
 
 from stratagem.runtime.adapter.fenced import FencedForm
-from stratagem.runtime.adapter.schema import canonical, response_format
+from stratagem.runtime.adapter.native import NativeForm
+from stratagem.runtime.adapter.schema import canonical, response_format, self_contained
 from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.limits import DEEPEST_VALUE, LONGEST_REPLY, is_deeper
 from stratagem.runtime.common.task import is_optional
+from stratagem.signatures.react import MAKES_CALLS, NATIVE_TOOLS
+from stratagem.signatures.turns import answer_type_in
 
 _CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _OBJECT_START = re.compile(r'\{\s*["}]')
@@ -46,6 +50,11 @@ class ReplyForm:
 
     Attributes:
         fenced: Set if the reply is code. It then has no schema, though JSON is read too.
+        native: Set if the reply is the server's own tool calls, or else the bare answer.
+        answer_field: The output that may hold the task's answer as an object, or else "".
+        answer_names: The keys of that object.
+        thought_field: For a role that calls tools or answers, its other output. Otherwise "".
+        text_output: The one output of the role or of its answer, if that is plain text.
     """
 
     def __init__(self, signature: type[dspy.Signature]) -> None:
@@ -67,11 +76,35 @@ class ReplyForm:
         self.shape = self.fenced.in_words if self.fenced else describe(schema)
         self.instruction = self.shape if self.fenced else f"Reply in JSON: {self.shape}"
         self.response_format = response_format(schema)
+        self._find_answer()
+
+    def _find_answer(self) -> None:
+        self.answer_field, self.thought_field, self.answer_names = "", "", list[str]()
+        self.native: NativeForm | None = None
+        outputs = {name: field.annotation for name, field in self._fields.items()}
+        for name, field in self._fields.items():
+            if answer := answer_type_in(field.annotation):
+                outputs = get_type_hints(answer)
+                self.answer_field, self.answer_names = name, list(outputs)
+        self.text_output = next(iter(outputs)) if list(outputs.values()) == [str] else None
+        marks = self._fields[self.answer_field].json_schema_extra if self.answer_field else {}
+        if marks.get(MAKES_CALLS):
+            self.thought_field = next(iter(self._fields))
+        if tools := marks.get(NATIVE_TOOLS):
+            answer = answer_type_in(self._fields[self.answer_field].annotation)
+            self._answer_reader = pydantic.TypeAdapter[dict[str, Any]](answer)
+            schema = canonical(self_contained(self._answer_reader.json_schema()))
+            fields = self.thought_field, self.answer_field
+            self.native = NativeForm(tools, schema, fields, self.text_output)
+            self.instruction = self.native.instruction
 
     def read(self, text: str) -> dict[str, Any]:
         """The typed fields. Prose and fences around the object are ignored; nothing is repaired."""
         if len(text) > LONGEST_REPLY:
             raise UnreadableError(f"it is longer than {LONGEST_REPLY:,} characters")
+        if self.native:
+            answer = self._bare_answer(without_thinking(text).strip())
+            return {self.thought_field: None, self.answer_field: answer}
         source = self._as_json(without_thinking(text))
         try:
             values = self._reader.validate_json(source)
@@ -91,35 +124,46 @@ class ReplyForm:
         """Whether a reply can be used though it was cut off, since its block had ended."""
         return bool(self.fenced and self.fenced.read(without_thinking(text)))
 
+    def _bare_answer(self, text: str) -> dict[str, Any]:
+        if not text:
+            raise UnreadableError("it holds neither a tool call nor an answer")
+        if self.text_output and not re.match(rf'\{{\s*"{self.text_output}"\s*:', text):
+            return {self.text_output: text}
+        try:
+            return self._answer_reader.validate_json(_find_object(text, self.answer_names))
+        except pydantic.ValidationError as error:
+            raise UnreadableError(explain(error)) from None
+
     def _as_json(self, text: str) -> str:
         if not self.fenced or (_JSON_REPLY.match(text) and self.fenced.language != "json"):
-            return self._find_object(text)
+            return _find_object(text, self._fields)
         if (fields := self.fenced.read(text)) is None:
             raise UnreadableError("it holds no fenced block of code")
         return json.dumps(fields)
 
-    def _find_object(self, text: str) -> str:
-        """The first object with one of our keys, or else the first object."""
-        decoder = json.JSONDecoder()
-        first, problem, position = None, "it holds no JSON object", 0
-        for _ in range(_MOST_OBJECTS):
-            if (start := _OBJECT_START.search(text, position)) is None:
-                break
-            try:
-                found, position = decoder.raw_decode(text, start.start())
-            except (ValueError, RecursionError) as error:
-                # Stop here: an object further on may be a mere part of this broken one.
-                problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
-                first = None
-                break
-            if is_deeper(found, DEEPEST_VALUE):
-                raise UnreadableError(f"it nests over {DEEPEST_VALUE} levels deep")
-            if found.keys() & self._fields.keys():
-                return text[start.start() : position]
-            first = first or text[start.start() : position]
-        if first is None:
-            raise UnreadableError(problem)
-        return first
+
+def _find_object(text: str, keys: Iterable[str]) -> str:
+    """The first object with one of these keys, or else the first object."""
+    decoder = json.JSONDecoder()
+    first, problem, position = None, "it holds no JSON object", 0
+    for _ in range(_MOST_OBJECTS):
+        if (start := _OBJECT_START.search(text, position)) is None:
+            break
+        try:
+            found, position = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            # Stop here: an object further on may be a mere part of this broken one.
+            problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
+            first = None
+            break
+        if is_deeper(found, DEEPEST_VALUE):
+            raise UnreadableError(f"it nests over {DEEPEST_VALUE} levels deep")
+        if found.keys() & keys:
+            return text[start.start() : position]
+        first = first or text[start.start() : position]
+    if first is None:
+        raise UnreadableError(problem)
+    return first
 
 
 def without_thinking(text: str) -> str:

@@ -50,7 +50,7 @@ def canonical(schema: Schema) -> Schema:
             node["$defs"] = dict(sorted((names[k], v) for k, v in node["$defs"].items()))
         return {key: node[key] for key in sorted(node.keys() - {"title", "discriminator"})}
 
-    return _rewrite(schema, tidy)
+    return rewrite(schema, tidy)
 
 
 def outline(schema: Schema) -> Schema:
@@ -62,7 +62,7 @@ def outline(schema: Schema) -> Schema:
         for node in walk(pending.pop()):
             if "$ref" in node and definition_name(node) not in used:
                 pending.append(used.setdefault(definition_name(node), resolve(node, schema)))
-    return _rewrite(
+    return rewrite(
         {**root, "$defs": used}, lambda node: {k: v for k, v in node.items() if k != "description"}
     )
 
@@ -80,16 +80,14 @@ def self_contained(schema: Schema) -> Schema:
                 return part
             return expand(definitions[name], (*open_names, name)) | part
 
-        return _rewrite(
-            {k: v for k, v in node.items() if k not in ("$defs", "definitions")}, inline
-        )
+        return rewrite({k: v for k, v in node.items() if k not in ("$defs", "definitions")}, inline)
 
     return expand(schema, ())
 
 
 def response_format(schema: Schema) -> dict[str, Any]:
     """The schema as DSPy's `Config.response_format`, strict if strict mode can express it."""
-    closed = _rewrite(schema, _close)
+    closed = rewrite(schema, _close)
     return {"type": "json_schema", "name": "reply", "schema": closed, "strict": _is_strict(closed)}
 
 
@@ -183,17 +181,17 @@ def _children(node: Schema) -> Iterator[Schema]:
             yield from value.values()
 
 
-def _rewrite(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
+def rewrite(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
     """A copy with `change` applied to every node, from the leaves up."""
     copied: Schema = {}
     if not isinstance(node, dict):  # JSON Schema also writes "anything" as true.
         return copied
     for key, value in node.items():
         if key in _ONE_CHILD and isinstance(value, dict):
-            value = _rewrite(value, change)
+            value = rewrite(value, change)
         elif key in _LIST_OF_CHILDREN:
-            value = [_rewrite(child, change) for child in value]
+            value = [rewrite(child, change) for child in value]
         elif key in _NAMED_CHILDREN:
-            value = {name: _rewrite(child, change) for name, child in value.items()}
+            value = {name: rewrite(child, change) for name, child in value.items()}
         copied[key] = value
     return change(copied)

@@ -3,21 +3,25 @@
 import builtins
 import keyword
 import re
+import secrets
+import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from typing import Any
 
 import dspy
 import pydantic
 
-from stratagem.runtime.adapter.prompt import holds_media
 from stratagem.runtime.adapter.schema import Schema, canonical, self_contained
 from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.authoring.worked_code import ANSWER, code_of
 from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.media import holds_media
 from stratagem.runtime.common.record import CodeStep
 from stratagem.runtime.common.text import jsonable, text_of
+from stratagem.runtime.run.hooks import remembered
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.sandbox.advice import without_line
 from stratagem.runtime.sandbox.session import (
@@ -61,8 +65,14 @@ class Interpreter:
 
     @asynccontextmanager
     async def session(self, run: Run) -> AsyncIterator["CodeSession"]:
-        """Variables last as long as the block."""
-        session = CodeSession(run, self._task, self._tools, self._names)
+        """Variables last as long as the block. A resumed run has the same clock and seed."""
+
+        async def begin() -> tuple[float, int]:
+            return time.time(), secrets.randbits(32)
+
+        now, seed = await remembered("sandbox", begin)
+        start = datetime.fromtimestamp(now, UTC), seed
+        session = CodeSession(run, self._task, self._tools, self._names, start)
         async with session._sandbox:
             yield session
 
@@ -82,7 +92,12 @@ class CodeSession:
     """
 
     def __init__(
-        self, run: Run, task: type[dspy.Signature], tools: Toolbox, names: dict[str, str]
+        self,
+        run: Run,
+        task: type[dspy.Signature],
+        tools: Toolbox,
+        names: dict[str, str],
+        start: tuple[datetime, int],
     ) -> None:
         self.answer: dspy.Prediction | None = None
         self._run, self._task, self._tools = run, task, tools
@@ -90,7 +105,9 @@ class CodeSession:
         functions = {names[tool.name]: self._function_for(tool) for tool in tools}
         functions[ANSWER] = self._give_answer
         self._names = list(functions)
-        self._sandbox = Session(variables, functions | {_KEPT + k: v for k, v in functions.items()})
+        self._sandbox = Session(
+            variables, functions | {_KEPT + k: v for k, v in functions.items()}, start=start
+        )
 
     async def run(self, code: str) -> CodeStep:
         """Run the code, and record it."""
@@ -113,7 +130,7 @@ class CodeSession:
             step, value = await self._tools.call(self._run, ToolCall(tool=tool.name, args=named))
             if step.error is not None:
                 raise FunctionError(step.error)
-            return _as_data(value)
+            return step.result if step.media else _as_data(value)
 
         return call
 
@@ -161,7 +178,8 @@ def _declared(name: str, parameters: Schema, description: str) -> str:
     declared, definitions = [], dict[str, None]()
     for parameter, node in parameters["properties"].items():
         shape, *more = describe({**node, "$defs": parameters.get("$defs", {})}).splitlines()
-        optional = "" if parameter in parameters.get("required", ()) else " = None"
+        is_required = parameter in parameters.get("required", ())
+        optional = "" if is_required else f" = {node.get('default')!r}"
         declared.append(f"{parameter}: {shape}{optional}")
         definitions |= dict.fromkeys(more)
     comment = f"  # {description}" if description else ""

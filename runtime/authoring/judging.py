@@ -10,13 +10,13 @@ import dspy
 from stratagem.runtime.authoring.task import Task
 from stratagem.runtime.authoring.unit_tests import UnitTests
 from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.calling import Hook
 from stratagem.runtime.common.checks import check_number
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.record import Step, Verdict
 from stratagem.runtime.common.task import SignatureLike
 from stratagem.runtime.common.text import text_of
-from stratagem.runtime.context.context import current
+from stratagem.runtime.run.branches import aside
+from stratagem.runtime.run.hooks import Hook, remembered
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.run.watching import inside
 
@@ -51,12 +51,11 @@ class Evaluator:
         """Record and return the verdict. Any model calls that it takes are on the run's budget."""
         inputs = copy.deepcopy(dict(run.inputs))
         prediction = answer.copy(**copy.deepcopy(run.outputs(answer)))
-        with spending(context=current().but(notes={}, sample=None), trace=[]) as ledger:
+        with spending(context=aside(sample=None), trace=[]) as ledger:
             try:
                 with inside(_ROLE):
                     async with ledger.on_time():
-                        said = await self._ask(run, inputs, prediction)
-                details = _read(said)
+                        details = await self._ask(run, inputs, prediction)
             except BaseException:
                 if ledger.usage.calls:
                     run.record(Step(role=_ROLE, usage=ledger.usage))
@@ -67,8 +66,8 @@ class Evaluator:
             usage=ledger.usage,
             score=float(score),
             passed=score if isinstance(score, bool) else float(score) >= self.threshold,
-            feedback=text_of(details.get("feedback") or ""),
-            saw_gold=bool(details.get("saw_gold")),
+            feedback=details["feedback"],
+            saw_gold=details["saw_gold"],
         )
         if verdict.saw_gold:
             ledger.note_gold()
@@ -77,8 +76,12 @@ class Evaluator:
 
     async def _ask(self, run: Run, inputs: dict[str, Any], prediction: dspy.Prediction) -> Any:
         if isinstance(tests := self._hook.function, UnitTests):
-            return await tests.check(run, inputs, prediction)
-        return await self._hook(inputs, prediction)
+            return _read(await tests.check(run, inputs, prediction))
+
+        async def ask() -> dict[str, Any]:
+            return _read(await self._hook._call(inputs, prediction))
+
+        return await remembered(_ROLE, ask)
 
 
 def _read(said: Any) -> dict[str, Any]:
@@ -88,4 +91,8 @@ def _read(said: Any) -> dict[str, Any]:
             f"The evaluator returned {said!r}. "
             "Return a bool, a number or dspy.Prediction(score=..., feedback=...)."
         )
-    return details
+    return {
+        "score": score if isinstance(score, bool) else float(score),
+        "feedback": text_of(details.get("feedback") or ""),
+        "saw_gold": bool(details.get("saw_gold")),
+    }

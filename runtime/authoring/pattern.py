@@ -1,5 +1,6 @@
 """The base of every pattern."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -7,26 +8,34 @@ import dspy
 
 from stratagem.runtime.adapter.lean import LeanAdapter
 from stratagem.runtime.authoring.options import Construction, change_option
+from stratagem.runtime.authoring.paused import pause
 from stratagem.runtime.authoring.registry import register
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.bridge.retention import add_to_trace
 from stratagem.runtime.budget.budget import Budget, check_budget
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.errors import (
+    ApprovalNeeded,
     BudgetExceededError,
     InputError,
     ReplyError,
     StratagemError,
 )
+from stratagem.runtime.common.history import check_history, history_inputs
 from stratagem.runtime.common.loops import run_sync
+from stratagem.runtime.common.parts import SUBAGENTS
 from stratagem.runtime.common.record import Result
 from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.task import SignatureLike, as_signature, checked_inputs
 from stratagem.runtime.common.text import is_data
+from stratagem.runtime.context.context import current
 from stratagem.runtime.requests.metering import chosen_adapter, metered_adapter
 from stratagem.runtime.requests.telemetry import span
 from stratagem.runtime.run.branches import opening_context
 from stratagem.runtime.run.run import Run
+from stratagem.runtime.run.streamify import is_called_by_streamify, streamified, streamified_async
+from stratagem.runtime.tools.tool import Tool, tools_within
+from stratagem.runtime.tools.toolbox import Toolbox
 
 _DEFAULT_ADAPTER = metered_adapter(LeanAdapter())
 
@@ -101,8 +110,18 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
         """Assigning to an option has the effect that passing it to the constructor would have."""
         if self._construction and self._construction.is_change_of_option(self, name, value):
             change_option(self, name, value)
-        else:
-            super().__setattr__(name, value)
+            return
+        super().__setattr__(name, value)
+        vars(self).pop("_tools_to_provide_for", None)
+        if isinstance(value, Toolbox) and name == "tools":
+            vars(self).pop(SUBAGENTS, None)
+            if subagents := {tool.name: tool._subagent for tool in value if tool._subagent}:
+                vars(self)[SUBAGENTS] = subagents  # Here DSPy and our searches find their roles.
+
+    def load_state(self, state: dict[str, Any], **options: Any) -> Any:
+        """A file from before sub-agents were saved leaves them as they are."""
+        kept = {k: v for k, v in self.dump_state().items() if f"{SUBAGENTS}[" in k}
+        return super().load_state(kept | state, **options)
 
     def demos_from(self, worked: Worked) -> Iterable[tuple[dspy.Predict, dspy.Example]]:
         """The demos that a worked example gives, each with its role. Tool patterns define this."""
@@ -115,13 +134,26 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
                 role.demos = [*role.demos, demo]
 
     def forward(self, *args: Any, **inputs: Any) -> Result:
+        if is_called_by_streamify():
+            outcome: Result = streamified(self, lambda: self.aforward(*args, **inputs))
+            return outcome
         return run_sync(self.aforward(*args, **inputs))
 
     async def aforward(self, *args: Any, **inputs: Any) -> Result:
+        if is_called_by_streamify():
+            streamed: Result = await streamified_async(
+                self, lambda: Pattern.aforward(self, *args, **inputs)
+            )
+            return streamed
         if args:
             example = ", ".join(f"{name}=..." for name in self.signature.input_fields)
             raise InputError(f"Pass the inputs by name: program({example}).")
         inputs = checked_inputs(self.signature, inputs)
+        if not current().in_a_pattern:
+            for history in history_inputs(self.signature):
+                check_history(history, inputs[history], self.signature.fields)
+        for tool in self._tools_to_provide_for:
+            tool._provided()
         name = self.pattern_name or type(self).__name__
         with span("invoke_agent", "gen_ai.agent.name", name) as agent:
             trace: list[Any] = []
@@ -131,16 +163,22 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
         add_to_trace(trace)
         return outcome
 
+    @functools.cached_property
+    def _tools_to_provide_for(self) -> frozenset[Tool]:
+        return frozenset(tool for tool in tools_within(self) if tool._parameters.provided)
+
     async def _drive(self, inputs: dict[str, Any], trace: list[Any]) -> Result:
+        outer, context = current(), opening_context()
+        seconds_before = outer.resumed.seconds if outer.resumed else 0.0
         with spending(
             self.budget,
-            opening_context(),
+            context,
             adapter=chosen_adapter() or _DEFAULT_ADAPTER,
             warn_on_type_mismatch=False,  # They have been checked, and by content.
             trace=[],
         ) as ledger:
-            ledger.open_run()
-            run = Run(self, inputs, ledger)
+            ledger.open_run(seconds_before)
+            run = Run(self, dict(inputs), ledger, seconds_before)
             try:
                 try:
                     async with ledger.on_time():
@@ -152,6 +190,14 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
                     answer = run.best
                     run.stop_reason = getattr(error, "reason", StopReason.CONTEXT_LIMIT)
                 return run._finish(answer, trace)
+            except ApprovalNeeded as waiting:
+                run.stop_reason = waiting.reason
+                if outer.in_a_pattern or context.journal is None:
+                    raise
+                record = run._record()
+                paused = pause(self, inputs, context.journal, record.seconds)
+                paused.run = record
+                raise paused from None
             except StratagemError as error:
                 run.stop_reason = (
                     error.reason if isinstance(error, BudgetExceededError) else StopReason.ERROR

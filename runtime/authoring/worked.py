@@ -8,7 +8,12 @@ import dspy
 import pydantic
 
 from stratagem.runtime.common.errors import InputError, explain
-from stratagem.runtime.common.record import PlanRecord, Result, RunRecord, ToolStep, TreeRecord
+from stratagem.runtime.common.record import (
+    PlanRecord,
+    Result,
+    RunRecord,
+    calls_behind,
+)
 from stratagem.runtime.common.task import checked_demo, checked_inputs
 from stratagem.runtime.common.text import jsonable, observed, text_of
 from stratagem.runtime.plans.checking import faults
@@ -73,7 +78,7 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
             WorkedStep(
                 tool=step.role, args=dict(step.args), purpose=step.purpose, result=step.result
             )
-            for step in _tool_steps(run)
+            for step in calls_behind(run)
         ]
         return cls(inputs=dict(run.inputs), steps=steps, outputs=dict(run.outputs))
 
@@ -157,16 +162,6 @@ def as_worked(demos: Iterable[Any]) -> list[Worked]:
             raise InputError(f"Demo {number} must be a Worked example or a run, not {demo!r}.")
         found.append(demo)
     return found
-
-
-def _tool_steps(run: RunRecord) -> list[ToolStep]:
-    """Those that succeeded, and of a tree only those on the way to the answer."""
-    steps = list(run.all_steps())
-    if tree := next((step for step in run.steps if isinstance(step, TreeRecord)), None):
-        steps, nodes = [], [tree.root]
-        while nodes := [child for child in nodes[0].children if child.chosen]:
-            steps += nodes[0].calls
-    return [step for step in steps if isinstance(step, ToolStep) and step.error is None]
 
 
 def _renumbered(value: Any, numbers: dict[int, int]) -> Any:

@@ -1,12 +1,10 @@
-"""Awaiting the user's modules and functions, be they synchronous or not."""
+"""Awaiting the user's modules, be they synchronous or not."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import dspy
 
-from stratagem.runtime.common.errors import InputError, StratagemError
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.loops import off_loop
 
 
@@ -25,27 +23,3 @@ async def call_module(module: dspy.Module, inputs: dict[str, Any]) -> dspy.Predi
         prediction: dspy.Prediction = await module.acall(**inputs)
         return prediction
     return await off_loop(lambda: module(**inputs))
-
-
-class Hook:
-    """A function of the user's that a pattern calls. Copies of the pattern share it."""
-
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        if not callable(function):
-            raise InputError(f"{name} must be a function, not {function!r}.")
-        self.name = name
-        self.function = function
-
-    async def __call__(self, *args: Any) -> Any:
-        try:
-            if inspect.iscoroutinefunction(self.function):
-                return await self.function(*args)
-            result = await off_loop(lambda: self.function(*args))
-            return await result if inspect.isawaitable(result) else result
-        except (StratagemError, dspy.LMError):
-            raise
-        except Exception as error:
-            raise InputError(f"Your {self.name} function raised {error!r}. Fix it.") from error
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
-        return self

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import dspy
@@ -35,6 +37,38 @@ class BudgetExceededError(StratagemError):
     def __init__(self, message: str, reason: str = StopReason.CALL_LIMIT.value) -> None:
         super().__init__(message)
         self.reason = str(reason)
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    """A tool call that waits for a person."""
+
+    id: str
+    tool: str
+    args: dict[str, Any]
+
+
+class ApprovalNeeded(StratagemError):
+    """The run has paused before tool calls that a person must approve. `resume` goes on.
+
+    Attributes:
+        calls: Each has an `id`, the `tool`'s name and the `args`.
+        state: JSON text. It holds the inputs, the model's replies and the tools' results.
+    """
+
+    reason = StopReason.APPROVAL_NEEDED.value
+
+    def __init__(self, calls: Sequence[PendingCall] = (), state: str = "") -> None:
+        super().__init__(calls, state)
+        self.calls = list(calls)
+        self.state = state
+
+    def __repr__(self) -> str:
+        return f"ApprovalNeeded({self.calls})"  # The state is too long and too private for a log.
+
+    def __str__(self) -> str:
+        tools = ", ".join(dict.fromkeys(call.tool for call in self.calls)) or "a tool"
+        return f"The run waits for approval to call {tools}. Pass its state to stratagem.resume."
 
 
 class ReplyError(StratagemError, AdapterParseError):

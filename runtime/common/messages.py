@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from dspy.lm15 import Request
+from dspy.lm15 import Message, Request
+
+from stratagem.signatures.turns import ToolCall
 
 
 class PromptMessage(NamedTuple):
@@ -13,4 +15,17 @@ class PromptMessage(NamedTuple):
 def messages_of(request: Request) -> list[PromptMessage]:
     """The system message comes first."""
     system = [PromptMessage("system", str(request.system))] if request.system else []
-    return system + [PromptMessage(turn.role, turn.text or "") for turn in request.messages]
+    return system + [PromptMessage(turn.role, _text(turn)) for turn in request.messages]
+
+
+def _text(message: Message) -> str:
+    """With native tool calls and their results, and without media."""
+    texts = []
+    for part in message.parts:
+        if part.type == "text":
+            texts.append(part.text)
+        elif part.type == "tool_call":
+            texts.append(f"\n{ToolCall(tool=part.name, args=part.input)}")
+        elif part.type == "tool_result":
+            texts += [f"\nResult: {each.text}" for each in part.content if each.type == "text"]
+    return "".join(texts) if message.parts[0].type == "text" else "".join(texts).lstrip("\n")

@@ -6,6 +6,7 @@ from typing import Any
 import dspy
 
 ROOT = "self"
+SUBAGENTS = "subagents"  # A pattern's dict of the patterns that are its tools, by tool name.
 # DSPy keeps these on a module: its past calls, and the programs that an optimizer passed over.
 _NOT_PARTS = frozenset(
     {"history", "callbacks", "demos", "traces", "train"}

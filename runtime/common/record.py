@@ -74,13 +74,19 @@ class ModelStep(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class ToolStep(Step):
-    """A call to the tool that `role` names. `result` is the text that a model is shown."""
+    """A call to the tool that `role` names.
+
+    Attributes:
+        result: The text that a model is shown.
+        media: The images, audio and files in the result, which its text names.
+    """
 
     args: Mapping[str, Any]
     purpose: str = ""
     result: str | None = None
     error: str | None = None
     seconds: float = 0.0
+    media: tuple[Any, ...] = field(default=(), repr=False)
 
     @property
     def observation(self) -> str:
@@ -168,6 +174,8 @@ class RunRecord:
         confidence: How likely the answer is right, from 0 to 1. None if the pattern can't tell.
         probabilities: The same for each possible answer, the likeliest first.
         unsure: Whether the confidence is too low to rely on the answer.
+        history: For a task with a `dspy.History` input, the one to pass in the next turn.
+        turns_dropped: How many of the conversation's oldest turns didn't fit the context window.
     """
 
     inputs: Mapping[str, Any]
@@ -181,6 +189,8 @@ class RunRecord:
     confidence: float | None = None
     probabilities: Mapping[Any, float] | None = field(default=None, repr=False)
     unsure: bool = False
+    history: dspy.History | None = field(default=None, repr=False)
+    turns_dropped: int = 0
 
     def all_steps(self) -> Iterator[Step]:
         """The steps, each after those of the run that it holds."""
@@ -195,6 +205,16 @@ class RunRecord:
         for step in self.steps:
             totals[step.role] = totals.get(step.role, Usage()) + step.usage
         return totals
+
+
+def calls_behind(run: RunRecord) -> list[ToolStep]:
+    """The tool calls that succeeded, and of a tree only those on the way to the answer."""
+    steps = list(run.all_steps())
+    if tree := next((step for step in run.steps if isinstance(step, TreeRecord)), None):
+        steps, nodes = [], [tree.root]
+        while nodes := [child for child in nodes[0].children if child.chosen]:
+            steps += nodes[0].calls
+    return [step for step in steps if isinstance(step, ToolStep) and step.error is None]
 
 
 class Result(dspy.Prediction):

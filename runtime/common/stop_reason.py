@@ -13,6 +13,7 @@ class StopReason(StrEnum):
     ERROR = "error"
     BAD_REPLY = "bad_reply"
     CONTEXT_LIMIT = "context_limit"
+    APPROVAL_NEEDED = "approval_needed"
     # The limits of a budget.
     CALL_LIMIT = "call_limit"
     TOKEN_LIMIT = "token_limit"

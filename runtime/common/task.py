@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from stratagem.runtime.bridge.converters import annotation_allows_none
 from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.media import with_media_replaced
 from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.common.text import jsonable
 
@@ -160,6 +161,6 @@ def _check_value(what: str, field: FieldInfo, value: Any) -> None:
         validator(field).validate_python(value)
     except pydantic.ValidationError:
         try:  # A loaded program has look-alikes of the user's classes, so go by content.
-            validator(field).validate_python(jsonable(value))
+            validator(field).validate_python(jsonable(with_media_replaced(value, dict)))
         except pydantic.ValidationError as error:
             raise InputError(f"{what} is not valid: {explain(error)}.") from None

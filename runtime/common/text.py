@@ -1,5 +1,6 @@
 """Values as text, and text as words."""
 
+import hashlib
 import json
 import unicodedata
 from collections.abc import Mapping
@@ -69,6 +70,20 @@ def bulleted(items: list[str]) -> str:
 def observed(results: list[str]) -> str:
     """What a model is told after a turn's tool calls."""
     return f"Result: {results[0]}" if len(results) == 1 else f"Results:\n{bulleted(results)}"
+
+
+def each_observed(response: str, count: int) -> list[str]:
+    """The results that `observed` was given. Those that a cut has taken are said to be so."""
+    if count == 1:
+        return [response.removeprefix("Result: ")]
+    items = response.removeprefix("Results:\n- ").split("\n- ", count - 1)
+    return [item.replace("\n  ", "\n") for item in items] + [_CUT.strip()] * (count - len(items))
+
+
+def digest(*parts: Any) -> str:
+    """A short name for these values, the same in every process."""
+    text = json.dumps(parts, sort_keys=True, default=text_of)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def fields_text(fields: Mapping[str, Any]) -> str:

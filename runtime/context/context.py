@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import dspy
 
 from stratagem.runtime.common.record import Step
+from stratagem.runtime.context.journal import Journal
 from stratagem.runtime.context.ledger import Ledger
 from stratagem.runtime.context.position import Position
 from stratagem.runtime.context.stored_replies import StoredReplies
@@ -25,12 +26,27 @@ class StreamListener(Protocol):
     async def send(self, chunk: Any) -> None: ...
 
 
+class AnswerStream(Protocol):
+    """Passes on a program's outputs as they are written."""
+
+    def listening(self, signature: Any) -> AbstractContextManager[StreamListener | None]:
+        """The listener for one role's reply, if that may hold any of the outputs."""
+
+
 class StoredVectors(Protocol):
     """The embeddings that a search has made, by their texts."""
 
     def find(self, embedder: Any, texts: Sequence[str]) -> dict[str, Any]: ...
 
     def save(self, embedder: Any, vectors: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """A paused run's journal, and the seconds that it had taken."""
+
+    journal: Journal
+    seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +57,16 @@ class Context:
         ledger: What the innermost block has spent. It leads to those of all the budgets around it.
         position: Which branch of a pattern's run this is. It is None outside any pattern.
         writes: The tool calls with side effects that the outermost run has made.
+        journal: What the outermost run, or the tool call around this block, has done so far.
+        resumed: Set for a run that is about to be resumed.
+        unattended: Set in a search or an evaluation, where nobody can approve a call.
+        provided: The caller's values for tools.
+        media: Images, audio and files from tools, as a further input for every predictor.
         sample: Set where requests are samples, to a name that no other sample has.
         notes: Further inputs for every predictor, such as the lessons of earlier attempts.
         watcher: Is told each step of a run as it ends.
         stream_listener: Is given replies as they are written.
+        answer_stream: Is told which role is asked, if the caller streams the outputs.
         stored_replies: Where a search looks for a reply before it pays, and saves it afterwards.
         stored_vectors: The same for embeddings.
         replies: A list for a block that wants the model's replies as the server gave them.
@@ -54,10 +76,16 @@ class Context:
     ledger: Ledger | None = None
     position: Position | None = None
     writes: WriteLog | None = None
+    journal: Journal | None = None
+    resumed: Resumed | None = None
+    unattended: bool = False
+    provided: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    media: Sequence[Any] = ()
     sample: str | None = None
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     watcher: Callable[[Step], None] | None = None
     stream_listener: StreamListener | None = None
+    answer_stream: AnswerStream | None = None
     stored_replies: StoredReplies | None = None
     stored_vectors: StoredVectors | None = None
     replies: list[Any] | None = None
@@ -66,6 +94,10 @@ class Context:
     @property
     def in_a_pattern(self) -> bool:
         return self.position is not None
+
+    @property
+    def position_name(self) -> str:
+        return self.position.name if self.position else ""
 
     def but(self, **changes: Any) -> "Context":
         """A copy with these changes. `dataclasses.replace` takes too long for every request."""

@@ -66,8 +66,11 @@ class Ledger:
         self._depth: int = parent._depth if parent else 0  # How many runs it lies in.
         self._deepest = 0
 
-    def open_run(self) -> None:
-        """Note that this is the ledger of a pattern's run."""
+    def open_run(self, seconds_before: float = 0.0) -> None:
+        """Note that this is the ledger of a pattern's run, which took so long before a pause."""
+        if seconds_before and self._budget and self._budget.seconds is not None:
+            left = self._budget.seconds - seconds_before
+            self._deadline = min(self._deadline, time.monotonic() + left)
         self._depth += 1
         for ledger in self._outer:
             ledger._deepest = max(ledger._deepest, self._depth - ledger._depth)
@@ -151,6 +154,13 @@ class Ledger:
                 "Pass prices= to connect(), or limit calls or tokens.",
                 stacklevel=2,
             )
+
+    def charge_again(self, usage: Usage, *, cut_off: bool = False) -> None:
+        """Count what was spent before a pause. It has been admitted once, so nothing refuses it."""
+        with _LOCK:
+            if owner := next((ledger for ledger in self._chain if ledger._credit), None):
+                owner._release(min(usage.calls, owner._credit))
+        self.charge(usage, cached=False, cut_off=cut_off)
 
     def note_gold(self) -> None:
         for ledger in self._chain:

@@ -8,7 +8,8 @@ from typing_extensions import TypeAliasType, TypedDict
 
 from stratagem.runtime.adapter.schema import Schema
 from stratagem.runtime.plans.references import cited, fill, needed
-from stratagem.runtime.tools.toolbox import Toolbox, call_schema, offered
+from stratagem.runtime.tools.schemas import offered
+from stratagem.runtime.tools.toolbox import Toolbox, call_schema
 from stratagem.signatures.plans import Join, Plan, PlanStep, Ref
 from stratagem.signatures.turns import ToolCall
 

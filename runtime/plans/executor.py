@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import pydantic
 
 from stratagem.runtime.common.checks import check_count
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.errors import ApprovalNeeded, InputError
 from stratagem.runtime.common.record import PlanRecord, ToolStep
 from stratagem.runtime.common.text import is_data, text_of
 from stratagem.runtime.context.writes import call_key
@@ -112,6 +112,7 @@ class PlanExecutor:
             return
         if not (
             self._tools.has_side_effects(step.call)
+            or self._tools.may_pause(step.call)
             or self.faults(Plan(steps=[*self._drafted, step]))
         ):
             self._drafted.append(step)
@@ -171,19 +172,27 @@ class PlanExecutor:
         known = {item.step.id: item for item in self.evidence}
         if waits:
             await asyncio.wait(waits)
-            known |= {item.step.id: item for item in (task.result() for task in waits)}
+            paused = [task for task in waits if isinstance(task.exception(), ApprovalNeeded)]
+            known |= {t.result().step.id: t.result() for t in waits if t not in paused}
+            if paused:
+                if all(other in known and known[other].status == "done" for other in needed(step)):
+                    await self._tools.ask_ahead(self._filled(step, known))
+                raise ApprovalNeeded
         failed = [other for other in needed(step) if known[other].status != "done"]
         if lacking := failed or [other for other in cited(step) if known[other].value is None]:
             text = f"It needs step {lacking[0]}, which gave no result."
             return Evidence(step=step, status="skipped", text=text)
-        args = fill(step.args, lambda other: _own_copy(known[other].value))
-        call = ToolCall(tool=step.tool, args=as_declared(args, self._tools[step.tool].parameters))
+        call = self._filled(step, known)
         current.begun.add(step.id)
         made = await asyncio.shield(self._call(call, step, current))
         current.branches[step.id] = made.branch
         if made.step.error is not None:
             return Evidence(step=step, status="failed", text=made.step.error)
         return Evidence(step=step, status="done", text=made.step.observation, value=made.value)
+
+    def _filled(self, step: PlanStep, known: Mapping[int, Evidence]) -> ToolCall:
+        args = fill(step.args, lambda other: _own_copy(known[other].value))
+        return ToolCall(tool=step.tool, args=as_declared(args, self._tools[step.tool].parameters))
 
     def _call(self, call: ToolCall, step: PlanStep, current: _Pass) -> _Call:
         """The task that makes this call, which may have been started before."""

@@ -5,12 +5,13 @@ Inside a budget, each is replaced by a copy that also inherits one of the classe
 
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import dspy
 from dspy.utils.exceptions import AdapterParseError
 
+from stratagem.runtime.adapter.conversation import for_other_adapters
 from stratagem.runtime.adapter.fenced import FencedForm
 from stratagem.runtime.adapter.lean import CUT_OFF, LeanAdapter, unusable
 from stratagem.runtime.bridge.calls import ModelCall
@@ -50,10 +51,16 @@ class _MeteredAdapter(InterceptedAdapter):
     @contextmanager
     def _intercept(self, call: AdapterCall) -> Iterator[AdapterCall]:
         signature, inputs = with_notes(call.signature, call.inputs)
+        if not (is_lean := isinstance(self, LeanAdapter)):
+            signature, inputs = for_other_adapters(signature, inputs)
         options = _for_sample(call.lm, call.lm_kwargs)
         # Fenced code may have ended before its reply was cut off, which our adapter can tell.
-        may_be_cut = isinstance(self, LeanAdapter) and bool(FencedForm.of(call.signature))
-        with uncached_if_unusable(), _whole_reply(call.signature, may_be_cut=may_be_cut):
+        may_be_cut = is_lean and bool(FencedForm.of(call.signature))
+        with (
+            uncached_if_unusable(),
+            _whole_reply(call.signature, may_be_cut=may_be_cut),
+            _streamed(call.signature) if is_lean else nullcontext(),
+        ):
             yield AdapterCall(metered(call.lm), options, signature, call.demos, inputs)
 
 
@@ -72,6 +79,18 @@ def chosen_adapter() -> dspy.Adapter | None:
     """The adapter that the user has set, if any."""
     adapter: dspy.Adapter | None = dspy.settings.adapter
     return None if adapter is _STOCK_ADAPTER else adapter
+
+
+@contextmanager
+def _streamed(signature: Any) -> Iterator[None]:
+    """If the caller streams the outputs, let it listen to this reply in place of DSPy."""
+    if (context := current()).answer_stream is None:
+        yield
+        return
+    with context.answer_stream.listening(signature) as listener:
+        listened = context.but(stream_listener=listener or context.stream_listener)
+        with using(listened, send_stream=None):
+            yield
 
 
 @contextmanager

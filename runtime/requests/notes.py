@@ -11,7 +11,8 @@ from typing import Any
 import dspy
 
 from stratagem.runtime.common.task import unused_name
-from stratagem.runtime.context.context import current, using
+from stratagem.runtime.context.context import Context, current, using
+from stratagem.signatures.turns import Turn
 
 
 def noting(notes: Mapping[str, Sequence[str]]) -> AbstractContextManager[None]:
@@ -23,13 +24,26 @@ def noting(notes: Mapping[str, Sequence[str]]) -> AbstractContextManager[None]:
     return using(context.but(notes=merged))
 
 
+def with_media_for(fields: Mapping[str, Any], media: Sequence[Any]) -> Context:
+    """The context for a role with these inputs. It shows the media that none of its turns does."""
+    if not media:
+        return current()
+    turns = [item for value in fields.values() if isinstance(value, list) for item in value]
+    shown = [item for turn in turns if isinstance(turn, Turn) for item in turn.media]
+    return current().but(media=[item for item in media if item not in shown])
+
+
 def with_notes(signature: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    for name, texts in current().notes.items():
+    context = current()
+    further: list[tuple[str, Any, Any]] = [(k, v, list[str]) for k, v in context.notes.items()]
+    if context.media:
+        further.append(("from_tools", list(context.media), list[type(context.media[0])]))  # type: ignore[misc]
+    for name, value, annotation in further:
         shown = unused_name(name, signature.fields)
-        signature, inputs = _extended(signature, shown), {**inputs, shown: texts}
+        signature, inputs = _extended(signature, shown, annotation), {**inputs, shown: value}
     return signature, inputs
 
 
 @functools.lru_cache(maxsize=256)
-def _extended(signature: Any, name: str) -> Any:
-    return signature.append(name, dspy.InputField(), type_=list[str])
+def _extended(signature: Any, name: str, annotation: Any) -> Any:
+    return signature.append(name, dspy.InputField(), type_=annotation)

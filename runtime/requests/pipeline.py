@@ -1,6 +1,6 @@
 """What happens around every request, from top to bottom.
 
-1. A search that has stored the reply gets it back, and nothing is sent.
+1. A resumed run or a search that has the reply already gets it back, and nothing is sent.
 2. The budgets admit the request, unless DSPy's cache holds the reply.
 3. A span is opened for tracing.
 4. The request is sent within the deadline, and streamed if somebody listens.
@@ -14,8 +14,10 @@ from concurrent.futures import wait
 from typing import Any
 
 import dspy
+from dspy.lm15 import Request
 
 from stratagem.runtime.bridge.calls import ModelCall, ModelReply
+from stratagem.runtime.bridge.converters import request_to_dict
 from stratagem.runtime.bridge.retention import add_to_history
 from stratagem.runtime.common.errors import BudgetExceededError
 from stratagem.runtime.common.loops import in_thread
@@ -25,8 +27,9 @@ from stratagem.runtime.context.ledger import Ledger
 from stratagem.runtime.context.stored_replies import StoredReply
 from stratagem.runtime.requests.caching import note_cache_key
 from stratagem.runtime.requests.retries import Retries
+from stratagem.runtime.requests.streaming import CountedChunks
 from stratagem.runtime.requests.telemetry import Span, chat_span, describe_chat
-from stratagem.runtime.requests.usage import usage_of
+from stratagem.runtime.requests.usage import usage_of, usage_of_broken_stream
 
 
 def send(call: ModelCall) -> Any:
@@ -68,15 +71,28 @@ class _Request:
         self._ledger = Ledger(context.ledger)
         self._retries = Retries(call.lm.num_retries, self._ledger)
         self._entry = context.stored_replies.entry_for(call) if context.stored_replies else None
+        self._journal_entry = context.journal.begin(self._identity) if context.journal else None
+
+    def _identity(self) -> Any:
+        """Without the model and its options: a run may be resumed on another server."""
+        journal, prompt = self._context.journal, self._call.prompt
+        if isinstance(prompt, Request):
+            prompt = [request_to_dict(prompt).get(key) for key in ("system", "messages")]
+        return "request", prompt, journal and journal.within(self._context.sample)
 
     def find_stored(self) -> StoredReply | None:
+        if self._journal_entry and self._journal_entry.earlier:
+            return StoredReply.from_json(self._journal_entry.earlier)
         return self._entry.find() if self._entry else None
 
     def replay(self, stored: StoredReply) -> Any:
         """The run is charged as it was at first, so that its own limits bind as they did then."""
-        if not stored.cached:
-            self._ledger.admit()
-        self._ledger.charge(stored.usage, cached=stored.cached, cut_off=stored.cut_off)
+        if self._journal_entry and self._journal_entry.earlier:
+            self._ledger.charge_again(stored.usage, cut_off=stored.cut_off)
+        else:
+            if not stored.cached:
+                self._ledger.admit()
+            self._ledger.charge(stored.usage, cached=stored.cached, cut_off=stored.cut_off)
         if isinstance(stored.value, Exception):
             raise stored.value
         return self._delivered(stored.value)
@@ -109,10 +125,16 @@ class _Request:
         return reply.result()
 
     async def send_async(self) -> ModelReply:
-        if listener := self._context.stream_listener:
-            listener.restart()
-        async with self._ledger.on_time():
-            return await self._call.send_async(listener)
+        listener = self._context.stream_listener
+        chunks = None if listener is None else CountedChunks(listener)
+        try:
+            async with self._ledger.on_time():
+                return await self._call.send_async(chunks)
+        except BaseException:
+            if chunks and chunks.texts:  # They are billed, though the server's count never came.
+                usage = usage_of_broken_stream(self._call, chunks.texts)
+                self._ledger.charge(usage, cached=False, cut_off=False)
+            raise
 
     def charge(self, reply: ModelReply, span: Span) -> Any:
         lm, total, cut_off = self._call.lm, Usage(), False
@@ -126,7 +148,15 @@ class _Request:
             self._entry.save(StoredReply(reply.value, total, self.cached, cut_off))
         return self._delivered(reply.value)
 
+    def _note_outcome(self, value: Any) -> None:
+        if self._journal_entry:
+            ledger = self._ledger
+            self._journal_entry.end(
+                StoredReply(value, ledger.usage, cut_off=ledger.cut_off).as_json
+            )
+
     def _delivered(self, value: Any) -> Any:
+        self._note_outcome(value)
         if self._context.replies is not None:
             self._context.replies.append(value)
         return value
@@ -136,4 +166,5 @@ class _Request:
         span.fail(error)
         if self._entry and isinstance(error, dspy.ContextWindowExceededError):
             self._entry.save(StoredReply(error, Usage()))  # It would only overflow again.
+        self._note_outcome(error)  # Unless a retry does better.
         return self._retries.delay_after(error)

@@ -1,4 +1,4 @@
-"""Reading the items of a list while the model is still writing it."""
+"""Listeners to a reply's chunks: one that keeps them, and one that reads the items of a list."""
 
 import json
 import re
@@ -7,6 +7,21 @@ from typing import Any
 
 from stratagem.runtime.adapter.reply import without_thinking
 from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
+from stratagem.runtime.context.context import StreamListener
+
+
+class CountedChunks:
+    """Passes one request's chunks on to a listener, and keeps their texts."""
+
+    def __init__(self, listener: StreamListener) -> None:
+        self.texts: list[str] = []
+        self._listener = listener
+        listener.restart()
+
+    async def send(self, chunk: Any) -> None:
+        delta = chunk["choices"][0]["delta"]
+        self.texts.append(delta["content"] or delta.get("reasoning_content") or "")
+        await self._listener.send(chunk)
 
 
 class ItemReader:

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 import dspy
 
-from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.common.errors import ApprovalNeeded, BudgetExceededError
 from stratagem.runtime.context.context import Context, current, using
+from stratagem.runtime.context.journal import Journal
 from stratagem.runtime.context.position import Position
 from stratagem.runtime.context.writes import WriteLog
+from stratagem.runtime.requests.deltas import Deltas
 
 T = TypeVar("T")
 
@@ -23,11 +25,18 @@ class Branch:
 
 
 def opening_context() -> Context:
-    """The context that a run starts in. A nested run shares its parent's write log."""
+    """The context that a run starts in. A nested run shares its parent's write log and journal."""
     context = current()
     if context.in_a_pattern:
         return next_branch()
-    return context.but(position=Position(), writes=WriteLog())
+    journal = context.resumed.journal if context.resumed else Journal()
+    return context.but(position=Position(), writes=WriteLog(), journal=journal, resumed=None)
+
+
+def aside(**changes: Any) -> Context:
+    """The context of a tool or an evaluator. It gets no notes, and its replies aren't streamed."""
+    stream = current().answer_stream and Deltas((), lambda _: None)
+    return current().but(**{"notes": {}, "media": (), "answer_stream": stream} | changes)
 
 
 def next_branch() -> Context:
@@ -55,7 +64,7 @@ async def side_by_side(work: Sequence[Awaitable[T]], branches: Sequence[Branch])
     ]
     try:
         results = await asyncio.gather(*tasks)
-    except BudgetExceededError:
+    except (BudgetExceededError, ApprovalNeeded):
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
     finally:

@@ -142,7 +142,7 @@ class Role(dspy.Predict):
         def turn(item: Any) -> Any:
             if not isinstance(item, Turn):
                 return item
-            return Turn(reply=self._in_prompt(item.reply), response=item.response)
+            return item.model_copy(update={"reply": self._in_prompt(item.reply)})
 
         return {
             self.renamed[name]: list(map(turn, value)) if isinstance(value, list) else value

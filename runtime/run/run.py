@@ -30,7 +30,7 @@ from stratagem.runtime.context.context import current, using
 from stratagem.runtime.context.ledger import Ledger
 from stratagem.runtime.context.writes import WriteLog
 from stratagem.runtime.requests.caching import uncached_if_unusable
-from stratagem.runtime.requests.notes import noting
+from stratagem.runtime.requests.notes import noting, with_media_for
 from stratagem.runtime.requests.streaming import ItemReader
 from stratagem.runtime.run.answers import Answers
 from stratagem.runtime.run.branches import (
@@ -42,9 +42,10 @@ from stratagem.runtime.run.branches import (
 )
 from stratagem.runtime.run.choosing import Choice, choose
 from stratagem.runtime.run.confidence import NO_CONFIDENCE, Confidence, confidence_of, rated
+from stratagem.runtime.run.conversation import Conversation
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.watching import announce, inside
-from stratagem.runtime.run.window import shrink
+from stratagem.runtime.run.window import make_room, shrink
 from stratagem.signatures.turns import Turn
 
 T = TypeVar("T")
@@ -61,14 +62,18 @@ class Run:
         stop_reason: Why the loop ended. Set it when that is anything but having finished.
     """
 
-    def __init__(self, pattern: Any, inputs: dict[str, Any], ledger: Ledger) -> None:
+    def __init__(
+        self, pattern: Any, inputs: dict[str, Any], ledger: Ledger, seconds_before: float = 0.0
+    ) -> None:
         self.inputs: Mapping[str, Any] = MappingProxyType(inputs)
         self.stop_reason: str = StopReason.FINISHED
         self._pattern = pattern
         self._ledger = ledger
-        self._started = time.monotonic()
+        self._started = time.monotonic() - seconds_before
         self._steps: list[Step] = []
         self._fitted: list[list[Any]] = []
+        self._conversation = Conversation(pattern.signature, inputs)
+        self._media: list[Any] = []  # What tools have returned, in the order of its numbers.
         self._answers = Answers()
         self._confidence: Confidence | None = None
 
@@ -79,10 +84,16 @@ class Run:
         """
         fitted = [value for value in fields.values() if any(value is own for own in self._fitted)]
         while True:
+            dropped = self._conversation.turns_dropped  # Another branch may make room meanwhile.
             try:
                 return await self._ask_once(role, fields)
-            except dspy.ContextWindowExceededError:
-                if not any(map(shrink, fitted)):
+            except dspy.ContextWindowExceededError as error:
+                if getattr(error, "run", None):  # A nested run has dropped all the turns it can.
+                    if not any(map(shrink, fitted)):
+                        raise
+                elif dropped == self._conversation.turns_dropped and not make_room(
+                    self._conversation, fitted
+                ):
                     raise
 
     async def choose(
@@ -152,7 +163,8 @@ class Run:
         inputs = self._inputs(role, fields)
         keywords = {name: inputs.pop(name) for name in _FOR_THE_PREDICTOR if name in inputs}
         name, trace = self._name_of(role), list[Any]()
-        with spending(trace=trace) as ledger:
+        dropped = self._conversation.turns_dropped
+        with spending(context=with_media_for(fields, self._media), trace=trace) as ledger:
             try:
                 with inside(name):
                     raw = await call_module(role, inputs | keywords)
@@ -167,6 +179,8 @@ class Run:
                 raise
         outputs = dict(raw.items())
         nested = raw.run if isinstance(raw, Result) else None
+        if nested and nested.turns_dropped:
+            self._conversation.drop_until(dropped + nested.turns_dropped)
         self.record(
             ModelStep(role=name, usage=ledger.usage, inputs=inputs, outputs=outputs, run=nested)
         )
@@ -218,8 +232,8 @@ class Run:
     async def gather(self, *work: Awaitable[T]) -> list[T]:
         """Await several things at once. Results and traces keep the order of the arguments.
 
-        If one fails the rest are cancelled, unless the budget refused it: what is in flight
-        then is paid for, and is let finish.
+        If one fails the rest are cancelled, unless the budget refused it or it waits for approval:
+        what is in flight then is paid for, and is let finish.
         """
         branches = [Branch() for _ in work]
         results = await side_by_side(work, branches)
@@ -342,6 +356,7 @@ class Run:
             seconds=time.monotonic() - self._started,
             verdict=verdict,
             saw_gold=self._ledger.saw_gold,
+            turns_dropped=self._conversation.turns_dropped,
             **self._confidence or NO_CONFIDENCE,
         )
 
@@ -364,7 +379,10 @@ class Run:
             if self.stop_reason == StopReason.FINISHED:
                 self.stop_reason = answer.run.stop_reason
         trace += offer.trace
-        return result(fields, self._record(self.outputs(answer), verdict))
+        record = self._record(self.outputs(answer), verdict)
+        if history := self._conversation.next_history(record):
+            record = replace(record, history=history)
+        return result(fields, record)
 
     def _inputs(self, role: dspy.Module, fields: dict[str, Any]) -> dict[str, Any]:
         wanted = getattr(getattr(role, "signature", None), "input_fields", self.inputs)

@@ -7,10 +7,19 @@ and the requests after it extend one another again.
 from typing import Any
 
 from stratagem.runtime.common.text import shorten
+from stratagem.runtime.run.conversation import Conversation
 from stratagem.signatures.turns import Turn
 
 _SHORTEST = 100
 _DROPPED = "[Earlier steps are left out.]"
+
+
+def make_room(conversation: Conversation, lists: list[list[Any]]) -> bool:
+    """Shorten the conversation or these lists, whichever is longer. False if neither can be."""
+    gathered = sum(len(_text(item)) for items in lists for item in items)
+    if conversation.size > gathered and conversation.drop_older_half():
+        return True
+    return any(map(shrink, lists)) or conversation.drop_older_half()
 
 
 def shrink(items: list[Any]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Self
 
 from stratagem.runtime.common.errors import missing_extra
@@ -66,6 +67,8 @@ class Session:
         variables: What the code finds defined, also after a limit has reset the session.
         functions: What the code may call, without `await`. Each takes the arguments and keywords.
         seconds: For one piece of code, less the time that the functions take.
+        start: A time at which the clock stands still, and a seed for `random`. With them, the same
+            code does the same again.
     """
 
     def __init__(
@@ -74,10 +77,14 @@ class Session:
         functions: Mapping[str, Function] | None = None,
         *,
         seconds: float | None = None,
+        start: tuple[datetime, int] | None = None,
     ) -> None:
         self._monty = require_monty()
         self._variables, self._functions = dict(variables or {}), dict(functions or {})
         self._seconds = seconds or advice.SECONDS
+        self._policy: dict[str, Any] = {"sleep": "zero"}
+        if start:
+            self._policy |= {"datetime": start[0], "random_start": {"seed": start[1]}}
         self._exits = AsyncExitStack()
         self._worker: Any = None
 
@@ -144,7 +151,7 @@ class Session:
             "max_recursion_depth": advice.RECURSION,
             "max_suspensions": _MOST_SUSPENSIONS,
         }
-        checkout = pool.checkout(limits=limits, os_policy={"sleep": "zero"})
+        checkout = pool.checkout(limits=limits, os_policy=self._policy)
         return await self._exits.enter_async_context(checkout)
 
     async def _close(self) -> None:

@@ -2,61 +2,110 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NotRequired, get_type_hints
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from enum import Enum
+from types import SimpleNamespace
+from typing import Annotated, Any, NamedTuple, NotRequired, get_args, get_origin, get_type_hints
 
+import dspy
 import pydantic
 from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
-from stratagem.runtime.adapter.schema import Schema, canonical, self_contained
+from stratagem.runtime.adapter.schema import Schema, self_contained
 from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.text import jsonable
+from stratagem.runtime.tools.provided import is_provided
+from stratagem.runtime.tools.schemas import closed, in_latest_draft, tidy, without_nulls
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+_MARKED_REQUIRED = " (Required)"  # How DSPy's conversion of an MCP tool ends a description.
+_UNDESCRIBED = "No description provided."
+
+
+class FromCaller(NamedTuple):
+    annotation: Any
+    is_required: bool
 
 
 class Parameters:
-    """Parameters with Python types. `check` converts, or raises ValueError."""
+    """Parameters with Python types. `check` converts, or raises ValueError.
 
-    def __init__(self, types: Mapping[str, Any], optional: set[str]) -> None:
-        fields = {k: NotRequired[v] if k in optional else v for k, v in types.items()}
+    Attributes:
+        defaults: Those of the optional parameters, where they are known.
+        provided: The parameters that the caller gives.
+    """
+
+    def __init__(
+        self,
+        types: Mapping[str, Any],
+        optional: set[str],
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.defaults = dict(defaults or {})
+        self.provided = {
+            k: FromCaller(v, k not in optional) for k, v in types.items() if is_provided(v)
+        }
+        own = {name: kind for name, kind in types.items() if name not in self.provided}
+        fields = {k: NotRequired[v] if k in optional else v for k, v in own.items()}
         whole = pydantic.with_config(_CONFIG)(TypedDict("Arguments", fields))  # type: ignore[operator]
         self._reader: pydantic.TypeAdapter[dict[str, Any]] = pydantic.TypeAdapter(whole)
-        self.schema = _tidy(self._reader.json_schema())
+        self.schema = tidy(self._reader.json_schema(schema_generator=_WithEnumNames))
+        for name, node in self.schema["properties"].items():
+            if said := _said_of(own[name]):
+                node["description"] = "; ".join(filter(None, [said, node.get("description")]))
+            if self.defaults.get(name) is not None:
+                with suppress(InputError):  # It is no data, so the model isn't told it.
+                    node["default"] = jsonable(self.defaults[name])
 
     def check(self, args: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            return self._reader.validate_python(self._given(args))
+            return self._reader.validate_python(without_nulls(dict(args), self.schema))
         except pydantic.ValidationError as error:
             raise ValueError(explain(error)) from None
-
-    def _given(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """A strict schema makes the model name every argument, so null stands for left out."""
-        required = self.schema.get("required", ())
-        return {k: v for k, v in args.items() if v is not None or k in required}
 
 
 class SchemaParameters(Parameters):
     """Parameters known by their JSON Schema alone."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.schema = _tidy({"additionalProperties": False, **schema})
+    def __init__(self, schema: Schema, provided: Mapping[str, FromCaller] | None = None) -> None:
+        declared = closed(schema if "$schema" in schema else in_latest_draft(schema))
+        self._declared = declared | self_contained(declared) if "$ref" not in schema else declared
+        self.schema = tidy(declared)
+        self.provided = dict(provided or {})
+        self.defaults = {k: node.get("default") for k, node in self.schema["properties"].items()}
 
     def check(self, args: Mapping[str, Any]) -> dict[str, Any]:
         import jsonschema
+        import referencing
 
-        given: dict[str, Any] = jsonable(self._given(args))
-        errors = jsonschema.Draft202012Validator(self.schema).iter_errors(given)
+        given: dict[str, Any] = without_nulls(jsonable(args), self.schema)
+        schema = self._declared
+        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        # An empty registry, or the library would fetch the addresses that a schema refers to.
+        errors = kind(schema, registry=referencing.Registry()).iter_errors(given)
         if error := jsonschema.exceptions.best_match(errors):
             raise ValueError(": ".join([*map(str, error.path), error.message]))
         return given
 
 
+class _WithEnumNames(GenerateJsonSchema):
+    """The numbers of an enum say nothing without their names."""
+
+    def enum_schema(self, schema: Any) -> Schema:
+        node: Schema = super().enum_schema(schema)
+        members: list[Enum] = schema["members"]
+        if not all(isinstance(member.value, str) for member in members):
+            names = ", ".join(f"{member.value} is {member.name}" for member in members)
+            node["description"] = "; ".join(filter(None, [node.get("description"), names]))
+        return node
+
+
 def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
     try:
         declared = inspect.signature(function).parameters.values()
-        hints = get_type_hints(_annotated(function), include_extras=True)
         if any(p.kind is p.POSITIONAL_ONLY for p in declared):
             raise TypeError("its parameters can't be passed by name")
         fixed = getattr(function, "keywords", {})  # What a partial has set is not the model's.
@@ -65,13 +114,15 @@ def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
             for p in declared
             if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in fixed
         ]
-        types = {p.name: hints.get(p.name, Any) for p in named}
-        optional = {p.name for p in named if p.default is not p.empty}
+        types = _types_of(named, function)
+        defaults = {p.name: p.default for p in named if p.default is not p.empty}
+        optional = set(defaults)
         for p in named:
             if isinstance(p.default, FieldInfo):  # As in `k: int = Field(3, ge=1)`.
                 types[p.name] = Annotated[types[p.name], p.default]
                 optional -= {p.name} if p.default.is_required() else set()
-        return Parameters(types, optional)
+                del defaults[p.name]
+        return Parameters(types, optional, defaults)
     except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
         raise InputError(
             f"{name} can't be a tool: {str(error).splitlines()[0]}. "
@@ -79,11 +130,47 @@ def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
         ) from None
 
 
-def _annotated(function: Any) -> Any:
+def parameters_declared_by(tool: dspy.Tool, own: Parameters) -> Parameters:
+    """Those of its function, unless the tool declares more than the function's annotations do."""
+    declared = {name: dict(node) for name, node in tool.args.items() if name not in own.provided}
+    notes, typed = tool.arg_desc or {}, own.schema["properties"]
+    for name in declared.keys() & notes.keys():
+        if (said := notes[name].removesuffix(_MARKED_REQUIRED)) != _UNDESCRIBED:
+            declared[name].setdefault("description", said)
+    if any(_is_more_than(node, typed.get(name)) for name, node in declared.items()):
+        # Of an argument that the function takes by **kwargs, only a note can say it is required.
+        required = [
+            name
+            for name in declared
+            if name in own.schema.get("required", ())
+            or notes.get(name, "").endswith(_MARKED_REQUIRED)
+        ]
+        return SchemaParameters({"properties": declared, "required": required}, own.provided)
+    for name, node in typed.items():
+        if said := declared.get(name, {}).get("description"):
+            node["description"] = said
+    return own
+
+
+def _is_more_than(declared: Schema, typed: Schema | None) -> bool:
+    notes = {"default", "description"}
+    return typed is None or bool(declared.keys() - notes and not typed.keys() - notes)
+
+
+def _types_of(parameters: Iterable[inspect.Parameter], function: Any) -> dict[str, Any]:
+    """Not the return type, which may have been imported for a type checker only."""
     while isinstance(function, functools.partial):
         function = function.func
-    return function if inspect.isroutine(function) else type(function).__call__
+    routine = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    written = {p.name: Any if p.annotation is p.empty else p.annotation for p in parameters}
+    names = getattr(routine, "__globals__", {})
+    return get_type_hints(SimpleNamespace(__annotations__=written), names, include_extras=True)
 
 
-def _tidy(schema: Schema) -> Schema:
-    return canonical(self_contained({"type": "object", "properties": {}, **schema}))
+def _said_of(annotation: Any) -> str:
+    """The text in `Annotated[str, "what it is"]`, also where that is a part of the type."""
+    parts = get_args(annotation)
+    texts = [part for part in parts if isinstance(part, str)]
+    if get_origin(annotation) is Annotated and texts:
+        return texts[0]
+    return next(filter(None, map(_said_of, parts)), "")

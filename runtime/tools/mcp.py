@@ -3,10 +3,15 @@
 import asyncio
 import atexit
 import importlib.util
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import asynccontextmanager
 from typing import Any, Self
+from urllib.parse import urlsplit
+
+import dspy
 
 from stratagem.runtime.common.errors import InputError, missing_extra
 from stratagem.runtime.common.loops import on_io_loop
@@ -17,33 +22,72 @@ _SECONDS_TO_CLOSE = 10
 
 
 def mcp_tools(
-    command: Sequence[str], *, env: Mapping[str, str] | None = None, timeout: float = 60.0
+    command: str | Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    headers: Mapping[str, str] | None = None,
+    timeout: float = 60.0,
 ) -> "McpTools":
-    """Start an MCP server over stdio, and return its tools as a list. It needs the `mcp` extra.
+    """Start an MCP server or connect to one, and return its tools. It needs the `mcp` extra.
 
-    The server runs until `close()`, the end of a `with` block, or the end of the process. A tool
-    counts as having side effects if the server hints that it isn't read-only.
+    The session lasts until `close()`, the end of a `with` block, or the end of the process. A tool
+    has side effects unless the server hints that it is read-only.
 
     Args:
-        command: The program and its arguments. No shell reads them.
-        env: Variables for the server, which inherits only a few basic ones.
+        command: A program and its arguments, which no shell reads. Or the URL of a server that
+            speaks streamable HTTP.
+        env: Variables for the program, which inherits only a few basic ones.
+        headers: For each request to the URL.
         timeout: Seconds for the server to start, and for each call.
     """
     if importlib.util.find_spec("mcp") is None:
         raise missing_extra("mcp", "MCP tools need mcp.")
-    if isinstance(command, str) or not command:
-        raise InputError("command must be a list, such as ['python', 'server.py'].")
-    return McpTools([str(word) for word in command], dict(env or {}), timeout)
+    is_url = isinstance(command, str) and command.startswith(("http://", "https://"))
+    if not command or (isinstance(command, str) and not is_url):
+        raise InputError("command must be a URL, or a list such as ['python', 'server.py'].")
+    if env if is_url else headers:
+        raise InputError("env is for a command, and headers are for a URL. Leave one of them out.")
+    if isinstance(command, str):
+        host = urlsplit(command).netloc.rpartition("@")[2]  # The rest may hold a key.
+        failure = f"The MCP server at {host} can't be used: {{}}. Check the URL and the headers."
+        return McpTools(_over_http(command, dict(headers or {})), timeout, failure)
+    program, *arguments = map(str, command)
+    failure = f"The MCP server {program!r} didn't start: {{}}. Try the command in a terminal."
+    return McpTools(_over_stdio(program, arguments, dict(env or {})), timeout, failure)
+
+
+def _over_stdio(program: str, arguments: list[str], env: dict[str, str]) -> Any:
+    import mcp
+
+    server = mcp.StdioServerParameters(command=program, args=arguments, env=env)
+    return mcp.stdio_client(server, errlog=sys.__stderr__ or sys.stderr)
+
+
+@asynccontextmanager
+async def _over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+    import httpx2
+    from mcp.client.streamable_http import streamable_http_client
+
+    from stratagem.runtime.models.server.engine import is_loopback
+
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=None, trust_env=not is_loopback(url)) as http,
+        streamable_http_client(url, http_client=http, keep_open_on_network_error=True) as streams,
+    ):
+        yield streams
 
 
 class McpTools(list[Tool]):
-    """The session lives on the I/O loop, so its tools work from any thread or event loop."""
+    """The session lives on the I/O loop, so its tools work from any thread or event loop.
 
-    def __init__(self, command: list[str], env: dict[str, str], timeout: float) -> None:
+    Args:
+        failure: The message if the server can't be used, with `{}` for the cause.
+    """
+
+    def __init__(self, transport: Any, timeout: float, failure: str) -> None:
         import mcp
 
-        server = mcp.StdioServerParameters(command=command[0], args=command[1:], env=env)
-        self._client = mcp.Client(mcp.stdio_client(server, errlog=sys.__stderr__ or sys.stderr))
+        self._client = mcp.Client(transport)
         self._ended: Future[None] = Future()
         listed: Future[list[Any]] = Future()
         self._session = on_io_loop(self._serve(listed))
@@ -54,14 +98,12 @@ class McpTools(list[Tool]):
             self.close()
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
-            raise InputError(
-                f"The MCP server {command[0]!r} didn't start: {str(error) or 'it gave no answer'}. "
-                "Try the command in a terminal."
-            ) from None
-        super().__init__(self._tool(spec, timeout) for spec in specs)
+            raise InputError(failure.replace("{}", str(error) or "it gave no answer")) from None
+        names = _safe_names([spec.name for spec in specs])
+        super().__init__(self._tool(spec, names[spec.name], timeout) for spec in specs)
 
     def close(self) -> None:
-        """Stop the server."""
+        """End the session, and stop the server if it was started for it."""
         atexit.unregister(self.close)
         self._session.cancel()
         wait([self._ended], _SECONDS_TO_CLOSE)
@@ -79,7 +121,7 @@ class McpTools(list[Tool]):
                 while True:
                     page = await self._client.list_tools(cursor=cursor)
                     specs += page.tools
-                    if not (cursor := page.next_cursor):
+                    if (cursor := page.next_cursor) is None:
                         break
                 listed.set_result(specs)
                 await asyncio.Event().wait()
@@ -89,7 +131,7 @@ class McpTools(list[Tool]):
         finally:
             self._ended.set_result(None)
 
-    def _tool(self, spec: Any, timeout: float) -> Tool:
+    def _tool(self, spec: Any, name: str, timeout: float) -> Tool:
         async def call(**args: Any) -> Any:
             if self._session.done():
                 raise ConnectionError("The tool's server has stopped.")
@@ -99,28 +141,46 @@ class McpTools(list[Tool]):
 
         tool = Tool(
             call,
-            name=spec.name,
+            name=name,
             description=spec.description or "",
-            side_effects=_writes(spec.annotations),
+            side_effects=not (spec.annotations and spec.annotations.read_only_hint),
             timeout=timeout,
         )
         tool._parameters = SchemaParameters(spec.input_schema)
         return tool
 
 
-def _writes(hints: Any) -> bool:
-    if hints is None:
-        return False
-    if hints.read_only_hint is not None:
-        return not hints.read_only_hint
-    return hints.destructive_hint is not None  # It tells two kinds of writing apart.
+def _safe_names(names: list[str]) -> dict[str, str]:
+    """For each name, one that a `Tool` may have. The server is called with its own."""
+    safe: dict[str, str] = {}
+    for name in names:
+        shown = re.sub(r"[^\w.:/-]+", "_", name) or "tool"
+        while shown != name and (shown in names or shown in safe.values()):
+            shown += "_"
+        safe[name] = shown
+    return safe
 
 
 def _value(result: Any) -> Any:
-    text = "\n".join(getattr(part, "text", None) or f"[{part.type}]" for part in result.content)
+    text = "\n".join(_text_of(part) for part in result.content if part.type != "image")
     if result.is_error:
         raise RuntimeError(text)
     data = result.structured_content
     if isinstance(data, dict) and data.keys() == {"result"}:  # How servers wrap a bare value.
-        return data["result"]
-    return text if data is None else data
+        data = data["result"]
+    elif data is None:
+        data = text
+    images = [
+        dspy.Image(url=f"data:{part.mime_type};base64,{part.data}")
+        for part in result.content
+        if part.type == "image"
+    ]
+    return [*filter(None, [data]), *images] if images else data
+
+
+def _text_of(part: Any) -> str:
+    if part.type == "resource_link":
+        return f"{part.name}: {part.uri}"
+    if part.type == "resource":
+        return getattr(part.resource, "text", f"[A binary resource: {part.resource.uri}]")
+    return str(getattr(part, "text", f"[{part.type}]"))

@@ -1,5 +1,6 @@
 """One tool, made from a function, a `dspy.Tool` or a module."""
 
+import copy
 import functools
 import inspect
 import re
@@ -17,8 +18,10 @@ from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.common.parts import parts_of
 from stratagem.runtime.common.task import is_optional, own_instructions, signature_of
 from stratagem.runtime.context.context import current, using
+from stratagem.runtime.run.branches import aside
 from stratagem.runtime.sandbox.session import require_monty
-from stratagem.runtime.tools.arguments import Parameters, SchemaParameters, parameters_of
+from stratagem.runtime.tools.approval import check_approval
+from stratagem.runtime.tools.arguments import Parameters, parameters_declared_by, parameters_of
 from stratagem.runtime.tools.python import python
 
 _MOST_ITEMS = 10_000
@@ -40,6 +43,7 @@ class Tool:
             for turning a page. Otherwise it is told the first outcome.
         timeout: Seconds for a call. By default 60, or 600 for a module.
         max_chars: The most of a result that a model is shown. By default 4000.
+        approval: Whether a call waits for a person, or a function of its arguments that says so.
     """
 
     def __init__(
@@ -52,6 +56,7 @@ class Tool:
         repeatable: bool | None = None,
         timeout: float | None = None,
         max_chars: int | None = None,
+        approval: bool | Callable[..., Any] | None = None,
     ) -> None:
         self.name = ""
         self.description = ""
@@ -59,7 +64,9 @@ class Tool:
         self.repeatable = False
         self.timeout = _FUNCTION_TIMEOUT
         self.max_chars = 4000
-        self._is_module = False
+        self.approval: bool | Callable[..., Any] = False
+        self._function: Any = None
+        self._module: dspy.Module | None = None
         if isinstance(function, Tool):
             vars(self).update(vars(function))
         elif isinstance(function, dspy.Module):
@@ -79,12 +86,14 @@ class Tool:
             "repeatable": repeatable,
             "timeout": timeout,
             "max_chars": max_chars,
+            "approval": approval,
         }
         vars(self).update({key: value for key, value in options.items() if value is not None})
         self.description = " ".join(self.description.split())
         check_count("max_chars", self.max_chars)
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        check_approval(self.approval, self.name, self._parameters)
         if not re.fullmatch(r"[\w.:/-]+", self.name):
             raise InputError(f"{self.name!r} is no name for a tool. Use Tool(..., name='look_up').")
 
@@ -97,19 +106,54 @@ class Tool:
         return f"Tool({self.name!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tool":
-        return self  # A copy of a program must act on the same things, not on clones of them.
+        """A copy of a program acts on the same things, not on clones. It has its own sub-agents."""
+        return self if self._subagent is None else self._on(copy.deepcopy(self._subagent, memo))
+
+    @property
+    def _subagent(self) -> dspy.Module | None:
+        """Its module, if that is a pattern, which is then tuned and saved with its caller."""
+        return self._module if hasattr(type(self._module), "solve") else None
+
+    def _on(self, module: dspy.Module) -> "Tool":
+        """The same tool, with another module of the same signature doing the work."""
+        changed = copy.copy(self)
+        changed._module = module
+        return changed
+
+    def _provided(self) -> dict[str, Any]:
+        """The caller's values for its arguments."""
+        values = current().provided
+        for name, parameter in self._parameters.provided.items():
+            if parameter.is_required and name not in values:
+                raise InputError(
+                    f"The tool {self.name} needs {name!r} from its caller. "
+                    f"Call the program inside `with stratagem.provide({name}=...):`, "
+                    "or in the CLI pass --provide."
+                )
+        return {name: values[name] for name in self._parameters.provided if name in values}
 
     def _check(self, args: Mapping[str, Any]) -> dict[str, Any]:
         return self._parameters.check(args)
 
     async def _invoke(self, args: dict[str, Any]) -> Any:
         def call() -> Any:
-            result = self._function(**args)
+            result = self._function(**args | self._provided())
             # An iterator could be read only once, and not on the event loop.
             return list(islice(result, _MOST_ITEMS)) if isinstance(result, Iterator) else result
 
-        result = call() if inspect.iscoroutinefunction(self._function) else await off_loop(call)
-        return await result if inspect.isawaitable(result) else result
+        if self._module is not None:
+            return await self._ask(self._module, args)
+        with using(aside(notes=current().notes)):
+            result = call() if inspect.iscoroutinefunction(self._function) else await off_loop(call)
+            return await result if inspect.isawaitable(result) else result
+
+    async def _ask(self, module: dspy.Module, args: dict[str, Any]) -> Any:
+        """Its caller's notes are not for it. Only a sub-agent's steps can become demos."""
+        settings: dict[str, Any] = {"trace": []} if self._subagent is None else {}
+        with using(aside(), **settings):
+            prediction = await call_module(module, args)
+        values = {name: prediction[name] for name in self._outputs}
+        return values if len(values) > 1 else values[self._outputs[0]]
 
     def _from_function(self, function: Callable[..., Any], name: str | None) -> None:
         if function is python:
@@ -123,46 +167,36 @@ class Tool:
     def _from_dspy(self, tool: dspy.Tool) -> None:
         self._from_function(tool.func, tool.name)
         self.name, self.description = tool.name, tool.desc or ""
-        typed = self.parameters["properties"]
-        if any("type" in node and not typed.get(name) for name, node in tool.args.items()):
-            # The tool declares more than its function's annotations do.
-            required = [name for name, node in tool.args.items() if "default" not in node]
-            self._parameters = SchemaParameters({"properties": tool.args, "required": required})
-        for name, node in self.parameters["properties"].items():
-            if said := tool.args.get(name, {}).get("description"):
-                node["description"] = said
+        self._parameters = parameters_declared_by(tool, self._parameters)
 
     def _from_module(self, module: dspy.Module) -> None:
         signature = signature_of(module)
         inputs, outputs = signature.input_fields, list(signature.output_fields)
-
-        async def call(**args: Any) -> Any:
-            # A tool's predictors are not its caller's to tune, or to give notes to.
-            with using(current().but(notes={}), trace=[]):
-                prediction = await call_module(module, args)
-            values = {name: prediction[name] for name in outputs}
-            return values if len(values) > 1 else values[outputs[0]]
-
         name = getattr(module, "pattern_name", None) or type(module).__name__
         self.name = re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name).lower()
         self.description = own_instructions(signature) or f"Gives the {' and '.join(outputs)}."
         self.side_effects = bool(side_effects_of(module))
         self.timeout = _MODULE_TIMEOUT
-        self._is_module = True
-        self._function = call
+        self._module, self._outputs = module, outputs
         self._parameters = Parameters(
             {name: field.rebuild_annotation() for name, field in inputs.items()},
             {name for name, field in inputs.items() if is_optional(field)},
         )
 
 
-def side_effects_of(module: dspy.Module) -> list[str]:
-    """The names of the tools with side effects, in a module and all within it."""
-    names = (
-        tool.name
+def tools_within(module: dspy.Module) -> list[Tool]:
+    """The tools of a module and of all within it, also within the modules that are tools."""
+    own = [
+        tool
         for part in parts_of(module, dspy.Module).values()
         if isinstance(tools := getattr(part, "tools", None), Iterable)
         for tool in tools
-        if isinstance(tool, Tool) and tool.side_effects
-    )
-    return list(dict.fromkeys(names))
+        if isinstance(tool, Tool)
+    ]
+    modules = [tool._module for tool in own if tool._subagent is None and tool._module is not None]
+    return own + [tool for inner in modules for tool in tools_within(inner)]
+
+
+def side_effects_of(module: dspy.Module) -> list[str]:
+    """The names of the tools with side effects, in a module and all within it."""
+    return list(dict.fromkeys(tool.name for tool in tools_within(module) if tool.side_effects))

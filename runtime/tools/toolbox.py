@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -13,21 +14,33 @@ from typing_extensions import TypeAliasType
 
 from stratagem.runtime.adapter.schema import Schema
 from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.errors import BudgetExceededError, InputError
+from stratagem.runtime.common.errors import ApprovalNeeded, BudgetExceededError, InputError
+from stratagem.runtime.common.media import with_media_named
 from stratagem.runtime.common.record import ToolStep, Usage
 from stratagem.runtime.common.text import observed, shorten, text_of
+from stratagem.runtime.context.context import current
+from stratagem.runtime.context.journal import Outcome
+from stratagem.runtime.context.ledger import Ledger
 from stratagem.runtime.context.writes import ToolResult, call_key
 from stratagem.runtime.requests.telemetry import span
 from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.run.watching import inside
+from stratagem.runtime.tools.calling import (
+    CallError,
+    as_outcome,
+    brief,
+    call_on_time,
+    check_approved,
+    earlier_write,
+    from_outcome,
+    given_up,
+    journal_entry,
+)
 from stratagem.runtime.tools.python import CodeError
-from stratagem.runtime.tools.tool import Tool, side_effects_of
+from stratagem.runtime.tools.schemas import offered
+from stratagem.runtime.tools.tool import Tool, side_effects_of, tools_within
 from stratagem.signatures.react import Thought
 from stratagem.signatures.turns import ToolCall
-
-_LONGEST_ERROR = 300
-_SECONDS_TO_CLEAN_UP = 0.05
 
 
 class Toolbox:
@@ -66,6 +79,14 @@ class Toolbox:
         schema = {"anyOf": [call_schema(tool, offered(tool.parameters)) for tool in self]}
         return TypeAliasType("Call", Annotated[ToolCall, pydantic.WithJsonSchema(schema)])
 
+    @property
+    def declarations(self) -> list[dict[str, Any]]:
+        """The tools as a server takes them for native calls."""
+        return [
+            {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+            for tool in self
+        ]
+
     def has_side_effects(self, call: ToolCall) -> bool:
         return call.tool in self and self[call.tool].side_effects
 
@@ -90,19 +111,30 @@ class Toolbox:
         `function` stands in for the tool's own, to let a role of the pattern serve as a tool.
         """
         step = ToolStep(role=call.tool, args=call.args, purpose=purpose)
-        started, value, written = time.monotonic(), None, None
+        entry = journal_entry(call)
+        if entry.earlier:
+            return self._replay(run, call, step, entry.earlier)
+        started, value, written, has_paused = time.monotonic(), None, None, False
         name = call.tool if call.tool in self else "unknown"  # Any other is the model's own text.
-        with spending() as ledger, span("execute_tool", "gen_ai.tool.name", name) as traced:
+        with (
+            spending(context=current().but(journal=entry.inner)) as ledger,
+            span("execute_tool", "gen_ai.tool.name", name) as traced,
+        ):
             try:
                 args = self._arguments(call)
                 tool = self[call.tool]
-                if tool.side_effects and (earlier := _earlier_write(tool, args)):
+                whole = args | tool._provided()
+                if tool.side_effects and (earlier := earlier_write(tool, whole)):
                     value = earlier.value
                     step = replace(step, result=f"Not run again. It gave: {earlier.step.result}")
                 else:
-                    written = dict(args) if tool.side_effects else None
+                    written = whole if tool.side_effects else None
+                    await check_approved(tool, call, whole, entry)
                     value = await (function(**args) if function else call_on_time(tool, args))
-                    step = replace(step, result=shorten(text_of(value), tool.max_chars))
+                    step = _with_result(run, step, value, tool.max_chars)
+            except ApprovalNeeded:
+                has_paused = True
+                raise
             except asyncio.CancelledError:
                 step = replace(step, error=self.cut_short(call))
                 raise
@@ -115,12 +147,47 @@ class Toolbox:
             finally:
                 usage = Usage() if function else ledger.usage  # A role's steps record their own.
                 step = replace(step, usage=usage, seconds=time.monotonic() - started)
-                run.record(step)
+                if not has_paused:
+                    self._end(run, ToolResult(step, value), written)
+                    # A role or a sub-agent is gone through again, on its own journal's replies.
+                    if step.error or not (function or self[call.tool]._subagent):
+                        outcome = as_outcome(ToolResult(step, value), written=written is not None)
+                        entry.end(lambda: outcome)
                 said = {"arguments": step.args, "result": step.observation}
                 traced.set_content(lambda: {f"gen_ai.tool.call.{k}": v for k, v in said.items()})
-                if written is not None:
-                    write_log().add(written, ToolResult(step, value))
         return ToolResult(step, value)
+
+    async def ask_ahead(self, call: ToolCall) -> None:
+        """The run is pausing before this call's turn. If it needs approval too, ask now."""
+        if call.tool in self and self[call.tool].approval:
+            with suppress(ApprovalNeeded, ValueError):
+                tool = self[call.tool]
+                whole = self._arguments(call) | tool._provided()
+                if not (tool.side_effects and earlier_write(tool, whole)):
+                    await check_approved(tool, call, whole, journal_entry(call))
+
+    def may_pause(self, call: ToolCall) -> bool:
+        tools = [self[call.tool]] if call.tool in self else []
+        tools += tools_within(tools[0]._module) if tools and tools[0]._module else []
+        return any(tool.approval for tool in tools)
+
+    def _end(self, run: Run, made: ToolResult, written: dict[str, Any] | None) -> None:
+        run.record(made.step)
+        if written is not None:
+            write_log().add(written, made)
+
+    def _replay(self, run: Run, call: ToolCall, step: ToolStep, outcome: Outcome) -> ToolResult:
+        """A call that ended before the run paused is recorded and charged, but not made."""
+        step, value = from_outcome(step, outcome)
+        made = ToolResult(replace(step, media=_named_media(run, value)[1]), value)
+        Ledger(current().ledger).charge_again(step.usage)
+        if outcome["unsettled"]:
+            write_log().unsettled.append(call.tool)
+        written = (
+            self._arguments(call) | self[call.tool]._provided() if outcome["written"] else None
+        )
+        self._end(run, made, written)
+        return made
 
     async def call_all(
         self, run: Run, thought: Thought, findings: dict[str, None] | None = None
@@ -129,8 +196,10 @@ class Toolbox:
 
         `findings` gets a key for each call with its result, also if a limit cuts the turn short.
         """
+        begun: list[ToolCall] = []
 
         async def make(call: ToolCall) -> ToolStep:
+            begun.append(call)
             purpose = (thought.text or "") if call is thought.calls[0] else ""
             result = self.cut_short(call)
             try:
@@ -142,11 +211,21 @@ class Toolbox:
             return step
 
         steps: list[ToolStep] = []
-        for writes, group in itertools.groupby(thought.calls, self.has_side_effects):
-            calls = list(group)
-            steps += (
-                [await make(c) for c in calls] if writes else await run.gather(*map(make, calls))
-            )
+        try:
+            for writes, group in itertools.groupby(thought.calls, self.has_side_effects):
+                calls = list(group)
+                steps += (
+                    [await make(c) for c in calls]
+                    if writes
+                    else await run.gather(*map(make, calls))
+                )
+        except ApprovalNeeded:
+            seen = set(map(self.key, thought.calls[: len(begun)]))
+            for call in thought.calls[len(begun) :]:
+                if self.key(call) not in seen:
+                    seen.add(self.key(call))
+                    await self.ask_ahead(call)
+            raise
         return steps
 
     @staticmethod
@@ -166,26 +245,22 @@ class Toolbox:
 
     def cut_short(self, call: ToolCall) -> str:
         """What a model is told of a call that had begun when the run reached its limit."""
-        return _given_up("The run reached its limit first.", self.has_side_effects(call))
+        return given_up("The run reached its limit first.", self.has_side_effects(call))
 
     def _told_of(self, error: Exception, call: ToolCall) -> str:
         """The sandbox words its errors for the model, with the code's own lines and output."""
         if isinstance(error, CodeError) and call.tool in self:
             return shorten(str(error), self[call.tool].max_chars)
-        return _brief(error)
+        return brief(error)
 
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         if call.tool not in self:
             names = ", ".join(self._tools)
-            raise _CallError(f"There is no tool {call.tool[:40]!r}. The tools are: {names}.")
+            raise CallError(f"There is no tool {call.tool[:40]!r}. The tools are: {names}.")
         try:
             return self[call.tool]._check(call.args)
         except ValueError as error:
-            raise _CallError(f"Bad arguments for {call.tool}: {error}.") from None
-
-
-class _CallError(ValueError):
-    """Its message is the whole observation."""
+            raise CallError(f"Bad arguments for {call.tool}: {error}.") from None
 
 
 def call_schema(tool: Tool, args: Schema) -> Schema:
@@ -194,61 +269,14 @@ def call_schema(tool: Tool, args: Schema) -> Schema:
     return schema | ({"description": tool.description} if tool.description else {})
 
 
-def offered(parameters: Schema) -> Schema:
-    """The parameters as a model is offered them: null leaves an optional one out."""
-    properties = {}
-    for name, node in parameters["properties"].items():
-        options = node.get("anyOf", [node])
-        if name not in parameters.get("required", ()) and {"type": "null"} not in options:
-            node = {"anyOf": [node, {"type": "null"}]}
-        properties[name] = node
-    return parameters | {"properties": properties}
+def _with_result(run: Run, step: ToolStep, value: Any, most: int) -> ToolStep:
+    shown, media = _named_media(run, value)
+    return replace(step, result=shorten(text_of(shown), most), media=media)
 
 
-def _earlier_write(tool: Tool, args: dict[str, Any]) -> ToolResult | None:
-    """The outcome of this same call, if it has been made. Raises if it must not be made now."""
-    earlier = None if tool.repeatable else write_log().find(tool.name, args)
-    if earlier and earlier.step.error is not None:
-        raise _CallError(f"Not run again. It failed: {earlier.step.error}")
-    if not earlier and (unsettled := write_log().unsettled):
-        raise _CallError(f"Not run, since an earlier call to {unsettled[0]} may still be at work.")
-    return earlier
-
-
-async def call_on_time(tool: Tool, args: dict[str, Any]) -> Any:
-    """A task of its own, so that a tool that ignores its cancellation can be left behind."""
-
-    async def invoke() -> Any:
-        try:
-            with inside(tool.name):
-                return await tool._invoke(args)
-        except SystemExit as error:
-            raise _CallError(f"SystemExit: {error}") from None
-
-    task = asyncio.create_task(invoke())
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    try:
-        ended, _ = await asyncio.wait([task], timeout=tool.timeout)
-    finally:
-        if task.cancel():
-            if tool.side_effects:
-                write_log().unsettled.append(tool.name)
-            await asyncio.wait([task], timeout=_SECONDS_TO_CLEAN_UP)
-    if not ended:
-        raise _CallError(
-            _given_up(f"No result within {tool.timeout:g} seconds.", tool.side_effects)
-        )
-    if task.cancelled():
-        raise _CallError("The tool cancelled itself.")
-    return task.result()
-
-
-def _given_up(why: str, has_side_effects: bool) -> str:
-    return f"{why} It may still take effect." if has_side_effects else why
-
-
-def _brief(error: BaseException) -> str:
-    text = str(error).partition("Traceback (most recent call last)")[0].strip()
-    if not isinstance(error, _CallError):
-        text = ": ".join(filter(None, [type(error).__name__, text]))
-    return shorten(" ".join(text_of(text).split()), _LONGEST_ERROR)
+def _named_media(run: Run, value: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The value with a name for each of its media, and those. The run shows them to its roles."""
+    known = len(run._media)
+    with suppress(RecursionError):  # It holds itself, and is shown as its text.
+        value = with_media_named(value, run._media)
+    return value, tuple(run._media[known:])

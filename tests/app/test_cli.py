@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -228,3 +229,32 @@ def test_closed_labels_get_a_classifier_that_marks_its_unsure_rows(cli, server):
 def test_min_accuracy_is_refused_for_another_pattern(cli, server):
     status, _, err = cli(*COMPILE, "--min-accuracy", "0.9")
     assert (status, "classifier alone" in err, server.bodies) == (2, True, [])
+
+
+SHOP = """
+import stratagem as sg
+
+def _refund(order: int, user: sg.Provided[int]) -> str:
+    return f"Refunded {order} to {user + 1}."
+
+tools = [sg.Tool(_refund, name="refund", approval=True)]
+"""
+
+
+def test_chat_remembers_provides_and_asks_for_approval(cli, server, monkeypatch):
+    Path("shop.py").write_text(SHOP)
+    tools = runpy.run_path("shop.py")["tools"]
+    sg.save(sg.ReAct("message, history: dspy.History -> answer", tools=tools), "agent.json")
+    server.reply = [finish("Hello."), act(call("refund", order=7)), finish("Done.")]
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi.\n\nRefund 7.\nyes\n"))
+    status, out, err = cli("chat", "agent.json", "--tools", "shop.py", "--provide", "user=1")
+    assert (status, out) == (0, "Hello.\nDone.\n")
+    assert 'refund with {"order": 7}' in err
+    told = [message["content"] for message in server.bodies[-1]["messages"][1::2]]
+    assert told == ["Hi.", "Refund 7.", "Result: Refunded 7 to 2."]
+
+
+def test_chat_needs_a_history(cli):
+    sg.save(sg.ZeroShot("message -> answer"), "plain.json")
+    status, _, err = cli("chat", "plain.json")
+    assert (status, "holds no conversation" in err) == (2, True)

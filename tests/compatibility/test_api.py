@@ -51,4 +51,6 @@ def test_the_check_notices_a_break():
 def test_no_flag_has_gone_or_become_required():
     now = public_flags()
     assert RELEASED["flags"].keys() <= now.keys()
-    assert all(RELEASED["flags"].get(flag) for flag, required in now.items() if required)
+    commands = {flag.split()[0] for flag in RELEASED["flags"]}
+    required = [flag for flag in now if now[flag] and flag.split()[0] in commands]
+    assert all(RELEASED["flags"].get(flag) for flag in required)

@@ -65,7 +65,8 @@ def test_a_passing_fault_costs_no_answer(name, server):
         out = ask(program, connect(server))
         assert (out.answer, out.run.stop_reason) == (42, "finished"), fault
         assert out.run.usage.calls == len(server.bodies), fault
-        assert out.run.usage.estimated == (fault == "no usage")
+        if fault != "halfway":  # There it depends on whether the request was streamed.
+            assert out.run.usage.estimated == (fault == "no usage")
 
 
 @pytest.mark.parametrize("name", PATTERNS)

@@ -11,9 +11,10 @@ from stratagem.optimizers.proposing.chains.phrases import Sentences
 from stratagem.runtime.common.text import jsonable, text_of
 from stratagem.runtime.context.writes import call_key
 from stratagem.runtime.tools.calculator import calculator
+from stratagem.runtime.tools.calling import call_on_time
 from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.tool import Tool
-from stratagem.runtime.tools.toolbox import Toolbox, call_on_time
+from stratagem.runtime.tools.toolbox import Toolbox
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _MOST_TIMEOUTS = 2
@@ -35,7 +36,7 @@ class Prober:
         self.tools = [
             tool
             for tool in tools
-            if not (tool.side_effects or tool._is_module or tool._function is python)
+            if not (tool.side_effects or tool.approval or tool._module or tool._function is python)
         ]
         self.operators: dict[str, Tool] = {}
         self.sentences = Sentences()

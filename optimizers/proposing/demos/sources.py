@@ -12,8 +12,9 @@ from stratagem.optimizers.racing.execution import Purpose
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.scoring.demos import given_demos
 from stratagem.optimizers.scoring.running import Outcome
-from stratagem.runtime.adapter.prompt import holds_media
 from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.common.media import holds_media
+from stratagem.runtime.common.parts import SUBAGENTS
 from stratagem.runtime.common.task import is_optional
 from stratagem.runtime.common.text import text_of
 from stratagem.runtime.run.role import Role
@@ -61,7 +62,9 @@ async def gather_pools(
         own[name] = [
             Demo(shape_of.get(text_of(d), label_of(d)), _demo(role, d)) for d in role.demos
         ]
-        labelled = [Demo(label_of(ex), _demo(role, ex)) for ex in examples if _fills(role, ex)]
+        # A sub-agent does another task, even if its fields have the same names.
+        fitting = [] if f"{SUBAGENTS}[" in name else [ex for ex in examples if _fills(role, ex)]
+        labelled = [Demo(label_of(ex), _demo(role, ex)) for ex in fitting]
         found[name] += [*own[name], *(Demo(label_of(d), d) for d in given[name]), *labelled]
         if not labelled:
             lacking.append(name)

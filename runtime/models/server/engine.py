@@ -93,7 +93,7 @@ class Endpoint:
 
     def _open(self) -> None:
         self._slots = asyncio.Semaphore(self.concurrency)
-        self._pool = _http_client(asyncio.get_running_loop(), _is_loopback(self.url))
+        self._pool = _http_client(asyncio.get_running_loop(), is_loopback(self.url))
         self._sdk = sdk = openai.AsyncOpenAI(
             base_url=self.url, api_key=self.key or "none", http_client=self._pool
         )
@@ -124,7 +124,7 @@ def _http_client(loop: asyncio.AbstractEventLoop, loopback: bool) -> httpx2.Asyn
     return openai.DefaultAsyncHttpxClient(trust_env=not loopback, timeout=None)
 
 
-def _is_loopback(url: str) -> bool:
+def is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback

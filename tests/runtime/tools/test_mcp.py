@@ -1,5 +1,7 @@
 import asyncio
 import os
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -25,8 +27,8 @@ def test_hints_mark_side_effects(tools):
     assert {tool.name: tool.side_effects for tool in tools} == {
         "add": False,
         "note": True,
-        "fail": False,
-        "pid": False,
+        "fail": True,
+        "pid": True,
     }
 
 
@@ -58,3 +60,28 @@ def test_closing_stops_the_server():
 def test_a_server_that_does_not_start_is_named(command):
     with pytest.raises(sg.InputError, match="didn't start"):
         sg.mcp_tools(command)
+
+
+@pytest.fixture(scope="module")
+def url():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        number = listener.fileno()
+        command = [sys.executable, COMMAND[1].with_name("mcp_http_server.py"), str(number)]
+        with subprocess.Popen(command, pass_fds=[number]) as server:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+            server.kill()
+
+
+def test_a_url_with_headers_pages_odd_names_and_resources(url):
+    with sg.mcp_tools(url, headers={"Authorization": "Bearer k"}) as remote:
+        assert [tool.name for tool in remote] == ["read_file_", "read_file"]
+        out = ask(
+            sg.ReAct(TASK, tools=remote), ScriptedModel([act(call("read_file_")), finish("x")])
+        )
+    assert results(out) == ["read file\nThe text.\nThe link: file:///b.txt"]
+
+
+def test_a_refused_key_is_a_clear_error_that_does_not_show_it(url):
+    with pytest.raises(sg.InputError, match="Check the URL and the headers") as raised:
+        sg.mcp_tools(f"{url}?key=secret", headers={"Authorization": "Bearer secret"})
+    assert "secret" not in str(raised.value)

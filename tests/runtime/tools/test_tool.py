@@ -140,7 +140,7 @@ def test_a_pattern_is_a_tool_on_its_parents_budget():
     script = [act(call("define", word="ken")), {"meaning": "range"}, finish("x")]
     with dspy.context(trace=(trace := [])):
         out = ask(sg.ReAct(TASK, tools=[helper]), ScriptedModel(script))
-    assert (results(out), out.run.usage_by_role["define"].calls, len(trace)) == (["range"], 1, 1)
+    assert (results(out), out.run.usage_by_role["define"].calls, len(trace)) == (["range"], 1, 2)
     program = sg.ReAct(TASK, tools=[helper], budget=sg.Budget(calls=2))
     out = ask(program, lm := ScriptedModel([script[0], {"answer": "x"}]))
     assert (out.run.stop_reason, len(lm.calls)) == ("call_limit", 2)

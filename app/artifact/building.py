@@ -1,0 +1,91 @@
+"""Making the untuned program that an artifact describes."""
+
+import copy
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import dspy
+
+from stratagem.artifact.format import Artifact, ToolSpec
+from stratagem.artifact.parts import patterns_of
+from stratagem.artifact.signatures import from_spec
+from stratagem.artifact.tools import as_saved, tool_difference
+from stratagem.runtime.authoring.registry import pattern_named
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.parts import ROOT, SUBAGENTS
+from stratagem.runtime.common.text import is_data, jsonable
+from stratagem.runtime.tools.tool import Tool
+from stratagem.runtime.tools.toolbox import Toolbox
+
+_SUBAGENT = re.compile(rf"{SUBAGENTS}\[([^]]+)\]$")
+
+
+def build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any]) -> dspy.Module:
+    subagents = {found[1]: path for path in artifact.patterns if (found := _SUBAGENT.search(path))}
+
+    @functools.cache
+    def tool(name: str) -> Tool:
+        """A sub-agent that is given is copied, since the file's demos will be put into it."""
+        return (
+            copy.deepcopy(tools[name]) if name in tools else Tool(part(subagents[name]), name=name)
+        )
+
+    def part(path: str) -> dspy.Module:
+        spec = artifact.patterns.get(path)
+        if spec is None and path in artifact.roles:
+            return dspy.Predict(from_spec(artifact.roles[path].signature))
+        if spec is None or spec.name is None:
+            raise InputError(
+                f"{file} holds a module that is no named pattern. Use load(path, into=module)."
+            )
+        kind, within = pattern_named(spec.name), "" if path == ROOT else f"{path}."
+        task = part(f"{within}module") if spec.wraps else from_spec(spec.signature)
+        supplies: dict[str, Any] = {name: part(within + name) for name in kind.module_options}
+        if spec.tools:
+            supplies["tools"] = as_saved(
+                spec.tools, Toolbox(tool(each.name) for each in spec.tools)
+            )
+        if missing := [name for name in spec.needs if name not in hooks]:
+            raise InputError(
+                f"{file} was compiled with {missing[0]}=, which a file can't hold. Pass it to load"
+                + (", or in the CLI with --evaluator." if missing[0] == "evaluator" else ".")
+            )
+        supplies |= {name: hooks[name] for name in spec.needs}
+        return kind(task, **spec.settings, **supplies)
+
+    saved = _tools_to_be_given(artifact, subagents, tools)
+    if artifact.report and artifact.report.optimizer == "PatternSearch":
+        # Whoever loads it needn't know whether the winner uses what the search was given.
+        tools = tools if saved else Toolbox([])
+        hooks = hooks if any(spec.needs for spec in artifact.patterns.values()) else {}
+    if ROOT in artifact.patterns and (problem := tool_difference(saved.values(), tools)):
+        raise InputError(f"{file} doesn't fit the tools given: {problem}. Pass its own tools.")
+    if unused := hooks.keys() - {name for s in artifact.patterns.values() for name in s.needs}:
+        raise InputError(f"{file} was compiled without {min(unused)}=. Leave it out.")
+    program = part(ROOT)
+    _set_inner_options(program, artifact)
+    return program
+
+
+def _tools_to_be_given(
+    artifact: Artifact, subagents: dict[str, str], given: Toolbox
+) -> dict[str, ToolSpec]:
+    """A sub-agent is either given, with its tools in it, or made again from its own tools."""
+    whole = tuple(path for name, path in subagents.items() if name in given)
+    return {
+        tool.name: tool
+        for path, spec in artifact.patterns.items()
+        for tool in spec.tools
+        if tool.name in given or not (path.startswith(whole) or tool.name in subagents)
+    }
+
+
+def _set_inner_options(program: dspy.Module, artifact: Artifact) -> None:
+    """A pattern that another's constructor makes may have had an option changed afterwards."""
+    for path, pattern in patterns_of(program).items():
+        saved = artifact.patterns[path].settings if path in artifact.patterns else {}
+        for option, value in pattern.settings().items():
+            if option in saved and is_data(value) and jsonable(value) != saved[option]:
+                setattr(pattern, option, saved[option])

@@ -1,0 +1,114 @@
+"""`stratagem chat`."""
+
+import sys
+from typing import Annotated, Any
+
+import dspy
+import typer
+
+from stratagem.cli import options
+from stratagem.cli.output import printable, tell
+from stratagem.cli.run import input_values
+from stratagem.runtime.authoring.resuming import resume
+from stratagem.runtime.common.errors import ApprovalNeeded, InputError, StratagemError
+from stratagem.runtime.common.history import history_inputs
+from stratagem.runtime.common.stop_reason import StopReason
+from stratagem.runtime.common.task import is_optional
+from stratagem.runtime.common.text import as_text
+from stratagem.runtime.requests.deltas import Delta
+from stratagem.runtime.run.watching import stream
+from stratagem.runtime.tools.tool import tools_within
+
+_DECISIONS = {"y": True, "yes": True, "n": False, "no": False}
+
+
+def chat_command(
+    command: typer.Context,
+    file: options.ArtifactFile,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="NAME=VALUE...", help="Inputs that are the same in every turn."),
+    ] = None,
+    model: options.ModelName = None,
+    base_url: options.BaseUrl = None,
+    tools: options.ToolsFile = None,
+    evaluator: options.EvaluatorName = None,
+    pattern: options.PatternFile = None,
+    embedder: options.EmbedderName = None,
+    provided: options.ProvidedValues = None,
+) -> None:
+    """Hold a conversation with a compiled program, a line for each message. Ctrl-D ends it."""
+    program = options.open_program(file, tools, evaluator, pattern, embedder)
+    options.provide_for(command, provided, tools_within(program))
+    fixed = input_values(inputs or [], program.signature)
+    history, message = _fields(program.signature, fixed)
+    fixed.setdefault(history, dspy.History(messages=[]))
+    with dspy.context(lm=options.model_for(program, model, base_url)):
+        while (line := _read("> ")) is not None:
+            if not line:
+                continue
+            try:
+                run = _answer(program, {**fixed, message: line}).run
+            except InputError:
+                raise
+            except StratagemError as error:  # The conversation so far is worth keeping.
+                tell(f"Error: {error}")
+                continue
+            fixed[history] = run.history
+            if run.turns_dropped:
+                tell(f"The oldest {run.turns_dropped} turns no longer fit, and are forgotten.")
+            if run.stop_reason != StopReason.FINISHED:
+                tell(f"The run was cut short: {run.stop_reason}.")
+
+
+def _fields(signature: Any, fixed: dict[str, Any]) -> tuple[str, str]:
+    """The names of the history and of the message."""
+    if not (histories := history_inputs(signature)):
+        raise InputError(
+            "This program holds no conversation. Compile one with a history, as in "
+            "'message, history: dspy.History -> reply'."
+        )
+    fields = signature.input_fields
+    left = [name for name in fields if name not in (*fixed, *histories)]
+    left = [name for name in left if not is_optional(fields[name])] or left
+    if len(left) != 1:
+        raise InputError(
+            f"One input must be left for the messages, not {left}. Give the others as NAME=VALUE."
+        )
+    return histories[0], left[0]
+
+
+def _answer(program: Any, inputs: dict[str, Any]) -> Any:
+    """Text is shown as it is written only on a terminal, since a draft can't be taken back."""
+    is_live = sys.stdout.isatty() and len(program.signature.output_fields) == 1
+    try:
+        for event in (events := stream(program, **inputs)):
+            if is_live and isinstance(event, Delta):
+                print("\n" * event.restart + printable(event.text), end="", flush=True)
+        out = events.result
+    except ApprovalNeeded as paused:
+        out, is_live = _after_asking(program, paused), False
+    outputs = out.run.outputs
+    lines = [f"{k}: {as_text(v)}" if len(outputs) > 1 else as_text(v) for k, v in outputs.items()]
+    print("" if is_live else printable("\n".join(lines)), flush=True)
+    return out
+
+
+def _after_asking(program: Any, paused: ApprovalNeeded) -> Any:
+    while True:
+        decisions: dict[str, bool | str] = {}
+        for call in paused.calls:
+            tell(f"The program wants to call {call.tool} with {as_text(call.args)}.")
+            said = _read("Type yes, or else no or a reason: ") or "no"
+            decisions[call.id] = _DECISIONS.get(said.lower(), said)
+        try:
+            return resume(program, paused.state, approve=decisions)
+        except ApprovalNeeded as again:
+            paused = again
+
+
+def _read(prompt: str) -> str | None:
+    try:
+        return input(prompt if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None

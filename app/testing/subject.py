@@ -1,0 +1,41 @@
+"""What a contract's tests know of the pattern under test."""
+
+from typing import Any
+
+import dspy
+
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.common.task import SignatureLike
+from stratagem.testing.scripted import Call, ScriptedModel
+
+
+class Subject:
+    def make(self, signature: SignatureLike, **options: Any) -> Pattern:
+        """The pattern under test. `options` may hold a budget."""
+        raise NotImplementedError
+
+    def reply(self, call: Call) -> Any:
+        """The model's reply. It must depend on the call alone, and lead the loop to its end."""
+        return call.valid_reply()
+
+    def supplies(self) -> dict[str, Any]:
+        """What `load` needs besides the file, such as tools."""
+        return {}
+
+    def _ask(self, program: Any, model: ScriptedModel | None = None, **inputs: Any) -> Any:
+        with dspy.context(lm=model or ScriptedModel(self.reply)):
+            return program(**(inputs or {"question": "How many?"}))
+
+    def _prompts(self, program: Any, **inputs: Any) -> list[str]:
+        """Those of a later call, since a pattern may prepare itself on first use."""
+        self._ask(program, question="An earlier caller's?")
+        self._ask(program, model := ScriptedModel(self.reply), **inputs)
+        assert not any("An earlier caller's?" in call.text for call in model.calls)
+        return sorted(repr(call.request) for call in model.calls)
+
+    def _error(self, kind: type[Exception], program: Any, model: ScriptedModel) -> Any:
+        try:
+            answer = self._ask(program, model)
+        except kind as error:
+            return error
+        raise AssertionError(f"Expected {kind.__name__}, but got the answer {answer}.")

@@ -1,0 +1,72 @@
+"""Going on with a run that paused for approval."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import pydantic
+
+from stratagem.runtime.authoring.pattern import Pattern
+from stratagem.runtime.authoring.paused import PausedRun, read_paused
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.loops import run_sync
+from stratagem.runtime.common.media import from_data
+from stratagem.runtime.common.record import Result
+from stratagem.runtime.common.task import validator
+from stratagem.runtime.context.context import Resumed, current, using
+from stratagem.runtime.context.journal import Journal, waiting_in
+
+Decision = bool | str
+
+
+def resume(program: Pattern, state: str, *, approve: Decision | Mapping[str, Decision]) -> Result:
+    """Go on with a paused run, in any process. No request or finished tool call is made again.
+
+    It may pause again. Nothing stops one state from being resumed twice, so the caller must.
+
+    Args:
+        program: The pattern that paused, or one loaded from the same file.
+        state: That of its `ApprovalNeeded`.
+        approve: True, False, or the reason for refusing, which the model is told. For different
+            decisions, a dict with one for each call's id.
+    """
+    return run_sync(aresume(program, state, approve=approve))
+
+
+async def aresume(
+    program: Pattern, state: str, *, approve: Decision | Mapping[str, Decision]
+) -> Result:
+    """As `resume`, to be awaited."""
+    if not isinstance(program, Pattern):
+        raise InputError(f"resume takes the pattern that paused, not a {type(program).__name__}.")
+    paused = read_paused(program, state)
+    _decide(paused, approve)
+    (replaying := threading.Event()).set()
+    resumed = Resumed(Journal(paused.journal, replaying), paused.seconds)
+    with using(current().but(resumed=resumed, position=None)):
+        outcome: Result = await program.acall(**_typed(program, paused.inputs))
+    return outcome
+
+
+def _decide(paused: PausedRun, approve: Any) -> None:
+    waiting = {call.id: entry for entry, call in waiting_in(paused.journal)}
+    decisions = approve if isinstance(approve, Mapping) else dict.fromkeys(waiting, approve)
+    if decisions.keys() != waiting.keys():
+        raise InputError(
+            f"approve must decide the calls {list(waiting)}, and it names {list(decisions)}."
+        )
+    for name, decision in decisions.items():
+        if not isinstance(decision, Decision):
+            raise InputError(f"A decision is True, False or a reason to refuse, not {decision!r}.")
+        waiting[name].call, waiting[name].decision = None, decision
+
+
+def _typed(program: Pattern, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The inputs with their classes again, where JSON has taken those."""
+    typed = from_data(inputs)
+    for name, field in program.signature.input_fields.items():
+        if field.annotation not in (str, int, float, bool):
+            with suppress(pydantic.ValidationError):
+                typed[name] = validator(field).validate_python(typed[name])
+    return dict(typed)

@@ -1,0 +1,141 @@
+import asyncio
+import json
+from itertools import pairwise
+from typing import Literal
+
+import dspy
+import pytest
+from dspy.streaming import StreamListener, StreamResponse
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stratagem as sg
+from stratagem.runtime.adapter.partial import texts_so_far
+from stratagem.runtime.adapter.reply import form_of
+from stratagem.testing import Reply, ScriptedModel
+from support.agents import act, add, call, finish
+from support.server import failure, stream
+
+TASK = "question -> answer"
+LONG = 'A "long" answer,\n有中文, and 🎉 too.'
+
+
+def streamed(program, lm):
+    with dspy.context(lm=lm):
+        events = sg.stream(program, question="Why?")
+    return [event for event in events if isinstance(event, sg.Delta)], events.result
+
+
+def text_of(deltas, field="answer"):
+    text = ""
+    for delta in deltas:
+        if delta.field == field:
+            text = delta.text if delta.restart else text + delta.text
+    return text
+
+
+@given(st.text(st.characters(codec="utf-8") | st.sampled_from('"\\\n🎉{}')), st.booleans())
+def test_each_start_of_a_reply_gives_a_start_of_its_text(text, escaped):
+    form, reply = form_of(dspy.Signature(TASK)), json.dumps({"answer": text}, ensure_ascii=escaped)
+    read = [texts_so_far(form, reply[:end]).get("answer", "") for end in range(len(reply) + 1)]
+    assert all(later.startswith(earlier) for earlier, later in pairwise(read))
+    assert read[-1] == text
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_an_agents_answer_comes_in_pieces_after_its_steps(native):
+    agent = sg.ReAct(TASK, tools=[add], native_tools=native)
+    lm = ScriptedModel([act(call("add", a=1, b=2), thought=""), finish(LONG)])
+    with dspy.context(lm=lm):
+        events = list(sg.stream(agent, question="Why?"))
+    assert [event.role for event in events[:2]] == ["act", "add"]
+    assert len(events[2:-1]) > 3
+    assert "".join(delta.text for delta in events[2:-1]) == LONG
+
+
+def test_a_native_thought_is_taken_back():
+    lm = ScriptedModel([act(call("add", a=1, b=2), thought="Let me add."), finish("3")])
+    deltas, _ = streamed(sg.ReAct(TASK, tools=[add], native_tools=True), lm)
+    assert deltas[1:] == [sg.Delta("answer", "", restart=True), sg.Delta("answer", "3")]
+
+
+def test_an_emoji_may_be_split_between_chunks(server):
+    pieces = ['{"answer": "a\ud83c', "\udf89b", "\\ud83c", '\\udf89"}']
+    server.reply = [stream(*({"content": piece} for piece in pieces))]
+    deltas, out = streamed(sg.ZeroShot(TASK), sg.connect("m", base_url=server.url))
+    assert [delta.text for delta in deltas] == ["a", "🎉b", "🎉"]
+    assert out.answer == "a🎉b🎉"
+
+
+def test_a_retry_and_a_repair_restart(server):
+    half = stream({"content": '{"answer": "The sa'}, finish_reason=None)
+    server.reply = [half, failure(500, "Oops."), '{"answer": "The same"', {"answer": "The same."}]
+    deltas, out = streamed(sg.ZeroShot(TASK), sg.connect("m", base_url=server.url))
+    assert sum(delta.restart for delta in deltas) == 2
+    assert (text_of(deltas), out.run.usage.calls) == ("The same.", 4)
+
+
+def test_the_pieces_end_as_the_best_draft_though_it_was_not_the_last():
+    program = sg.SelfRefine(
+        TASK, critic=False, max_rounds=1, evaluator=lambda _, out: 0.5 * (out.answer == "Good.")
+    )
+    deltas, out = streamed(program, ScriptedModel([{"answer": "Good."}, {"answer": "Worse."}]))
+    assert sum(delta.restart for delta in deltas) == 2
+    assert text_of(deltas) == out.answer == "Good."
+
+
+def test_samples_do_not_mix_and_a_sub_agent_is_not_heard():
+    replies = [{"reasoning": "", "answer": letter * 30} for letter in "abb"]
+    deltas, _ = streamed(sg.SelfConsistency(TASK, samples=3), ScriptedModel(replies))
+    assert all(len(set(text_of(deltas[:end]))) <= 1 for end in range(len(deltas)))
+    assert text_of(deltas) == "b" * 30
+    agent = sg.ReAct(TASK, tools=[sg.Tool(sg.ZeroShot(TASK), name="ask")])
+    script = [act(call("ask", question="?")), {"answer": "Private."}, finish("Yes")]
+    assert "".join(delta.text for delta in streamed(agent, ScriptedModel(script))[0]) == "Yes"
+
+
+def test_code_streams_without_its_fence_and_other_types_come_whole():
+    code = "def f():\n    return '`'\n\nprint(f())"
+    lm = ScriptedModel([f"```python\n{code}\n```\nThat is all."])
+    deltas, _ = streamed(sg.ZeroShot("question -> answer: dspy.Code"), lm)
+    assert (text_of(deltas), any(delta.restart for delta in deltas)) == (code, False)
+    task = dspy.Signature("question -> n: list[int], k").with_updated_fields("k", Literal["a"])
+    deltas, _ = streamed(sg.ZeroShot(task), ScriptedModel([{"n": [1, 2], "k": "a"}]))
+    assert deltas == [sg.Delta("k", "a"), sg.Delta("n", "[1, 2]")]
+
+
+def test_leaving_the_loop_cancels_the_request_and_counts_it():
+    lm = ScriptedModel([Reply({"answer": "x" * 80_000}, seconds=100)])
+    with dspy.context(lm=lm), sg.Budget() as spent:
+        for _ in (events := sg.stream(sg.ZeroShot(TASK), question="Why?")):
+            break
+    assert events.usage == spent.usage
+    assert (spent.usage.calls, spent.usage.estimated) == (1, True)
+    assert 0 < spent.usage.completion_tokens < 10_000
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("uses_tools", [False, True])
+def test_dspys_streamify_gives_chunks_and_then_the_prediction(is_async, uses_tools):
+    program = sg.ReAct(TASK, tools=[add]) if uses_tools else sg.ZeroShot(TASK)
+    script = [act(call("add", a=1, b=2)), finish(LONG)] if uses_tools else [{"answer": LONG}]
+    listeners = [StreamListener("answer")]
+    streaming = dspy.streamify(program, stream_listeners=listeners, is_async_program=is_async)
+
+    async def collect():
+        with dspy.context(lm=ScriptedModel(script)):
+            return [item async for item in streaming(question="Why?")]
+
+    *chunks, out = asyncio.run(asyncio.wait_for(collect(), 20))
+    assert len(chunks) > 3
+    assert all(isinstance(chunk, StreamResponse) for chunk in chunks)
+    assert "".join(chunk.chunk for chunk in chunks) == out.answer == LONG
+    assert [chunk.is_last_chunk for chunk in chunks[-2:]] == [False, True]
+
+
+def test_streamify_without_listeners_gives_the_raw_chunks():
+    streaming = dspy.streamify(sg.ZeroShot(TASK), async_streaming=False)
+    with dspy.context(lm=ScriptedModel([{"answer": LONG}])):
+        *chunks, out = streaming(question="Why?")
+    raw = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert json.loads(raw) == {"answer": out.answer}
