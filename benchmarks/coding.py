@@ -23,6 +23,9 @@ PROGRAMS = {
     "Plain retries": sg.Reflexion(DRAFT, reflect=False, max_trials=CALLS, **LOOP),
     "SelfRefine": sg.SelfRefine(DRAFT, max_rounds=(CALLS - 1) // 2, **LOOP),
     "SelfRefine, no critic": sg.SelfRefine(DRAFT, critic=False, max_rounds=CALLS - 1, **LOOP),
+    "SelfRefine, feedback alone": sg.SelfRefine(
+        DRAFT, critic=False, show_drafts=False, max_rounds=CALLS - 1, **LOOP
+    ),
     "Reflexion": sg.Reflexion(DRAFT, max_trials=(CALLS + 1) // 2, **LOOP),
     "LATS": sg.LATS(TASK, samples=2, revise=True, **LOOP),
 }

@@ -54,9 +54,15 @@ class SelfRefine(Pattern, name="self-refine"):
         threshold: The evaluator's passing score, or without one the critic's, from 0 to 1.
         tools: For the critic to check facts with.
         solve_first: Whether the critic works out an answer of its own before it sees a draft.
+        show_drafts: With False, the reviser is shown the feedback alone and each revision is a
+            sample. That is for a small model, which tends to copy a draft that it sees.
     """
 
-    search_settings = ({"max_rounds": 1}, {"max_rounds": 3})
+    search_settings = (
+        {"max_rounds": 1},
+        {"max_rounds": 3},
+        {"max_rounds": 4, "critic": False, "show_drafts": False},
+    )
 
     def __init__(
         self,
@@ -71,6 +77,7 @@ class SelfRefine(Pattern, name="self-refine"):
         threshold: float = 1.0,
         tools: Iterable[Any] = (),
         solve_first: bool = False,
+        show_drafts: bool = True,
         budget: Budget | None = None,
     ) -> None:
         judge = None if evaluator is None else Evaluator(evaluator, threshold)
@@ -89,13 +96,13 @@ class SelfRefine(Pattern, name="self-refine"):
         self.fixed_rounds = fixed_rounds
         self.threshold = threshold
         self.evaluator = judge
+        self.show_drafts = show_drafts
         self.tools = Toolbox(tools)
         self._check_options(critic, solve_first)
 
         direct = isinstance(module, ZeroShot | FewShot | dspy.Predict)
-        self.reviser = Role(
-            task, roles.Revise if direct else roles.ReviseWithReasoning, answers=True
-        )
+        revise = roles.Revise if direct else roles.ReviseWithReasoning
+        self.reviser = Role(task, revise if show_drafts else roles.Rewrite, answers=True)
         self.critic = self.critic_solver = self.fact_checker = None
         if critic and feedback != "none":
             aids = ["your_answer"] if solve_first else []
@@ -110,6 +117,10 @@ class SelfRefine(Pattern, name="self-refine"):
             self._names = check.renamed
             self.fact_checker = ReAct(check.signature, tools=self.tools, max_steps=4)
 
+    def settings(self) -> dict[str, Any]:
+        """Stored searches know a program by its settings, so the newer one is named only if set."""
+        return {k: v for k, v in super().settings().items() if k != "show_drafts" or not v}
+
     async def solve(self, run: Run) -> dspy.Prediction:
         attempts = Attempts(run)
         reviewer = _Reviewer(self, run, attempts)
@@ -122,7 +133,10 @@ class SelfRefine(Pattern, name="self-refine"):
             await reviewer.review(draft, is_last=not rounds_left)
             if draft.passed and not self.fixed_rounds:
                 break
-            if rounds_left:
+            if rounds_left and not self.show_drafts:
+                feedback = run.fitted(list(reviewer.distinct_feedback))
+                draft = await attempts.make(self.reviser, fresh=True, feedback=feedback)
+            elif rounds_left:
                 # After a repeat the next draft is sampled, so that it can differ.
                 drafts = run.fitted(reviewer.drafts_with_feedback)
                 draft = await attempts.make(self.reviser, fresh=is_repeat, drafts=drafts)
@@ -154,10 +168,12 @@ class _Reviewer:
 
     Attributes:
         drafts_with_feedback: What the reviser is shown.
+        distinct_feedback: What it is shown without the drafts, as keys.
     """
 
     def __init__(self, pattern: SelfRefine, run: Run, attempts: Attempts) -> None:
         self.drafts_with_feedback: list[str] = []
+        self.distinct_feedback: dict[str, None] = {}
         self._pattern = pattern
         self._run = run
         self._attempts = attempts
@@ -179,6 +195,7 @@ class _Reviewer:
         self._verdicts[outputs] = draft.verdict
         text = f"{self._in_words(draft.answer)}\nFeedback: {self._feedback(draft.verdict)}"
         self.drafts_with_feedback.append(text)
+        self.distinct_feedback[self._feedback(draft.verdict)] = None
 
     async def _evaluate(self, evaluator: Evaluator, draft: Attempt, *, is_last: bool) -> None:
         """The evaluator ranks the draft. The critic is asked only if its words can matter."""

@@ -30,6 +30,12 @@ class ReviseWithReasoning(Revise):
     reasoning: str = dspy.OutputField()
 
 
+class Rewrite(dspy.Signature):
+    """Earlier solutions were wrong, as the feedback says. Solve it in a different way."""
+
+    feedback: list[str] = dspy.InputField()
+
+
 def critic(criteria: Sequence[str] | None, aids: Sequence[str]) -> Any:
     """Specific feedback on the criteria, or without them generic. `aids` are further inputs."""
     fields: dict[str, Any] = {name: (str, dspy.InputField()) for name in (*aids, "draft")}

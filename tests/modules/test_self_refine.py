@@ -192,3 +192,16 @@ def test_an_overflow_loses_no_draft():
     lm = ScriptedModel([draft("a"), dspy.ContextWindowExceededError()])
     out = ask(sg.SelfRefine(TASK), lm)
     assert (out.answer, out.run.stop_reason) == ("a", "context_limit")
+
+
+def test_a_reviser_may_be_shown_the_feedback_without_the_drafts():
+    def evaluator(_inputs, out):
+        return dspy.Prediction(score=out.answer == "Third.", feedback="Too short.")
+
+    program = sg.SelfRefine(
+        "question -> answer", evaluator=evaluator, critic=False, show_drafts=False
+    )
+    lm = ScriptedModel([{"answer": text} for text in ("First.", "Second.", "Third.")])
+    assert ask(program, lm).answer == "Third."
+    assert lm.calls[2].last == "question: Why?\nfeedback:\n  - Too short."
+    assert lm.calls[1].request.config.temperature > 0
