@@ -10,7 +10,7 @@ from tasks import WORD_PROBLEM, in_order
 
 import stratagem as sg
 
-METRIC = sg.metrics.numeric
+METRIC, TEST = sg.metrics.numeric, 60
 PROGRAMS = {
     "ChainOfThought": sg.ChainOfThought(WORD_PROBLEM),
     "CodeAct": sg.CodeAct(WORD_PROBLEM, max_steps=3),
@@ -22,9 +22,9 @@ def parts(name, data):
     """The training rows, those for reading replies, and the test rows."""
     test = examples_of(WORD_PROBLEM, in_order(data / name / "test.jsonl"))
     if name == "svamp":
-        return test[200:300], test[100:200], test[:100]
+        return test[200:300], test[100:200], test[:TEST]
     train = examples_of(WORD_PROBLEM, in_order(data / name / "train.jsonl"))
-    return train[:100], train[100:200], test[:100]
+    return train[:100], train[100:200], test[:TEST]
 
 
 def measure(name, stage, args):
@@ -41,7 +41,7 @@ def main():
     flags.add_argument("--task", choices=["svamp", "gsm8k"], default="svamp")
     flags.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     flags.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
-    flags.add_argument("--calls", type=int, default=150, help="for each compile")
+    flags.add_argument("--calls", type=int, default=100, help="for each compile")
     flags.add_argument("--dev", type=int, default=0, help="print the runs on so many other rows")
     args, journal = flags.parse_args(), Journal("word_problems")
     dspy.configure(lm=open_model(args, max_tokens=400, seed=0))

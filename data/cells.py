@@ -32,7 +32,7 @@ _NUMBERS = {
 def typed(cell: Any, field: FieldInfo, where: str, decimal_mark: str | None) -> Any:
     """A cell, or an argument on the command line. `decimal_mark` settles 1,234 and 1.234."""
     if cell is None or (isinstance(cell, str) and not cell.strip()):
-        if field.annotation is dspy.History:
+        if is_history(field):
             return dspy.History(messages=[])
         if not is_optional(field):
             raise InputError(f"{where} is empty. Fill it in.")

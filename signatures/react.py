@@ -27,7 +27,7 @@ class Thought(pydantic.BaseModel, frozen=True):
         return Turn(reply=self.as_reply(), response=response, media=tuple(media), message=message)
 
 
-def act(call: Any, answer: Any, *, must_think: bool) -> type[dspy.Signature]:
+def act(call: Any, answer: Any, *, must_think: bool) -> Any:
     calls = Annotated[list[call], pydantic.Field(min_length=1, max_length=MOST_CALLS_AT_ONCE)]
     fields = {
         "history": (list[Turn], dspy.InputField()),

@@ -112,11 +112,11 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
             change_option(self, name, value)
             return
         super().__setattr__(name, value)
-        vars(self).pop("_tools_to_provide_for", None)
+        self.__dict__.pop("_tools_to_provide_for", None)
         if isinstance(value, Toolbox) and name == "tools":
-            vars(self).pop(SUBAGENTS, None)
+            self.__dict__.pop(SUBAGENTS, None)
             if subagents := {tool.name: tool._subagent for tool in value if tool._subagent}:
-                vars(self)[SUBAGENTS] = subagents  # Here DSPy and our searches find their roles.
+                super().__setattr__(SUBAGENTS, subagents)  # Where searches find their roles.
 
     def load_state(self, state: dict[str, Any], **options: Any) -> Any:
         """A file from before sub-agents were saved leaves them as they are."""

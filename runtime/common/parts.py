@@ -39,5 +39,14 @@ def roles_of(program: dspy.Module) -> dict[str, dspy.Predict]:
     return parts_of(program, dspy.Predict)
 
 
+def name_of(program: dspy.Module, module: dspy.Module) -> str:
+    """A module's path in the program, or its class's name if it is no part of it."""
+    for name, value in vars(program).items():
+        if value is module:
+            return str(name)
+    paths = (path for path, part in parts_of(program, dspy.Module).items() if part is module)
+    return next(paths, type(module).__name__)
+
+
 def _may_be_part(name: str, value: Any) -> bool:
     return name not in _NOT_PARTS or isinstance(value, dspy.Module)

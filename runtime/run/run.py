@@ -22,7 +22,7 @@ from stratagem.runtime.common.errors import (
     ReplyError,
     StratagemError,
 )
-from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.common.parts import name_of
 from stratagem.runtime.common.record import ModelStep, Result, RunRecord, Step, Verdict, result
 from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.text import jsonable
@@ -162,7 +162,7 @@ class Run:
         renamed = role.renamed if isinstance(role, Role) else {}
         inputs = self._inputs(role, fields)
         keywords = {name: inputs.pop(name) for name in _FOR_THE_PREDICTOR if name in inputs}
-        name, trace = self._name_of(role), list[Any]()
+        name, trace = name_of(self._pattern, role), list[Any]()
         dropped = self._conversation.turns_dropped
         with spending(context=with_media_for(fields, self._media), trace=trace) as ledger:
             try:
@@ -388,15 +388,6 @@ class Run:
         wanted = getattr(getattr(role, "signature", None), "input_fields", self.inputs)
         task = {name: self.inputs[name] for name in wanted if name in self.inputs}
         return _snapshot(task | (role._in_prompt(fields) if isinstance(role, Role) else fields))
-
-    def _name_of(self, role: dspy.Module) -> str:
-        for name, value in vars(self._pattern).items():
-            if value is role:
-                return str(name)
-        names = (
-            name for name, module in parts_of(self._pattern, dspy.Module).items() if module is role
-        )
-        return str(next(names, type(role).__name__))
 
 
 def _snapshot(values: dict[str, Any]) -> dict[str, Any]:
