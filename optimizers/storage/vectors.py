@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stratagem.runtime.common.text import digest
+
 if TYPE_CHECKING:
-    from stratagem.runtime.common.text import digest
-from stratagem.optimizers.storage.store import Store
+    from stratagem.optimizers.storage.store import Store
 
 _NUMBER = "<f4"
 
