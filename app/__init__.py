@@ -20,6 +20,7 @@ from stratagem.modules.self_discover import SelfDiscover
 from stratagem.modules.self_refine import SelfRefine
 from stratagem.modules.zero_shot import ZeroShot
 from stratagem.optimizers.proposing.demo_search import DemoSearch
+from stratagem.optimizers.proposing.instruction_search import InstructionSearch
 from stratagem.optimizers.proposing.pattern_search import PatternSearch
 from stratagem.optimizers.proposing.structure_search import StructureSearch
 from stratagem.optimizers.scoring import metrics
@@ -84,6 +85,7 @@ __all__ = [
     "Evaluator",
     "FewShot",
     "InputError",
+    "InstructionSearch",
     "LLMCompiler",
     "LeanAdapter",
     "ModelError",

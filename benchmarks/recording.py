@@ -1,5 +1,6 @@
 """Keeping a benchmark's replies where its searches keep theirs, so that none is paid for twice."""
 
+import os
 from contextlib import contextmanager
 
 from common import SCRATCH
@@ -27,7 +28,7 @@ def recorded():
     """A replayed reply counts its call and its tokens as at first, but takes no time."""
     STORAGE.parent.mkdir(parents=True, exist_ok=True)
     with (
-        open_store(STORAGE, "benchmarks") as store,
+        open_store(STORAGE, f"benchmark {os.getpid()}") as store,  # So that none waits for another.
         using(current().but(stored_replies=Replies(store))),
     ):
         yield
@@ -39,4 +40,6 @@ def compiled(search, student, **rows):
     search.storage = STORAGE
     program = search.compile(student, **rows)
     print(search.report, *(f"{p.score.mean:.2f} {p.summary}" for p in search.front), sep="\n")
-    return program, {"chosen": search.report.chosen, "calls_to_compile": search.report.usage.calls}
+    usage = search.report.usage
+    spent = {"calls_to_compile": usage.calls, "tokens_to_compile": usage.tokens}
+    return program, {"chosen": search.report.chosen} | spent

@@ -26,7 +26,7 @@ def make_app(program, lm):
     def answer(out):
         """A history is the client's to send back, so a client can change it."""
         history = {"history": out.run.history} if out.run.history else {}
-        return {"outputs": dict(out.items()), "stop_reason": out.run.stop_reason, **history}
+        return {"outputs": dict(out), "stop_reason": out.run.stop_reason, **history}
 
     def failure(error):
         """A model's error names the server, which is none of the client's business."""

@@ -147,7 +147,7 @@ def _trajectory(attempt: Attempt) -> list[str]:
         for step in (attempt.record.all_steps() if attempt.record else ())
         if isinstance(step, ToolStep)
     ]
-    fields = attempt.answer.items() if attempt.answer is not None else ()
+    fields = dict(attempt.answer).items() if attempt.answer is not None else ()
     return calls + [f"{name}: {readable(value)}" for name, value in fields]
 
 

@@ -101,7 +101,7 @@ class SelfConsistency(Pattern, name="self-consistency"):
         run.record(Vote(role="vote", tally=tally))
         run.set_confidence(share := winning_votes / votes.total(), self._shares(tally))
         agreement = {task.unused_name("agreement", winner.keys()): share}
-        return dspy.Prediction(dict(winner.items()) | agreement)
+        return dspy.Prediction(dict(winner) | agreement)
 
     def _shares(self, tally: Sequence[tuple[dict[str, Any], int]]) -> dict[Any, float] | None:
         """Each answer's share of the votes, where an answer is one plain value."""

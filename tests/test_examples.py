@@ -153,3 +153,17 @@ def test_the_tutors_metric_tells_chinese_from_japanese():
     example, metric = dspy.Example(intent="word"), tutor["metric_for"]("Chinese")
     replies = "「勉強」的意思是学习。例：勉強します。", "「勉強」は学習するという意味の言葉です。"
     assert [metric(example, dspy.Prediction(intent="word", reply=r)) for r in replies] == [1, 0]
+
+
+def test_an_extractor_gives_typed_records_in_a_new_process(server, tmp_path):
+    order = {"item": "mugs", "quantity": 3, "price": "4.50", "due": "2027-03-04"}
+    server.reply = [{"order": order | {"shipping": "express"}}]
+    (tmp_path / "messages.txt").write_text("Three mugs, please.\n")
+    script = [sys.executable, EXAMPLES / "extract.py", "--model", "m", "--base-url", server.url]
+    compiled, ran = (
+        subprocess.run([*script, *command], cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
+        for command in (["compile", "x.json"], ["run", "x.json", "messages.txt", "orders.jsonl"])
+    )
+    assert b"order.shipping: " in compiled
+    assert b"Decimal('4.50'), due=datetime.date(2027, 3, 4), shipping=<Shipping.EXPRESS" in ran
+    assert json.loads((tmp_path / "orders.jsonl").read_text()) == order | {"shipping": "express"}

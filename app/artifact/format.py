@@ -83,6 +83,7 @@ class RoleSpec(_Part):
     nearest: pydantic.PositiveInt | None = None
     needs_embedder: bool = False
     embedder: str | None = None
+    own_model: str | None = None
     demos: list[dict[str, Any]] = []
 
 
@@ -93,6 +94,7 @@ class Artifact(_Part):
     patterns: dict[str, PatternSpec] = {}
     roles: dict[str, RoleSpec]
     state: dict[str, Any] = {}
+    left_out: list[str] = []
     report: SearchReport | None = None
 
 

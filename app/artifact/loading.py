@@ -88,6 +88,7 @@ def load(
         part.load_state(artifact.state[name])
     for name, pattern in _saved(artifact, patterns_of(program)).items():
         pattern.budget = pattern.budget or artifact.patterns[name].budget
+    _warn_of_losses(artifact, roles, has_own_types=into is not None)
     if artifact.report:
         attach(program, artifact.report)
         compiled_for = CompiledFor(artifact.report.models)
@@ -95,6 +96,22 @@ def load(
             role._compiled_for = compiled_for
             compiled_for.check(role)
     return program
+
+
+def _warn_of_losses(artifact: Artifact, roles: dict[str, Any], *, has_own_types: bool) -> None:
+    if artifact.left_out and not has_own_types:
+        logger.warning(
+            "The saved program had %s, and this one doesn't. To have them, load it into= a "
+            "program with your signature.",
+            ", ".join(artifact.left_out),
+        )
+    for path, spec in artifact.roles.items():
+        if spec.own_model and roles[path].lm is None:
+            logger.warning(
+                "The role %s had its own model, %s, and will now run on the configured one. "
+                "Pass it as models={%r: ...}.",
+                *(path, spec.own_model, path),
+            )
 
 
 def _saved(artifact: Artifact, parts: dict[str, Any]) -> dict[str, Any]:

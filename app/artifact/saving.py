@@ -10,7 +10,7 @@ import dspy
 
 from stratagem.artifact.format import Artifact, GenerationOptions, PatternSpec, RoleSpec
 from stratagem.artifact.parts import patterns_of, state_of
-from stratagem.artifact.signatures import to_spec
+from stratagem.artifact.signatures import code_in, to_spec
 from stratagem.artifact.tools import tool_specs
 from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.scoring.report import report_of
@@ -18,10 +18,12 @@ from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing
 from stratagem.runtime.common.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
-from stratagem.runtime.common.media import as_data
+from stratagem.runtime.common.media import as_data, holds_media
 from stratagem.runtime.common.parts import parts_of, roles_of
 from stratagem.runtime.common.text import is_data, jsonable
+from stratagem.runtime.common.values import as_read
 from stratagem.runtime.models.embedded.embedder import listed_name
+from stratagem.runtime.run.role import Role
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
                 for name, role in roles_of(program).items()
             },
             state={name: jsonable(part.dump_state()) for name, part in state_of(program).items()},
+            left_out=_code_in(program),
             report=report_of(program),
         )
         data = artifact.model_dump(mode="json", exclude_defaults=True)
@@ -61,6 +64,20 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
         raise InputError(f"The program holds a value that can't be saved: {error}") from None
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}. Choose another path.") from None
+    if artifact.left_out:
+        logger.warning(
+            "A file can't hold %s. To keep them, load it into= a program with your signature.",
+            ", ".join(artifact.left_out),
+        )
+    if own := [f"{k} ({role.own_model})" for k, role in artifact.roles.items() if role.own_model]:
+        logger.warning("The models of %s are not saved. Pass them as models=.", ", ".join(own))
+
+
+def _code_in(program: dspy.Module) -> list[str]:
+    """A `Role` has the types of its pattern's task, and those that the pattern's code gives it."""
+    parts = [*patterns_of(program).values(), *roles_of(program).values()]
+    signatures = {part.signature: None for part in parts if not isinstance(part, Role)}
+    return list({code: None for signature in signatures for code in code_in(signature)})
 
 
 def _pattern(pattern: Pattern) -> PatternSpec:
@@ -93,13 +110,22 @@ def _role(name: str, role: dspy.Predict, *, always_embeds: bool) -> RoleSpec:
     embeds = always_embeds or getattr(role, "nearest", None)
     embedder = getattr(role, "embedder", None) if embeds else None
     return RoleSpec(
-        signature=to_spec(role.signature),
+        signature=to_spec(role.signature, with_notes=not isinstance(role, Role)),
         options=options,
         nearest=getattr(role, "nearest", None),
         needs_embedder=embedder is not None,
         embedder=listed_name(embedder),
-        demos=[
-            {key: as_data(demo[key]) for key in role.signature.fields if key in demo}
-            for demo in role.demos
-        ],
+        own_model=role.lm.model if role.lm and role.lm is not dspy.settings.lm else None,
+        demos=[_demo(role.signature, demo) for demo in role.demos],
     )
+
+
+def _demo(signature: Any, demo: Any) -> dict[str, Any]:
+    """As the prompt shows it: an output in the form that a reply must have."""
+    return {
+        name: as_read(demo[name])
+        if name in signature.output_fields and not holds_media(demo[name])
+        else as_data(demo[name])
+        for name in signature.fields
+        if name in demo
+    }

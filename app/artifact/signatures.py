@@ -7,31 +7,25 @@ import dspy
 import pydantic
 from typing_extensions import TypedDict
 
+from stratagem.artifact.classes import dspy_type
 from stratagem.artifact.format import FieldSpec, SignatureSpec
+from stratagem.artifact.notes import dspy_name, noted_schema
 from stratagem.artifact.types import TypeBuilder, builder_for
 from stratagem.runtime.adapter.fenced import mark_of, marked
 from stratagem.runtime.adapter.schema import canonical, outline
 from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.task import description, own_instructions
-from stratagem.runtime.common.text import jsonable
+from stratagem.runtime.common.values import as_read
 
-# Types that adapters know by their class, so that a look-alike wouldn't do.
-_DSPY_TYPES = ("Audio", "Code", "File", "History", "Image", "Reasoning")
 _OPTIONAL_HISTORY = {"dspy": "History", "optional": True}
 
 
-def to_spec(signature: type[dspy.Signature]) -> SignatureSpec:
+def to_spec(signature: type[dspy.Signature], *, with_notes: bool = True) -> SignatureSpec:
+    """Notes on the Python types are needed only where `from_spec` is to make them again."""
     fields = signature.fields
     known = {name: node for name, f in fields.items() if (node := _dspy_type(f.annotation))}
-    types = {name: f.rebuild_annotation() for name, f in fields.items() if name not in known}
-    try:
-        whole = TypedDict("Fields", types)  # type: ignore[misc]
-        schema = canonical(pydantic.TypeAdapter(whole).json_schema())
-    except pydantic.PydanticUserError as error:
-        raise InputError(
-            f"Can't save the types of {signature.signature!r}: {error.message.splitlines()[0]}"
-        ) from None
+    schema, _ = _schema_of(signature, with_notes=with_notes)
     specs = {
         name: FieldSpec(
             type=known.get(name) or schema["properties"][name],
@@ -40,7 +34,7 @@ def to_spec(signature: type[dspy.Signature]) -> SignatureSpec:
             fenced=bool(mark_of(field)),
             default=None
             if field.is_required()
-            else jsonable(field.get_default(call_default_factory=True)),
+            else as_read(field.get_default(call_default_factory=True)),
         )
         for name, field in fields.items()
     }
@@ -52,17 +46,48 @@ def to_spec(signature: type[dspy.Signature]) -> SignatureSpec:
     )
 
 
+def code_in(signature: type[dspy.Signature]) -> list[str]:
+    """The parts of its types that a file can't hold, such as validators."""
+    return _schema_of(signature, with_notes=True)[1]
+
+
+def _schema_of(
+    signature: type[dspy.Signature], *, with_notes: bool
+) -> tuple[dict[str, Any], list[str]]:
+    fields = signature.fields.items()
+    types = {name: f.rebuild_annotation() for name, f in fields if not _dspy_type(f.annotation)}
+    try:
+        whole = pydantic.TypeAdapter[Any](TypedDict("Fields", types))  # type: ignore[operator]
+        schema, code = noted_schema(whole) if with_notes else (whole.json_schema(), [])
+    except pydantic.PydanticUserError as error:
+        raise InputError(
+            f"Can't save the types of {signature.signature!r}: {error.message.splitlines()[0]}"
+        ) from None
+    return canonical(schema), code
+
+
 def from_spec(spec: SignatureSpec) -> type[dspy.Signature]:
     builder = builder_for(json.dumps(spec.definitions))
     fields = {}
     for make, specs in ((dspy.InputField, spec.inputs), (dspy.OutputField, spec.outputs)):
         for name, field in specs.items():
-            options = {} if field.required else {"default": field.default}
+            annotation = _annotation(field.type, builder)
+            options = {} if field.required else {"default": _typed(field.default, annotation)}
             if field.description:
                 options["desc"] = field.description
-            fields[name] = _annotation(field.type, builder), make(**options)
+            fields[name] = annotation, make(**options)
     signature: type[dspy.Signature] = dspy.make_signature(fields, spec.instructions or None)
     return _with_marks(signature, spec)
+
+
+def _typed(default: Any, annotation: Any) -> Any:
+    """A default needn't fit its type, and then stays as it was saved."""
+    if default is None:
+        return None
+    try:
+        return pydantic.TypeAdapter(annotation).validate_python(default)
+    except pydantic.ValidationError:
+        return default
 
 
 def _with_marks(signature: Any, spec: SignatureSpec) -> type[dspy.Signature]:
@@ -83,7 +108,7 @@ def with_wording(signature: type[dspy.Signature], spec: SignatureSpec) -> Any:
 
 def difference(saved: SignatureSpec, signature: type[dspy.Signature]) -> str | None:
     """How the fields or their types differ, in words."""
-    here = to_spec(signature)
+    here = to_spec(signature, with_notes=False)
     if _arrow(saved) != _arrow(here):
         return f"it was compiled for {_arrow(saved)!r}, not for {_arrow(here)!r}"
     for name in saved.inputs | saved.outputs:
@@ -119,15 +144,13 @@ def _dspy_type(annotation: Any) -> dict[str, Any] | None:
         return {**node, "list": True} if node and "list" not in node else None
     if set(get_args(annotation)) == {dspy.History, type(None)}:
         return dict(_OPTIONAL_HISTORY)
-    # By its name first: merely naming one of DSPy's media types imports its libraries.
-    name = getattr(annotation, "__name__", "")
-    return {"dspy": name} if name in _DSPY_TYPES and annotation is getattr(dspy, name) else None
+    return {"dspy": name} if (name := dspy_name(annotation)) else None
 
 
 def _annotation(node: dict[str, Any], builder: TypeBuilder) -> Any:
     if "dspy" not in node:
         return builder.build(node)
-    known = getattr(dspy, _DSPY_TYPES[_DSPY_TYPES.index(node["dspy"])])
+    known = dspy_type(node["dspy"])
     if node.get("optional"):
         return known | None
     return list[known] if node.get("list") else known  # type: ignore[valid-type]

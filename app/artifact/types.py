@@ -4,29 +4,51 @@ A rebuilt type has the schema of the original, so it gives the same prompts. Val
 methods are code, and are not in the file.
 """
 
+import collections
 import copy
+import dataclasses
 import datetime
+import decimal
 import enum
 import functools
+import ipaddress
 import json
-import keyword
-import re
+import pathlib
 import uuid
-from typing import Annotated, Any, ForwardRef, Literal, Union
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Union
 
 import pydantic
 import pydantic_core
 from typing_extensions import TypeAliasType
 
+from stratagem.artifact.classes import class_for, dspy_type
+from stratagem.artifact.notes import BOUNDS, NOTE, TEXT_CHANGES
 from stratagem.runtime.adapter.schema import Schema, definition_name
 
 _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": type(None)}
 _FORMATS = {
+    "binary": bytes,
     "date": datetime.date,
     "date-time": datetime.datetime,
     "duration": datetime.timedelta,
+    "ipv4": ipaddress.IPv4Address,
+    "ipv6": ipaddress.IPv6Address,
+    "ipvanyaddress": pydantic.IPvAnyAddress,
+    "password": pydantic.SecretStr,
     "time": datetime.time,
-    "uuid": uuid.UUID,
+    "uri": pydantic.AnyUrl,
+    **dict.fromkeys(("path", "file-path", "directory-path"), pathlib.Path),
+    **dict.fromkeys(("uuid", *(f"uuid{version}" for version in range(1, 9))), uuid.UUID),
+}
+_LONGEST_HTTP_URL = 2083  # Pydantic's schema tells an HttpUrl from any other by this alone.
+_KINDS_OF_TIME: dict[tuple[str, str], Any] = {
+    ("date", "past"): pydantic.PastDate,
+    ("date", "future"): pydantic.FutureDate,
+    ("date-time", "past"): pydantic.PastDatetime,
+    ("date-time", "future"): pydantic.FutureDatetime,
+    ("date-time", "aware"): pydantic.AwareDatetime,
+    ("date-time", "naive"): pydantic.NaiveDatetime,
 }
 _LIMITS = {
     "minimum": "ge",
@@ -50,10 +72,10 @@ class _Keywords:
     """Makes a type's schema carry the saved keywords, and no others."""
 
     def __init__(self, node: Schema) -> None:
-        self._saved = {key: value for key, value in node.items() if key not in _NESTING}
+        self._saved = {k: v for k, v in node.items() if k not in _NESTING | {NOTE}}
 
     def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> Schema:
-        nested = {key: value for key, value in handler(core).items() if key in _NESTING}
+        nested = {key: value for key, value in handler(core).items() if key in _NESTING | {NOTE}}
         return nested | copy.deepcopy(self._saved)
 
 
@@ -66,30 +88,23 @@ def builder_for(definitions_json: str) -> "TypeBuilder":
 class TypeBuilder:
     def __init__(self, definitions_json: str) -> None:
         self._source = definitions_json
-        self._definitions: dict[str, Schema] = (definitions := json.loads(definitions_json))
-        self._aliases = {name: f"Type{number}" for number, name in enumerate(definitions)}
+        self._definitions: dict[str, Schema] = json.loads(definitions_json)
         self._built: dict[str, Any] = {}
-        for name in definitions:
+        for name in self._definitions:
             self._named(name)
-        namespace = {self._aliases[name]: built for name, built in self._built.items()}
-        for built in self._built.values():
-            if isinstance(built, type) and issubclass(built, pydantic.BaseModel):
-                built.model_rebuild(_types_namespace=namespace)
 
     def build(self, node: Schema) -> Any:
-        base = self._base(node)
-        if node.keys() <= _NESTING | {"type", "enum", "const"}:
-            return base
-        limits = {ours: node[key] for key, ours in _LIMITS.items() if key in node}
-        if not _is_regex(limits.get("pattern", "")):
-            del limits["pattern"]
-        if limits and not node.keys() & {"prefixItems", "format", "$ref"}:
-            return Annotated[base, pydantic.Field(**limits), _Keywords(node)]
-        return Annotated[base, _Keywords(node)]
+        base, limits = self._base(node), _limits(node)
+        if node.keys() <= _NESTING | {"type", "enum", "const", NOTE}:
+            return Annotated[base, *limits] if limits else base
+        return Annotated[base, *limits, _Keywords(node)]
 
     def _base(self, node: Schema) -> Any:
+        note = node.get(NOTE, {})
         if "$ref" in node:
             return self._named(definition_name(node))
+        if note.get("type") == "Decimal":
+            return decimal.Decimal
         if "const" in node or "enum" in node:
             return Literal[tuple(node.get("enum") or [node["const"]])]
         if "anyOf" in node:
@@ -97,59 +112,80 @@ class TypeBuilder:
         if "prefixItems" in node:
             return tuple[tuple(map(self.build, node["prefixItems"]))]  # type: ignore[misc]
         if node.get("type") == "array":
-            container: Any = set if node.get("uniqueItems") else list
-            return container[self.build(node.get("items", {}))]
+            return self._collection(node)
         if node.get("type") == "object":
-            names, values = node.get("propertyNames"), node.get("additionalProperties")
-            key = (
-                self.build({"type": "string", **names} if "$ref" not in names else names)
-                if names
-                else str
-            )
-            return dict[key, self.build(values) if isinstance(values, dict) else Any]  # type: ignore[valid-type, misc]
-        return _FORMATS.get(node.get("format", "")) or _SCALARS.get(node.get("type", ""), Any)
+            return self._mapping(node)
+        return _scalar(node)
+
+    def _collection(self, node: Schema) -> Any:
+        item, kind = self.build(node.get("items", {})), node.get(NOTE, {}).get("type")
+        if kind == "tuple":
+            return tuple[item, ...]  # type: ignore[valid-type]
+        containers: dict[str, Any] = {"frozenset": frozenset, "deque": collections.deque}
+        return containers.get(kind, set if node.get("uniqueItems") else list)[item]
+
+    def _mapping(self, node: Schema) -> Any:
+        keys = node.get(NOTE, {}).get("keys") or node.get("propertyNames") or {}
+        is_text = not keys.keys() & {"$ref", "type", "anyOf"}
+        key = self.build({"type": "string", **keys} if is_text else keys)
+        values = node.get("additionalProperties")
+        return dict[key, self.build(values) if isinstance(values, dict) else Any]  # type: ignore[valid-type, misc]
 
     def _named(self, name: str) -> Any:
         if name not in self._built:
-            # Stands in for the type inside itself. The name is ours, never the file's.
-            self._built[name] = ForwardRef(self._aliases[name])
+            # Stands in for the type inside itself.
+            self._built[name] = _looked_up_later(lambda: self._built[name])
             node = self._definitions[name]
-            if "properties" in node:
-                self._built[name] = _picklable(self._model(name, node), self._source, name)
-            elif "enum" in node:
-                self._built[name] = _picklable(_enum(name, node), self._source, name)
+            if known := node.get(NOTE, {}).get("dspy"):
+                self._built[name] = dspy_type(known, node[NOTE].get("language"))
+            elif made := class_for(name, node, self.build):
+                self._built[name] = _picklable(made, self._source, name)
             else:
-                self._built[name] = _alias(TypeAliasType(name, self.build(node)))
+                alias = TypeAliasType(name, self.build(node))  # type: ignore[misc]
+                self._built[name] = _looked_up_later(lambda: alias)  # DSPy takes no bare alias.
         return self._built[name]
 
-    def _model(self, name: str, node: Schema) -> type[pydantic.BaseModel]:
-        fields: dict[str, Any] = {}
-        for number, (key, child) in enumerate(node["properties"].items()):
-            options: dict[str, Any] = {}
-            if key not in node.get("required", ()):
-                # The schema doesn't show what a default factory makes; most make an empty one.
-                default = child.get("default", {"array": [], "object": {}}.get(child.get("type")))
-                options["default_factory"] = lambda default=default: copy.deepcopy(default)
-                options["validate_default"] = default is not None
-            usable = key.isidentifier() and not (
-                key.startswith("_") or keyword.iskeyword(key) or hasattr(pydantic.BaseModel, key)
-            )
-            field = pydantic.Field(alias=key, **options)
-            fields[key if usable else f"field_{number}"] = self.build(child), field
-        extra: Any = {True: "allow", False: "forbid", None: "ignore"}[
-            node["additionalProperties"] is not False if "additionalProperties" in node else None
-        ]
-        config = pydantic.ConfigDict(extra=extra, protected_namespaces=())
-        return pydantic.create_model(
-            name, __doc__=node.get("description"), __config__=config, **fields
-        )
+
+def _scalar(node: Schema) -> Any:
+    form, note = node.get("format", ""), node.get(NOTE, {})
+    if form == "uri" and node.get("maxLength") == _LONGEST_HTTP_URL:
+        return pydantic.HttpUrl
+    kind_of_time = _KINDS_OF_TIME.get((form, note.get("zone") or note.get("when")))
+    return kind_of_time or _FORMATS.get(form) or _SCALARS.get(node.get("type", ""), Any)
+
+
+def _limits(node: Schema) -> list[Any]:
+    """What goes with the type in an `Annotated`."""
+    note, limits = node.get(NOTE, {}), {}
+    if not node.keys() & {"prefixItems", "format", "$ref"}:
+        limits = {ours: node[key] for key, ours in _LIMITS.items() if key in node}
+    if not _is_regex(limits.get("pattern", "")):
+        del limits["pattern"]
+    if bounds := note.get("bounds"):
+        reader = pydantic.TypeAdapter[Any](_FORMATS.get(node.get("format", ""), decimal.Decimal))
+        limits |= {name: reader.validate_python(bounds[name]) for name in BOUNDS if name in bounds}
+    limits |= {name: note[name] for name in ("max_digits", "decimal_places") if name in note}
+    changes: Any = {change: True for change in TEXT_CHANGES if note.get(change)}
+    return [
+        *([pydantic.StringConstraints(**changes)] if changes else []),
+        *([pydantic.Field(**limits)] if limits else []),
+    ]
+
+
+def _looked_up_later(find: Callable[[], Any]) -> Any:
+    return Annotated[
+        object, pydantic.GetPydanticSchema(lambda _, make: make.generate_schema(find()))
+    ]
 
 
 def _picklable(built: Any, definitions_json: str, name: str) -> Any:
     """No module holds a rebuilt class, so its values are pickled with its definitions."""
 
     def reduce(value: Any, protocol: int) -> tuple[Any, ...]:
-        state = value.value if isinstance(value, enum.Enum) else value.__getstate__()
+        if isinstance(value, enum.Enum):
+            state = value.value
+        else:
+            state = tuple(value) if isinstance(value, tuple) else value.__getstate__()
         return _unpickled, (definitions_json, name, state)
 
     built.__reduce_ex__ = reduce
@@ -160,29 +196,14 @@ def _unpickled(definitions_json: str, name: str, state: Any) -> Any:
     built = builder_for(definitions_json).build({"$ref": f"#/$defs/{name}"})
     if issubclass(built, enum.Enum):
         return built(state)
+    if issubclass(built, tuple):
+        return built(*state)
     value = built.__new__(built)
-    value.__setstate__(state)
+    if dataclasses.is_dataclass(built):
+        vars(value).update(state)
+    else:
+        value.__setstate__(state)
     return value
-
-
-def _enum(name: str, node: Schema) -> Any:
-    values = node["enum"]
-    names = [re.sub(r"\W", "_", str(value)).upper() for value in values]
-    if len(set(names)) < len(names) or not all(name[:1].isalpha() for name in names):
-        names = [f"VALUE_{number}" for number in range(len(values))]
-    kind: Any = {"string": enum.StrEnum, "integer": enum.IntEnum}.get(
-        node.get("type", ""), enum.Enum
-    )
-    built = kind(name, list(zip(names, values, strict=True)))
-    built.__doc__ = node.get("description")
-    return built
-
-
-def _alias(alias: Any) -> Any:
-    """DSPy takes no alias as a field's type, so it rides along as an annotation."""
-    return Annotated[
-        object, pydantic.GetPydanticSchema(lambda _, make: make.generate_schema(alias))
-    ]
 
 
 def _is_regex(pattern: str) -> bool:

@@ -5,9 +5,11 @@ import sys
 from importlib.metadata import version
 from typing import Annotated
 
+import dspy
 import typer
 
 from stratagem.cli.chat import chat_command
+from stratagem.cli.compare import compare_command
 from stratagem.cli.compile import compile_command
 from stratagem.cli.eval import eval_command
 from stratagem.cli.inspect import inspect_command
@@ -20,6 +22,7 @@ app.command("compile")(compile_command)
 app.command("run")(run_command)
 app.command("chat")(chat_command)
 app.command("eval")(eval_command)
+app.command("compare")(compare_command)
 app.command("inspect")(inspect_command)
 
 
@@ -57,7 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="stratagem")
-    except (StratagemError, OSError) as error:
+    except (StratagemError, dspy.LMError, OSError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | OSError) else 1)
     finally:

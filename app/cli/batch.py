@@ -78,7 +78,7 @@ class Batch:
             line["inputs"] = jsonable(inputs)
             out = await call_module(self._program, inputs)
             ending = _ending(out.run) if hasattr(out, "run") else {}
-            return line | {"outputs": jsonable(dict(out.items()))} | ending, None
+            return line | {"outputs": jsonable(dict(out))} | ending, None
         except Exception as error:
             # Some servers answer 403 to one text that they dislike.
             is_the_rows = isinstance(error, InputError) or getattr(error, "status", 0) == 403

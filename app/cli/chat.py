@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import dspy
 import typer
 
-from stratagem.cli import options
+from stratagem.cli import models, options
 from stratagem.cli.output import printable, tell
 from stratagem.cli.run import input_values
 from stratagem.runtime.authoring.resuming import resume
@@ -29,8 +29,11 @@ def chat_command(
         list[str] | None,
         typer.Argument(metavar="NAME=VALUE...", help="Inputs that are the same in every turn."),
     ] = None,
-    model: options.ModelName = None,
-    base_url: options.BaseUrl = None,
+    model: models.Name = None,
+    base_url: models.BaseUrl = None,
+    lm: models.Lm = None,
+    temperature: models.Temperature = None,
+    max_tokens: models.MaxTokens = None,
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
@@ -38,12 +41,13 @@ def chat_command(
     provided: options.ProvidedValues = None,
 ) -> None:
     """Hold a conversation with a compiled program, a line for each message. Ctrl-D ends it."""
+    choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
     program = options.open_program(file, tools, evaluator, pattern, embedder)
     options.provide_for(command, provided, tools_within(program))
     fixed = input_values(inputs or [], program.signature)
     history, message = _fields(program.signature, fixed)
     fixed.setdefault(history, dspy.History(messages=[]))
-    with dspy.context(lm=options.model_for(program, model, base_url)):
+    with dspy.context(lm=choice.open_for(program)):
         while (line := _read("> ")) is not None:
             if not line:
                 continue
@@ -89,7 +93,9 @@ def _answer(program: Any, inputs: dict[str, Any]) -> Any:
     except ApprovalNeeded as paused:
         out, is_live = _after_asking(program, paused), False
     outputs = out.run.outputs
-    lines = [f"{k}: {as_text(v)}" if len(outputs) > 1 else as_text(v) for k, v in outputs.items()]
+    lines = [
+        f"{k}: {as_text(v)}" if len(outputs) > 1 else as_text(v) for k, v in dict(outputs).items()
+    ]
     print("" if is_live else printable("\n".join(lines)), flush=True)
     return out
 

@@ -1,9 +1,10 @@
 """`stratagem compile`."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import dspy
 import typer
@@ -11,10 +12,12 @@ import typer
 from stratagem.artifact.format import read_artifact
 from stratagem.artifact.loading import load
 from stratagem.artifact.saving import save
-from stratagem.cli import options
+from stratagem.cli import models, options
+from stratagem.cli.dry_run import show_the_bill
 from stratagem.cli.output import check_writable, show, tell
+from stratagem.cli.scoring import MetricName, fitting_metric, metric_named
 from stratagem.cli.student import default_pattern, student_of, with_label_sets
-from stratagem.cli.user_code import function_in_file, pattern_from, tools_in_file
+from stratagem.cli.user_code import function_in_file, pattern_from, signature_from, tools_in_file
 from stratagem.data.reading import read_examples
 from stratagem.data.splitting import split
 from stratagem.modules.cascade import Cascade
@@ -22,13 +25,13 @@ from stratagem.modules.classifier import Classifier
 from stratagem.modules.self_discover import SelfDiscover
 from stratagem.optimizers.proposing.demo_search import DemoSearch
 from stratagem.optimizers.proposing.demos.from_chains import DEFAULT_TOOL_CALLS
+from stratagem.optimizers.proposing.instruction_search import InstructionSearch
 from stratagem.optimizers.proposing.pattern_search import PatternSearch
 from stratagem.optimizers.proposing.structure_search import StructureSearch
 from stratagem.optimizers.search.base import Search
 from stratagem.report.page import write_report
 from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, ModelError
-from stratagem.runtime.common.task import as_signature
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.tools.toolbox import Toolbox
 
 
@@ -39,10 +42,16 @@ def _flag(panel: str, said: str, *names: str, **more: Any) -> Any:
 def compile_command(
     command: typer.Context,
     data: options.DataFile,
-    signature: Annotated[str, typer.Option(help='The task\'s fields, as in "text -> label".')],
+    signature: Annotated[
+        str, typer.Option(help='The task\'s fields, as in "text -> label", or FILE.py:Class.')
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the program.")],
-    model: options.ModelName = None,
-    base_url: options.BaseUrl = None,
+    model: models.Name = None,
+    base_url: models.BaseUrl = None,
+    lm: models.Lm = None,
+    temperature: models.Temperature = None,
+    max_tokens: models.MaxTokens = None,
+    prices: models.Prices = None,
     instructions: Annotated[str | None, _flag("Program", "The task, in a sentence.")] = None,
     pattern: Annotated[
         list[str] | None,
@@ -60,10 +69,18 @@ def compile_command(
     evaluator: options.EvaluatorName = None,
     embedder: options.EmbedderName = None,
     start: Annotated[Path | None, _flag("Program", "A compiled program to build on.")] = None,
-    metric: options.MetricName = None,
+    metric: MetricName = None,
+    tune: Annotated[
+        Literal["demos", "instructions", "both"], _flag("Search", "What to search for.")
+    ] = "demos",
     max_calls: Annotated[
-        int | None, _flag("Search", "The most requests. By default 300, or 1000 for auto.", min=1)
+        int | None,
+        _flag("Search", "The most requests. By default 300 to 1000, by the search.", min=1),
     ] = None,
+    max_cost: Annotated[float | None, _flag("Search", "The most dollars.", min=0)] = None,
+    dry_run: Annotated[
+        bool, _flag("Search", "Send nothing, and say what to expect.", "--dry-run")
+    ] = False,
     max_tool_calls: Annotated[
         int, _flag("Search", "In looking for chains of calls to learn from.", min=0)
     ] = DEFAULT_TOOL_CALLS,
@@ -75,8 +92,11 @@ def compile_command(
     ] = None,
     max_tokens_per_input: Annotated[int | None, _flag("Search", "For the winner.", min=1)] = None,
     max_calls_per_input: Annotated[int | None, _flag("Search", "For the winner.", min=1)] = None,
-    teacher: Annotated[str | None, _flag("Search", "A stronger model, to make demos.")] = None,
+    teacher: Annotated[
+        str | None, _flag("Search", "A stronger model, to write demos and instructions.")
+    ] = None,
     teacher_url: Annotated[str | None, _flag("Search", "Its server, if not --base-url.")] = None,
+    teacher_prices: Annotated[str | None, _flag("Search", "As --prices.", metavar="IN,OUT")] = None,
     storage: Annotated[str | None, _flag("Search", "A file, or a postgresql:// URL.")] = None,
     report: Annotated[Path | None, _flag("Search", "An HTML page to write.")] = None,
     provided: options.ProvidedValues = None,
@@ -87,8 +107,12 @@ def compile_command(
 ) -> None:
     """Search for the best program, report a held-out score, and write it."""
     # All that can be wrong with the input is found before a model is loaded or paid.
-    task, files, names = as_signature(signature), [data, *filter(None, [test])], pattern or []
-    code = [Path(n.rpartition(":")[0] or n) for n in (metric, evaluator, storage, *names) if n]
+    rates = models.prices_from(prices, "--prices")
+    choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
+    teacher_rates = models.prices_from(teacher_prices, "--teacher-prices")
+    task, files, names = signature_from(signature), [data, *filter(None, [test])], pattern or []
+    sources = (signature if ".py:" in signature else None, metric, evaluator, storage, *names)
+    code = [Path(source.rpartition(":")[0] or source) for source in sources if source]
     check_writable(output, "-o", inputs := [*files, *filter(None, [tools]), *code])
     if report:
         check_writable(report, "--report", [*inputs, output, *filter(None, [start])])
@@ -108,7 +132,7 @@ def compile_command(
         split(trainset, None, testset, seed=seed)
 
     shared: dict[str, Any] = {
-        "metric": options.metric_named(metric or options.default_metric(task)),
+        "metric": metric_named(metric or fitting_metric(task, trainset)),
         "budget": Budget(calls=max_calls) if max_calls else None,
         "seed": seed,
         "margin": margin,
@@ -120,36 +144,56 @@ def compile_command(
     }
     racing = "auto" in names or len(names) > 1
     if not (classes or racing or earlier):
-        classes = [default_pattern(task, trainset, supplies)]
+        classes = [default_pattern(task, trainset, supplies, tune)]
     student = student_of(
         [] if racing else classes, earlier, task, settings, supplies, racing=racing
     )
     if min_accuracy is not None and (racing or not isinstance(student, Classifier | Cascade)):
         raise InputError("--min-accuracy is for the pattern classifier alone. Leave one out.")
+    if tune != "demos" and (racing or min_accuracy is not None):
+        raise InputError(f"--tune {tune} takes one pattern, and no --min-accuracy.")
     if racing:
         chosen = None if "auto" in names else classes
         search: Search = PatternSearch(
             patterns=chosen, max_tool_calls=max_tool_calls, **supplies, **shared
         )
+    elif tune != "demos":
+        max_demos = DemoSearch.max_demos if tune == "both" else 0
+        search = InstructionSearch(max_demos=max_demos, max_tool_calls=max_tool_calls, **shared)
     elif isinstance(student, SelfDiscover) and not student.per_input:
         search = StructureSearch(**shared)
     else:
         search = DemoSearch(min_accuracy=min_accuracy, max_tool_calls=max_tool_calls, **shared)
+    search.budget = Budget(calls=max_calls or search.default_calls, cost=max_cost)
+    sets = {"trainset": trainset, "testset": testset, "start": earlier}
+    if dry_run:
+        show_the_bill(search, student, sets, choice, as_json=as_json)
+        return
     if max_calls is None:
         tell(f"Spending at most {search.default_calls} calls. Change that with --max-calls.")
 
-    with dspy.context(lm=options.open_model(model, base_url)):
-        search.teacher = options.open_model(teacher, teacher_url or base_url) if teacher else None
-        try:
-            search.compile(student, trainset=trainset, testset=testset, start=earlier)
-        except (KeyboardInterrupt, ModelError) as ending:
-            if isinstance(ending, KeyboardInterrupt) and search.best:
-                save(search.best, place := _place_for_unfinished(output))
-                tell(f"Wrote the best so far to {place}.")
-            if search.best:
-                tell("Run the same command again to go on. No reply is paid for twice.")
-            raise
+    with dspy.context(lm=(opened := choice.open())):
+        if teacher:
+            search.teacher = choice.teacher(teacher, teacher_url, teacher_rates).open()
+        if max_cost is not None:
+            spent = models.check_costs_are_known(opened, "--prices")
+            if search.teacher:
+                spent += models.check_costs_are_known(search.teacher, "--teacher-prices")
+            search.budget = replace(search.budget, cost=max(max_cost - spent, 0))
+        _compile(search, student, sets, output)
     _write(search, output, report, as_json=as_json)
+
+
+def _compile(search: Search, student: Any, sets: dict[str, Any], output: Path) -> None:
+    try:
+        search.compile(student, **sets)
+    except (KeyboardInterrupt, dspy.LMError) as ending:
+        if isinstance(ending, KeyboardInterrupt) and search.best:
+            save(search.best, place := _place_for_unfinished(output))
+            tell(f"Wrote the best so far to {place}.")
+        if search.best:
+            tell("Run the same command again to go on. No reply is paid for twice.")
+        raise
 
 
 def _place_for_unfinished(output: Path) -> Path:

@@ -9,15 +9,9 @@ import pydantic
 import typer
 
 from stratagem.artifact.loading import load
-from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file, run_file, tools_in_file
-from stratagem.modules.classifier import Classifier
-from stratagem.optimizers.scoring import metrics
-from stratagem.optimizers.scoring.report import report_of
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.models.embedded.embedder import local_embedder
-from stratagem.runtime.models.embedded.local import DEFAULT_MODEL, local
-from stratagem.runtime.models.server.connect import connect
 from stratagem.runtime.tools.provided import provide
 from stratagem.runtime.tools.tool import Tool
 
@@ -25,25 +19,6 @@ ArtifactFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled p
 DataFile = Annotated[
     Path,
     typer.Argument(metavar="DATA", help="Labelled examples, as CSV, xlsx, JSON or JSON Lines."),
-]
-ModelName = Annotated[
-    str | None,
-    typer.Option(
-        "--model",
-        help="The model's name on the server. Without --base-url, a hub name, folder or .gguf "
-        "to run in this process.",
-    ),
-]
-BaseUrl = Annotated[
-    str | None,
-    typer.Option(help="An OpenAI-compatible server, up to /v1. The key is in OPENAI_API_KEY."),
-]
-MetricName = Annotated[
-    str | None,
-    typer.Option(
-        "--metric",
-        help="exact-match, token-f1, numeric, multiple-choice, or your own as FILE.py:NAME.",
-    ),
 ]
 Concurrency = Annotated[
     int | None,
@@ -126,43 +101,3 @@ def open_program(
 
 def open_embedder(name: str | None) -> dspy.Embedder | None:
     return None if name is None else local_embedder(name)
-
-
-def open_model(name: str | None, base_url: str | None, program: Any = None) -> dspy.LM:
-    """The model asked for, or else the one that the program was compiled for."""
-    if name is None:
-        report = report_of(program) if program is not None else None
-        if report and not (report.embedded or base_url):
-            raise InputError(
-                f"The program was compiled on a server, for {', '.join(report.models)}. "
-                "Give its --base-url, or name a model to run here with --model."
-            )
-        if report and len(report.models) == 1:
-            name = report.models[0]
-            tell(f"Using {name}, which the program was compiled for.")
-        elif base_url:
-            raise InputError("Name the server's model with --model.")
-        else:
-            name = DEFAULT_MODEL
-            tell(f"Using {name} in this process. Choose another with --model.")
-    return connect(name, base_url=base_url) if base_url else local(name)
-
-
-def model_for(program: Any, name: str | None, base_url: str | None) -> dspy.LM | None:
-    """None for a classifier that never asks a model, so that it needs no server or download."""
-    policy = program.policy.value if type(program) is Classifier else None
-    return None if policy and not policy.ask_below else open_model(name, base_url, program)
-
-
-def metric_named(name: str) -> Any:
-    if (known := name.replace("-", "_")) in metrics.__all__:
-        return getattr(metrics, known)
-    if ".py:" in name:
-        return function_in_file(name)
-    choices = ", ".join(metrics.__all__).replace("_", "-")
-    raise InputError(f"There is no metric {name!r}. Choose from {choices}, or give FILE.py:NAME.")
-
-
-def default_metric(signature: type[dspy.Signature]) -> str:
-    numbers = all(field.annotation in (int, float) for field in signature.output_fields.values())
-    return "numeric" if numbers else "exact-match"

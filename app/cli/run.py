@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import dspy
 import typer
 
-from stratagem.cli import options
+from stratagem.cli import models, options
 from stratagem.cli.batch import Batch
 from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.trace import traced
@@ -27,8 +27,11 @@ def run_command(
         list[str] | None,
         typer.Argument(metavar="NAME=VALUE...", help="The inputs. A value of - reads stdin."),
     ] = None,
-    model: options.ModelName = None,
-    base_url: options.BaseUrl = None,
+    model: models.Name = None,
+    base_url: models.BaseUrl = None,
+    lm: models.Lm = None,
+    temperature: models.Temperature = None,
+    max_tokens: models.MaxTokens = None,
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
@@ -48,6 +51,7 @@ def run_command(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a compiled program on one input, or on every row of a file."""
+    choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
     program = options.open_program(file, tools, evaluator, pattern, embedder)
     options.provide_for(command, provided, tools_within(program))
     if (rows and (inputs or trace)) or (output and not rows):
@@ -61,16 +65,16 @@ def run_command(
         table = read_rows(rows, fields, {}, titles, encoding)
         if not table:
             raise InputError(f"{rows} holds no rows. Add one for each run, below the header.")
-        with dspy.context(lm=(lm := options.model_for(program, model, base_url))):
-            mark = digest(file.read_bytes().hex(), lm and lm.model)[:8]
+        with dspy.context(lm=(opened := choice.open_for(program))):
+            mark = digest(file.read_bytes().hex(), opened and opened.model)[:8]
             if failed := Batch(program, mark, table, output).run(concurrency):
                 again = " Run this again to retry them." if output else ""
                 raise StratagemError(f"{failed} of {len(table)} rows failed.{again}")
         return
     values = checked_inputs(program.signature, input_values(inputs or [], program.signature))
-    with dspy.context(lm=options.model_for(program, model, base_url)):
+    with dspy.context(lm=choice.open_for(program)):
         prediction = traced(program, values) if trace else program(**values)
-    outputs = dict(prediction.items())
+    outputs = dict(prediction)
     data: dict[str, Any] = {"outputs": outputs}
     if run := getattr(prediction, "run", None):
         data |= {"stop_reason": run.stop_reason, "usage": run.usage}

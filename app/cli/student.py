@@ -58,12 +58,19 @@ def _make_student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any
         raise InputError(f"Can't make {pattern.pattern_name}: {error}. Check --set.") from None
 
 
-def default_pattern(task: Any, rows: list[dspy.Example], supplies: dict[str, Any]) -> Any:
-    """An output that is written as `str` is free text, however few values it has."""
+def default_pattern(
+    task: Any, rows: list[dspy.Example], supplies: dict[str, Any], tune: str
+) -> Any:
+    """An output that is written as `str` is free text, however few values it has.
+
+    A classifier may never ask its model, so it is no default where instructions are tuned.
+    """
     if "tools" in supplies:
         return ReAct
     is_text = any(field.annotation is str for field in task.output_fields.values())
-    return Classifier if not is_text and has_closed_labels(task, rows) else FewShot
+    return (
+        Classifier if tune == "demos" and not is_text and has_closed_labels(task, rows) else FewShot
+    )
 
 
 def student_of(

@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import dspy
+
 from stratagem.cli.output import tell
 from stratagem.runtime.authoring.registry import pattern_named
 from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.task import as_signature
 from stratagem.runtime.tools.calculator import calculator
 from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.tool import Tool
@@ -59,6 +62,17 @@ def tools_in_file(file: Path | None) -> list[Any]:
     found = list(Toolbox(tools))
     tell(f"Tools: {', '.join(tool.name for tool in found)}.")
     return found
+
+
+def signature_from(written: str) -> Any:
+    """A signature as text, or a class as FILE.py:NAME."""
+    if "->" in written or ".py" not in written:
+        return as_signature(written)
+    file, _, name = written.rpartition(":")
+    found = run_file(file).get(name) if file else None
+    if not isinstance(found, dspy.SignatureMeta):
+        raise InputError(f"{written} is no dspy.Signature. Write it as FILE.py:ClassName.")
+    return as_signature(found)
 
 
 def function_in_file(reference: str) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stratagem.data.splitting import Labelling
+from stratagem.optimizers.scoring.report import in_dollars
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.search.base import Search
 from stratagem.runtime.common.errors import InputError
@@ -34,6 +35,7 @@ def write_report(search: Search, path: str | os.PathLike[str]) -> None:
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
     page = template.render(
         report=findings.report,
+        in_dollars=in_dollars,
         candidates=findings.candidates,
         winner=findings.winner,
         cost_plot=plots.quality_against_cost(findings),

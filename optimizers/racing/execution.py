@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 class Purpose(StrEnum):
     SCORE = "score"
-    DEMOS = "demos"  # Its trace is kept.
+    DEMOS = "demos"  # Its trace is kept, and the metric is asked whether it may be a demo.
+    TRACE = "trace"  # Its trace is kept.
     TEST = "test"  # Its prompts are kept, and if the budget refuses it, it stays unmeasured.
     OUTPUTS = "outputs"  # The metric is left out.
 
@@ -63,7 +64,8 @@ class LocalExecutor:
                     outcome = await self._runner.one(
                         job.program,
                         job.example,
-                        traced=for_demos,
+                        traced=job.purpose in (Purpose.DEMOS, Purpose.TRACE),
+                        as_demo=for_demos,
                         scored=job.purpose is not Purpose.OUTPUTS,
                     )
         except BudgetExceededError as refusal:

@@ -162,6 +162,11 @@ class Race:
         while await self.promote():
             pass
 
+    async def see_through(self, candidate: Candidate) -> None:
+        """Run it lap by lap for as long as it may win."""
+        while self._may_win(candidate, self.leader) and self._can_finish(candidate):
+            await self._lap(candidate)
+
     async def complete(self, candidate: Candidate) -> None:
         """Run it on all the examples, whatever its chances, if the budget allows."""
         if self._measurer.affords(candidate, self.left(candidate)):

@@ -43,6 +43,7 @@ class Session:
         lasting_notes: Those that still hold when the search goes on with a raised budget.
         frozen: The paths of the parts that were tuned before the race, and stay as they are in it.
         may_find_chains: False for a search that began before chains of tool calls were looked for.
+        tunes_instructions: Whether the report is to show them.
         tool_results: Of the calls that were made in looking for chains, so that each is made once.
     """
 
@@ -60,6 +61,7 @@ class Session:
         self.promise: Promise | None = None
         self.frozen: list[str] = []
         self.may_find_chains = False
+        self.tunes_instructions = False
         self.tool_results: dict[str, Any] = {}
         self.before: list[Outcome] = []
         self.after: list[Outcome] = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import dspy
 
+from stratagem.optimizers.scoring.field_report import FieldReport, field_lines, field_reports
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.running import (
     Metric,
@@ -36,8 +37,13 @@ class Evaluation:
     def failures(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.error]
 
+    @property
+    def fields(self) -> list[FieldReport]:
+        """Each field's score and mistakes, where the metric is `fields`."""
+        return field_reports(self.outcomes)
+
     def __str__(self) -> str:
-        return "\n".join([str(self.score), *caveats(self.outcomes)])
+        return "\n".join([str(self.score), *field_lines(self.fields), *caveats(self.outcomes)])
 
 
 def evaluate(

@@ -1,5 +1,7 @@
 """What a search found, in a form that can be printed and stored."""
 
+import math
+import textwrap
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +12,10 @@ from dspy.predict.parameter import Parameter
 
 from stratagem.optimizers.scoring import metrics
 from stratagem.optimizers.scoring.certifying import Promise
+from stratagem.optimizers.scoring.field_report import FieldReport, field_lines
 from stratagem.optimizers.scoring.label_report import LabelReport
+from stratagem.optimizers.scoring.metrics.judging import Judge
+from stratagem.optimizers.scoring.metrics.records import Fields
 from stratagem.optimizers.scoring.statistics import Gain, Score
 from stratagem.runtime.common.parts import parts_of
 from stratagem.runtime.common.record import Usage
@@ -46,6 +51,20 @@ class ModuleEffect(pydantic.BaseModel, frozen=True):
         return f"{self.name} ({'always in' if self.effect is None else f'{self.effect:+.2f}'})"
 
 
+class InstructionChange(pydantic.BaseModel, frozen=True):
+    """A role's instruction in the program as given, and in the winner."""
+
+    role: str
+    before: str
+    after: str
+
+    def __str__(self) -> str:
+        before, after = (textwrap.indent(text, "    ") for text in (self.before, self.after))
+        if before == after:
+            return f"The instruction of {self.role} was kept:\n{before}"
+        return f"The instruction of {self.role}\n  before:\n{before}\n  after:\n{after}"
+
+
 class SearchReport(pydantic.BaseModel, frozen=True):
     """Scores are on held-out examples, which were neither demos nor used to choose.
 
@@ -60,6 +79,9 @@ class SearchReport(pydantic.BaseModel, frozen=True):
             `Classifier` it is also `before`, and for any other program it is plain accuracy.
         promise: What came of `min_accuracy`.
         classifier: What the search of a `Classifier` found besides.
+        fields: The winner's score in each field, where the metric is `fields`.
+        instructions: Each role's, where they were searched.
+        dollars_per_thousand: What a thousand inputs cost, before and after, if that is known.
         usage: All that the search spent, over all its workers and restarts.
     """
 
@@ -84,6 +106,9 @@ class SearchReport(pydantic.BaseModel, frozen=True):
     no_model: Score | None = None
     promise: Promise | None = None
     classifier: LabelReport | None = None
+    fields: list[FieldReport] = []
+    instructions: list[InstructionChange] = []
+    dollars_per_thousand: tuple[float, float] | None = None
 
     def __str__(self) -> str:
         lines = self._classifier_lines(self.classifier) if self.classifier else self._lines()
@@ -96,13 +121,16 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         if self.calls_per_input[1]:
             yield f"Gain over no model: {self.gain}"
         yield f"Chose {self.chosen}."
-        yield self._spent()
+        yield from self._costs()
         yield from found.detail_lines()
 
-    def _spent(self) -> str:
+    def _costs(self) -> Iterator[str]:
+        if self.dollars_per_thousand:
+            before, after = map(in_dollars, self.dollars_per_thousand)
+            yield f"A thousand inputs cost {before} before, and {after} after."
         usage = self.usage
-        dollars = f", ${usage.cost:,.2f}" if usage.cost else ""
-        return f"The search took {usage.calls:,} calls and {usage.tokens:,} tokens{dollars}."
+        dollars = f", {in_dollars(usage.cost)}" if usage.cost else ""
+        yield f"The search took {usage.calls:,} calls and {usage.tokens:,} tokens{dollars}."
 
     def _lines(self) -> Iterator[str]:
         counts = self.examples
@@ -124,7 +152,9 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         )
         yield "Tokens for each input: {:,.0f} before, {:,.0f} after.".format(*self.tokens_per_input)
         yield "Calls for each input: {:g} before, {:g} after.".format(*self.calls_per_input)
-        yield self._spent()
+        yield from self._costs()
+        yield from field_lines(self.fields)
+        yield from map(str, self.instructions)
         if len(self.front) > 1:
             yield "Quality against cost, on the selection examples, which flatter those chosen:"
             for number, point in enumerate(self.front, 1):
@@ -139,8 +169,19 @@ class SearchReport(pydantic.BaseModel, frozen=True):
                 yield f"In the best structure raced, with no gain shown: {', '.join(rest)}."
 
 
+def in_dollars(amount: float) -> str:
+    """With two digits that count, however small it is."""
+    digits = 1 - math.floor(math.log10(amount)) if 0 < amount < 1 else 2
+    return f"${amount:,.{digits}f}"
+
+
 def metric_name(metric: Any) -> str:
     """Marked unless it is one of ours as it stands, so that nobody takes it for that."""
+    if isinstance(metric, Fields):
+        own = ", ".join(f"{name}={metric_name(each)}" for name, each in metric.metrics.items())
+        return f"fields({own})" if own else "fields"
+    if isinstance(metric, Judge):
+        return "judge"
     function = getattr(metric, "func", metric)
     name = getattr(function, "__name__", type(function).__name__)
     return name if metric is getattr(metrics, name, None) else f"{name} (custom)"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import dspy
 from dspy.utils.exceptions import AdapterParseError
 
+from stratagem.optimizers.scoring.grades import FieldScore, Grade
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.checks import check_count
@@ -54,6 +55,8 @@ class Outcome:
         uncached: What the usage would have been without cache hits.
         overflowed: Whether a prompt was too long for the model's context window.
         confidence: The program's own in its answer, if it gives one.
+        feedback: What the metric said beside the score, if anything.
+        fields: Each field's score, where the metric is `fields`.
         demos: For a search, each role's path and fields along the way to the answer.
         prompts: For a search's report, the messages of each request.
     """
@@ -70,6 +73,8 @@ class Outcome:
     prompts: list[list[PromptMessage]] = field(default_factory=list, repr=False)
     overflowed: bool = False
     confidence: float | None = None
+    feedback: str = ""
+    fields: list[FieldScore] = field(default_factory=list, repr=False)
 
 
 class Runner:
@@ -86,9 +91,10 @@ class Runner:
         example: dspy.Example,
         *,
         traced: bool = False,
+        as_demo: bool = False,
         scored: bool = True,
     ) -> Outcome:
-        """With `traced`, keep the demos, and ask the metric if they are good enough for that."""
+        """With `traced`, keep each role's fields. With `as_demo`, the metric gets the trace too."""
         prediction, error, trace, started = None, None, list[Any](), time.monotonic()
         with spending(context=current().but(unattended=True), trace=trace) as ledger:
             try:
@@ -119,12 +125,13 @@ class Runner:
         if prediction is None or not scored:
             return replace(outcome, score=0.0)
         try:
-            score = await off_loop(
-                lambda: self._score(example, prediction, trace if traced else None)
+            score, verdict = await off_loop(
+                lambda: self._score(example, prediction, trace if as_demo else None)
             )
         except FATAL_ERRORS:
             raise
-        except (dspy.LMError, BudgetExceededError) as failure:  # The metric asks a model.
+        except (dspy.LMError, AdapterParseError, BudgetExceededError) as failure:
+            # The metric asks a model, and that is no fault of the answer.
             return replace(outcome, error=failure)
         except Exception as failure:
             raise InputError(
@@ -136,7 +143,9 @@ class Runner:
             for role, inputs, outputs in trace
             if id(role) in paths
         ]
-        return replace(outcome, score=score, demos=demos)
+        feedback = str(getattr(verdict, "feedback", None) or "")
+        fields = verdict.get("fields", []) if isinstance(verdict, Grade) else []
+        return replace(outcome, score=score, demos=demos, feedback=feedback, fields=fields)
 
     def _request_failed(self, error: Exception | None) -> bool:
         """Also ends the evaluation when it is the server or the code that keeps failing."""
@@ -151,15 +160,20 @@ class Runner:
             raise cause
         return isinstance(cause, dspy.LMError)
 
-    def _score(self, example: dspy.Example, prediction: dspy.Prediction, trace: Any) -> float:
+    def _score(
+        self, example: dspy.Example, prediction: dspy.Prediction, trace: Any
+    ) -> tuple[float, Any]:
+        """The score, and all that the metric returned."""
         with dspy.context(trace=[]):
-            if trace is not None and _takes_trace(self._metric):
+            if trace is not None and _takes(self._metric, 3):
                 verdict = self._metric(example, prediction, trace)
+            elif _takes(self._metric, 5) and not _takes(self._metric, 2):  # As dspy.GEPA's do.
+                verdict = self._metric(example, prediction, trace, None, None)
             else:
                 verdict = self._metric(example, prediction)
         try:
             if math.isfinite(score := float(verdict)):
-                return score
+                return score, verdict
         except (TypeError, ValueError):
             pass
         raise InputError(
@@ -188,10 +202,10 @@ def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: 
     run_sync(all_of(worker() for _ in range(at_once)))
 
 
-def _takes_trace(metric: Metric) -> bool:
+def _takes(metric: Metric, arguments: int) -> bool:
     try:
-        inspect.signature(metric).bind(None, None, None)
-    except TypeError:
+        inspect.signature(metric).bind(*[None] * arguments)
+    except (TypeError, ValueError):
         return False
     return True
 
@@ -199,6 +213,9 @@ def _takes_trace(metric: Metric) -> bool:
 def check_metric(metric: object) -> None:
     if not callable(metric):
         raise InputError(f"metric must be a function such as metrics.exact_match, not {metric!r}.")
+    is_ours = inspect.isfunction(metric) and ".scoring.metrics." in metric.__module__
+    if is_ours and metric.__name__ in ("fields", "judge"):
+        raise InputError(f"Call {metric.__name__} to get a metric: metrics.{metric.__name__}(...).")
 
 
 def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:

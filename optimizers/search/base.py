@@ -1,4 +1,4 @@
-"""What the three searches have in common: their options, and the course of `compile`."""
+"""What the searches have in common: their options, and the course of `compile`."""
 
 import logging
 import os
@@ -22,6 +22,7 @@ from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.report import SearchReport, metric_name
 from stratagem.optimizers.scoring.running import Metric, check_metric, checked_examples, models_of
 from stratagem.optimizers.search.earlier_program import carry_over, with_earlier_labels
+from stratagem.optimizers.search.estimating import Estimate, estimate
 from stratagem.optimizers.search.findings import Findings, FrontPoint, Origin, findings_of
 from stratagem.optimizers.search.preparing import prepare, without_memory
 from stratagem.optimizers.storage.fingerprints import (
@@ -66,13 +67,14 @@ class Search:
         margin: Of the candidates this close to the best mean, the cheapest to run wins.
         max_tokens_per_input: The most that the winner may take on average.
         max_calls_per_input: Likewise.
-        teacher: A stronger model to make the demos and the reasoning structures.
+        teacher: A stronger model to make demos, instructions and reasoning structures.
         storage: A file, or a postgresql:// URL for several workers. By default, the user's cache.
         concurrency: Examples in flight. By default 8, and never more than the model takes.
         progress: Whether to draw a bar on stderr.
     """
 
     default_calls: ClassVar[int] = 300
+    _rewrites: ClassVar[bool] = False
 
     metric: Metric
     _: KW_ONLY
@@ -141,20 +143,7 @@ class Search:
 
         self._findings, worked = None, as_worked(demos)
         given = self._student(student, worked)
-        program = without_memory(given)
-        if start is not None:
-            carry_over(start, program)
-        _warn_of(self._tools(program))
-        parts = self._split(
-            program,
-            checked_examples(trainset, "trainset"),
-            None if valset is None else checked_examples(valset, "valset"),
-            None if testset is None else checked_examples(testset, "testset"),
-            shown=[each.inputs for each in worked],
-        )
-        if start is not None and not parts_of(program, Classifier):
-            parts = with_earlier_labels(parts, program)
-        _check_demos_can_be_saved(program, parts.pool)
+        program, parts = self._prepared(given, start, worked, trainset, valset, testset)
         budget = self.budget or Budget(calls=self.default_calls)
         embedders = self._embedders(program, parts)
         fingerprint = self._fingerprint(program, parts, worked, [name for _, name in embedders])
@@ -172,6 +161,46 @@ class Search:
             session.may_find_chains = bool(has_tools) and store.began_with("chains")
             store.publish(self._search(session, program, given, worked))
         return self.best
+
+    def _prepared(
+        self,
+        given: dspy.Module,
+        start: dspy.Module | None,
+        worked: list[Worked],
+        trainset: Iterable[dspy.Example],
+        valset: Iterable[dspy.Example] | None,
+        testset: Iterable[dspy.Example] | None,
+    ) -> tuple[dspy.Module, Split]:
+        """The copy that the search starts from, and its examples. Nothing is sent for this."""
+        program = without_memory(given)
+        if start is not None:
+            carry_over(start, program)
+        _warn_of(self._tools(program))
+        parts = self._split(
+            program,
+            checked_examples(trainset, "trainset"),
+            None if valset is None else checked_examples(valset, "valset"),
+            None if testset is None else checked_examples(testset, "testset"),
+            shown=[each.inputs for each in worked],
+        )
+        if start is not None and not parts_of(program, Classifier):
+            parts = with_earlier_labels(parts, program)
+        _check_demos_can_be_saved(program, parts.pool)
+        return program, parts
+
+    def _plan(
+        self,
+        student: Any,
+        trainset: Iterable[dspy.Example],
+        testset: Iterable[dspy.Example] | None = None,
+        start: dspy.Module | None = None,
+    ) -> tuple[Split, Estimate]:
+        """The split that `compile` would make, and what it would spend."""
+        given = self._student(student, [])
+        program, parts = self._prepared(given, start, [], trainset, None, testset)
+        calls = (self.budget and self.budget.calls) or self.default_calls
+        most = getattr(self, "max_demos", 0)
+        return parts, estimate(program, parts, calls=calls, max_demos=most, rewrites=self._rewrites)
 
     def _split(
         self,

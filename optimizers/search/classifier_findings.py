@@ -14,8 +14,16 @@ from stratagem.optimizers.scoring.label_report import LabelReport, Rival
 from stratagem.optimizers.scoring.report import Point, SearchReport, attach
 from stratagem.optimizers.scoring.running import Outcome, caveats, models_of
 from stratagem.optimizers.scoring.statistics import Score, compare, summarize
-from stratagem.optimizers.search.findings import Findings, FrontPoint, Origin, about, for_a_file
+from stratagem.optimizers.search.findings import (
+    Findings,
+    FrontPoint,
+    Origin,
+    about,
+    for_a_file,
+    per_thousand,
+)
 from stratagem.optimizers.storage.spending import Spending
+from stratagem.runtime.common.record import Usage
 from stratagem.runtime.common.text import readable
 
 _FEWEST_REPLIES_TO_JUDGE = 10
@@ -48,6 +56,8 @@ def classifier_findings(
     examples = [row.example for row in (*tuning.rows, *tuning.test)]
     notes = list(_notes(tuning)) if scored is not None else []
     notes += _repeats(examples, parts.repeats, tuning.learner.labels)
+    spent = sum((outcome.uncached for outcome in tuning.consultant.outcomes), Usage())
+    dollars = winner.tokens * (spent.cost or 0) / max(spent.tokens, 1)
     report = SearchReport(
         **about(program, origin, spending),
         finished=scored is not None,
@@ -60,6 +70,7 @@ def classifier_findings(
         examples={"demos": len(tuning.rows), "selection": len(tuning.rows), "test": len(pairs)},
         tokens_per_input=(0, winner.tokens),
         calls_per_input=(0, winner.calls),
+        dollars_per_thousand=per_thousand(0, dollars),
         front=front,
         modules=[],
         promise=tuning.promise,

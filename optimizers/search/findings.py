@@ -14,13 +14,15 @@ from stratagem.optimizers.racing.candidate import Candidate
 from stratagem.optimizers.racing.planner import Progress
 from stratagem.optimizers.racing.race import front
 from stratagem.optimizers.racing.session import Session
-from stratagem.optimizers.scoring.report import Point, SearchReport, attach
+from stratagem.optimizers.scoring.field_report import field_reports
+from stratagem.optimizers.scoring.report import InstructionChange, Point, SearchReport, attach
 from stratagem.optimizers.scoring.running import Outcome, caveats, models_of
 from stratagem.optimizers.scoring.statistics import Score, compare, summarize
 from stratagem.optimizers.search.preparing import with_memory
 from stratagem.optimizers.storage.spending import Spending
+from stratagem.runtime.adapter.prompt import instruction_of
 from stratagem.runtime.common.errors import StorageError
-from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.common.parts import parts_of, roles_of
 
 _URL = re.compile(r"\w+://\S+")  # A note may quote an error, and an artifact names no server.
 
@@ -116,6 +118,9 @@ def findings_of(
         notes=for_a_file(notes),
         no_model=accuracy_without_model(given, parts, examples) if tested and finished else None,
         promise=session.promise,
+        fields=field_reports(after),
+        instructions=_instructions(start.program, program) if session.tunes_instructions else [],
+        dollars_per_thousand=per_thousand(as_given.price.dollars, as_chosen.price.dollars),
     )
     attach(program, report)
     programs = [program if each is winner else finished_copy(each) for each in edge]
@@ -145,6 +150,23 @@ def about(program: dspy.Module, origin: Origin, spending: Spending) -> dict[str,
 
 def for_a_file(notes: list[str]) -> list[str]:
     return [_URL.sub("(a server)", note) for note in dict.fromkeys(notes)]
+
+
+def per_thousand(before: float, after: float) -> tuple[float, float] | None:
+    """Of the dollars for one input. None if the model is free, or its prices are unknown."""
+    return (round(1000 * before, 6), round(1000 * after, 6)) if before or after else None
+
+
+def _instructions(start: dspy.Module, winner: dspy.Module) -> list[InstructionChange]:
+    before = roles_of(start)
+    return [
+        InstructionChange(
+            role=path,
+            before=instruction_of(before[path].signature),
+            after=instruction_of(role.signature),
+        )
+        for path, role in roles_of(winner).items()
+    ]
 
 
 def _point(candidate: Candidate) -> Point:

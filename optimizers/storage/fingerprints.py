@@ -16,6 +16,8 @@ import dspy
 from dspy.predict.parameter import Parameter
 
 from stratagem.optimizers.scoring import metrics
+from stratagem.optimizers.scoring.metrics.judging import Judge
+from stratagem.optimizers.scoring.metrics.records import Fields
 from stratagem.runtime.adapter.reply import fields_in_words
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.common.parts import parts_of
@@ -103,6 +105,10 @@ def function_fingerprint(function: Any) -> Any:
     """
     if is_data(function):
         return function
+    if isinstance(function, Fields):
+        return "fields", {k: function_fingerprint(each) for k, each in function.metrics.items()}
+    if isinstance(function, Judge):
+        return "judge", program_fingerprint(function.program)
     if isinstance(function, functools.partial):
         given = [*enumerate(function.args), *function.keywords.items()]
         return function_fingerprint(function.func), [(k, function_fingerprint(v)) for k, v in given]

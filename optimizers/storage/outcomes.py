@@ -5,6 +5,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.optimizers.scoring.grades import FieldScore
 from stratagem.optimizers.scoring.running import Outcome, RoleDemo
 from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.messages import PromptMessage
@@ -14,7 +15,7 @@ from stratagem.runtime.common.text import jsonable, text_of
 
 def outcome_as_json(outcome: Outcome) -> dict[str, Any]:
     def plain(fields: Any) -> dict[str, Any]:
-        return {name: _plain(value) for name, value in fields.items()}
+        return {name: _plain(value) for name, value in dict(fields).items()}
 
     return {
         "prediction": None if outcome.prediction is None else plain(outcome.prediction),
@@ -27,6 +28,8 @@ def outcome_as_json(outcome: Outcome) -> dict[str, Any]:
         # Left out where it can be, since a worker of an earlier release refuses unknown keys.
         **({"overflowed": True} if outcome.overflowed else {}),
         **({} if outcome.confidence is None else {"confidence": outcome.confidence}),
+        **({"feedback": outcome.feedback} if outcome.feedback else {}),
+        **({"fields": outcome.fields} if outcome.fields else {}),
         "demos": [(role, plain(fields)) for role, fields in outcome.demos],
         "prompts": outcome.prompts,
     }
@@ -51,6 +54,7 @@ def outcome_from_json(data: dict[str, Any], example: dspy.Example) -> Outcome:
         "usage": Usage(**data["usage"]),
         "uncached": Usage(**data["uncached"]),
         "prompts": [[PromptMessage(*each) for each in prompt] for prompt in data["prompts"]],
+        "fields": [FieldScore(*each) for each in data.get("fields", ())],
         "demos": [RoleDemo(role, own(fields)) for role, fields in data["demos"]],
     }
     return Outcome(example=example, **data | rebuilt)

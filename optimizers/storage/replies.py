@@ -47,12 +47,14 @@ class RunReplies:
             prompt = request_to_dict(prompt)
         request = digest(model_fingerprint(call.lm), prompt, call.options)
         self._asked[request] += 1  # A run that asks the same twice wants two samples.
-        return _Entry(self, digest(request, self._asked[request]))
+        self.spending.reservations.note_request(call)
+        return _Entry(self, call, digest(request, self._asked[request]))
 
 
 class _Entry:
-    def __init__(self, run: RunReplies, key: str) -> None:
+    def __init__(self, run: RunReplies, call: ModelCall, key: str) -> None:
         self._run = run
+        self._call = call
         self._key = key
         self._sent_at = time.monotonic()
 
@@ -64,6 +66,12 @@ class _Entry:
         self._run.spending.count_reply(reply, is_new=False)
         self._run.received.append(reply)
         return reply
+
+    def reserve(self) -> bool:
+        return self._run.spending.reserve(self, self._call)
+
+    def release(self) -> None:
+        self._run.spending.reservations.release(self)
 
     def admit(self) -> None:
         try:

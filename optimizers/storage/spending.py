@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from stratagem.optimizers.storage.reservations import Reservations
+from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import BudgetExceededError
 from stratagem.runtime.common.record import Usage
@@ -14,6 +16,8 @@ from stratagem.runtime.context.stored_replies import StoredReply
 
 if TYPE_CHECKING:  # It brings in SQLAlchemy, which loading a program must not pay for.
     from stratagem.optimizers.storage.store import Store
+
+_MOST_OVER_MEAN = 6
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Spending:
         self.kept_back = Forecast()
         self.was_refused = False
         self.ledger = ledger
+        self.reservations = Reservations()
         self._store = store
         self._budget = budget
         self._started = time.monotonic()
@@ -66,9 +71,19 @@ class Spending:
 
     def affords(self, forecast: Forecast) -> bool:
         total = self.used + forecast.usage
-        needed = Limits(calls=total.calls, tokens=total.tokens, cost=total.cost or 0)
+        # The last request needs room for the most that it may cost, not for its likely cost.
+        mean = (self.used.cost or 0) / max(self.used.calls, 1)
+        room = _MOST_OVER_MEAN * mean + self.reservations.for_a_reply
+        needed = Limits(calls=total.calls, tokens=total.tokens, cost=(total.cost or 0) + room)
         fits_ledger = self.ledger.affords(forecast.usage, forecast.seconds)
         return fits_ledger and _is_within(needed, self._budget)
+
+    def reserve(self, owner: object, call: ModelCall) -> bool:
+        """Whether the request may go on to be admitted, or must wait for others to end."""
+        if self._budget.cost is None:
+            return True
+        left = self._budget.cost - (self.paid.cost or 0) - (self.kept_back.usage.cost or 0)
+        return self.reservations.hold(owner, call, left)
 
     def admit(self) -> None:
         """Count a request that is about to be sent, or refuse it."""
@@ -80,18 +95,19 @@ class Spending:
         if not self._store.admit(
             calls=_less(budget.calls, kept.calls),
             tokens=_less(budget.tokens, kept.tokens),
-            cost=_less(budget.cost, kept.cost or 0),
+            cost=_less(budget.cost, (kept.cost or 0) + self.reservations.total),
         ):
             self.was_refused = True
             raise BudgetExceededError(
-                "This search has spent its budget. Raise it (--max-calls) to go on, or name a new "
-                "storage to start afresh."
+                "This search has spent its budget. Raise it (--max-calls or --max-cost) to go on, "
+                "or name a new storage to start afresh."
             )
         self.ledger.admit()
 
     def count_reply(self, reply: StoredReply, *, is_new: bool) -> None:
         """Pay for a reply that has just arrived. A stored one, or a cache hit, is free."""
         is_paid = is_new and not reply.cached
+        self.reservations.note_reply(reply.usage)
         if is_paid:
             self._store.add_usage(reply.usage)
         self.ledger.charge(reply.usage, cached=not is_paid, cut_off=False)

@@ -3,12 +3,12 @@
 import json
 import re
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dspy
-from dspy.lm15 import Config, Message, RefusalPart, Request, Response
+from dspy.lm15 import Config, Message, RefusalPart, Request, Response, ThinkingPart
 
 from stratagem.runtime.adapter.prompt import build_prompt
 from stratagem.runtime.adapter.reply import UnreadableError, form_of
@@ -16,6 +16,8 @@ from stratagem.runtime.bridge.converters import CLIENT_KEYS, Prompt, build_reque
 from stratagem.runtime.common.checks import check_count
 from stratagem.runtime.common.errors import ReplyError
 from stratagem.runtime.common.quoting import servers_own_words
+from stratagem.runtime.common.text import as_text
+from stratagem.runtime.common.values import as_read
 from stratagem.signatures.react import MOST_CALLS_AT_ONCE
 
 Fields = dict[str, Any]
@@ -49,6 +51,14 @@ _NATIVE_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _LONGEST_ECHO = 2000
 _CUT_OFF_ECHO = 200
 CUT_OFF = "it was cut off at the token limit"
+_ONLY_THINKING = "it is empty, apart from its thinking"
+_REMEDIES = {
+    CUT_OFF: "Raise max_tokens.",
+    _ONLY_THINKING: (
+        "The server put all of it in reasoning_content. Check the server's --reasoning-parser "
+        "(vLLM, SGLang) or --reasoning-format (llama.cpp), or turn thinking off."
+    ),
+}
 
 
 class LeanAdapter(dspy.Adapter):
@@ -76,6 +86,10 @@ class LeanAdapter(dspy.Adapter):
             return form_of(signature).read(completion)
         except UnreadableError as problem:
             raise ReplyError(str(problem), signature, completion) from None
+
+    def format_field_with_value(self, fields_with_values: Mapping[Any, Any], **_: Any) -> str:
+        """The text of a reply with these fields. DSPy's `DummyLM` asks its adapter for that."""
+        return as_text({field.name: as_read(value) for field, value in fields_with_values.items()})
 
     def __call__(
         self,
@@ -158,11 +172,23 @@ class LeanAdapter(dspy.Adapter):
                     f"it makes over {MOST_CALLS_AT_ONCE} calls at once", signature, text
                 )
             return native.read_calls(response.message)
+        if not text.strip() and (thinking := response.message.parts_of(ThinkingPart)):
+            return self._misfiled(signature, "".join(part.text for part in thinking))
         return self.parse(signature, text)
+
+    def _misfiled(self, signature: type[dspy.Signature], thinking: str) -> Fields:
+        """A server may take a whole reply for thinking. An object amid prose is only a draft."""
+        try:
+            is_a_reply = isinstance(json.loads(thinking), dict)
+        except (ValueError, RecursionError):
+            is_a_reply = False
+        if not is_a_reply:
+            raise ReplyError(_ONLY_THINKING, signature)
+        return self.parse(signature, thinking)
 
 
 def unusable(signature: type[dspy.Signature], problem: str, reply: str = "") -> ReplyError:
-    remedy = "Raise max_tokens." if problem == CUT_OFF else "Add demos, or use a stronger model."
+    remedy = _REMEDIES.get(problem, "Add demos, or use a stronger model.")
     return ReplyError(f"The model's reply can't be used: {problem}. {remedy}", signature, reply)
 
 

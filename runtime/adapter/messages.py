@@ -9,9 +9,11 @@ from typing import Any
 import dspy
 from dspy.lm15 import Message, TextPart
 
+from stratagem.runtime.adapter.fitting import fitted
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.common.media import is_media, media_name, with_media_named
 from stratagem.runtime.common.text import as_text, bulleted, jsonable
+from stratagem.runtime.common.values import as_read
 from stratagem.signatures.turns import Turn
 
 Values = Mapping[str, Any]
@@ -47,9 +49,15 @@ def input_pieces(names: list[str], values: Values) -> list[Any]:
     return pieces
 
 
+def demo_messages(signature: type[dspy.Signature], demo: Values) -> list[Message]:
+    """A demo's reply. It must show nothing that the schema forbids."""
+    outputs = {name: as_read(demo[name]) for name in signature.output_fields if name in demo}
+    return reply_messages(signature, fitted(outputs, form_of(signature).schema))
+
+
 def reply_messages(signature: type[dspy.Signature], values: Values) -> list[Message]:
     reply = {
-        name: _as_declared(jsonable(values[name]), field.annotation)
+        name: _as_declared(as_read(values[name]), field.annotation)
         for name, field in signature.output_fields.items()
         if name in values
     }

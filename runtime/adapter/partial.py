@@ -5,16 +5,16 @@ from typing import Any
 
 import pydantic_core
 
-from stratagem.runtime.adapter.reply import ReplyForm, without_thinking
+from stratagem.runtime.adapter.reply import ReplyForm
+from stratagem.runtime.adapter.thinking import may_open_thinking, without_thinking
 
 _OBJECT_START = re.compile(r'\{\s*"')
-_THINK = "<think>"
 
 
 def texts_so_far(form: ReplyForm, reply: str) -> dict[str, str]:
     """The outputs that are texts, and those of an answer within the reply."""
     text = without_thinking(reply).lstrip()
-    if _THINK.startswith(text):
+    if may_open_thinking(text):
         return {}
     if form.fenced and not text.startswith("{"):
         return form.fenced.read_so_far(text)

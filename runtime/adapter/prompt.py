@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import dspy
 
 from stratagem.runtime.adapter.conversation import Transcript, add_earlier_turns, system_texts
-from stratagem.runtime.adapter.messages import Values, input_pieces, reply_messages, turn_messages
+from stratagem.runtime.adapter.messages import Values, demo_messages, input_pieces, turn_messages
 from stratagem.runtime.adapter.native import with_call_ids
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.bridge.converters import Prompt
@@ -27,7 +27,7 @@ def build_prompt(
     for demo in shown:
         transcript.tell([_EXAMPLE] if needs_headings else [])
         _add_question(transcript, signature, demo, is_demo=True)
-        transcript.reply(*reply_messages(signature, demo))
+        transcript.reply(*demo_messages(signature, demo))
     if needs_headings:
         system.append(_ABOUT_EXAMPLES)
         transcript.tell([_REAL])
@@ -39,11 +39,15 @@ def build_prompt(
     return Prompt(system="\n".join(system), messages=tuple(messages))
 
 
-def system_message(signature: type[dspy.Signature]) -> str:
+def instruction_of(signature: type[dspy.Signature]) -> str:
     inputs, outputs = (
         " and ".join(fields) for fields in (signature.input_fields, signature.output_fields)
     )
-    lines = [own_instructions(signature) or f"Given the {inputs}, give the {outputs}."]
+    return own_instructions(signature) or f"Given the {inputs}, give the {outputs}."
+
+
+def system_message(signature: type[dspy.Signature]) -> str:
+    lines = [instruction_of(signature)]
     lines += [
         f"{name}: {text}"
         for name, field in signature.fields.items()
@@ -54,8 +58,7 @@ def system_message(signature: type[dspy.Signature]) -> str:
 
 def task_in_words(task: type[dspy.Signature]) -> str:
     """What the task asks for, told to a role that doesn't do it itself."""
-    inputs, outputs = (" and ".join(fields) for fields in (task.input_fields, task.output_fields))
-    lines = [f"The task: {own_instructions(task) or f'Given the {inputs}, give the {outputs}.'}"]
+    lines = [f"The task: {instruction_of(task)}"]
     for name, field in task.output_fields.items():
         labels = ", ".join(map(as_text, label_set(field)))
         if rules := list(filter(None, [description(field), labels and f"one of {labels}"])):

@@ -11,9 +11,11 @@ import pydantic
 from typing_extensions import TypedDict
 
 from stratagem.runtime.adapter.fenced import FencedForm
+from stratagem.runtime.adapter.fitting import fitted
 from stratagem.runtime.adapter.native import NativeForm
-from stratagem.runtime.adapter.schema import canonical, response_format, self_contained
+from stratagem.runtime.adapter.schema import Schema, canonical, response_format, self_contained
 from stratagem.runtime.adapter.shape import describe
+from stratagem.runtime.adapter.thinking import without_thinking
 from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.limits import DEEPEST_VALUE, LONGEST_REPLY, is_deeper
 from stratagem.runtime.common.task import is_optional
@@ -50,6 +52,7 @@ class ReplyForm:
 
     Attributes:
         fenced: Set if the reply is code. It then has no schema, though JSON is read too.
+        schema: The JSON Schema of the whole reply.
         native: Set if the reply is the server's own tool calls, or else the bare answer.
         answer_field: The output that may hold the task's answer as an object, or else "".
         answer_names: The keys of that object.
@@ -72,6 +75,7 @@ class ReplyForm:
                 f"The outputs of {signature.signature!r} must be types that pydantic can read "
                 f"from JSON: {error.message.splitlines()[0]}"
             ) from None
+        self.schema = schema
         self.fenced = FencedForm.of(signature)
         self.shape = self.fenced.in_words if self.fenced else describe(schema)
         self.instruction = self.shape if self.fenced else f"Reply in JSON: {self.shape}"
@@ -94,6 +98,7 @@ class ReplyForm:
             answer = answer_type_in(self._fields[self.answer_field].annotation)
             self._answer_reader = pydantic.TypeAdapter[dict[str, Any]](answer)
             schema = canonical(self_contained(self._answer_reader.json_schema()))
+            self._answer_schema = schema
             fields = self.thought_field, self.answer_field
             self.native = NativeForm(tools, schema, fields, self.text_output)
             self.instruction = self.native.instruction
@@ -106,10 +111,7 @@ class ReplyForm:
             answer = self._bare_answer(without_thinking(text).strip())
             return {self.thought_field: None, self.answer_field: answer}
         source = self._as_json(without_thinking(text))
-        try:
-            values = self._reader.validate_json(source)
-        except pydantic.ValidationError as error:
-            raise UnreadableError(explain(error)) from None
+        values = _typed(source, self._reader, self.schema)
         if not values and json.loads(source):  # Optional outputs don't make any object an answer.
             raise UnreadableError(f"it holds none of the keys {', '.join(self._fields)}")
         for name, field in self._fields.items():
@@ -129,10 +131,8 @@ class ReplyForm:
             raise UnreadableError("it holds neither a tool call nor an answer")
         if self.text_output and not re.match(rf'\{{\s*"{self.text_output}"\s*:', text):
             return {self.text_output: text}
-        try:
-            return self._answer_reader.validate_json(_find_object(text, self.answer_names))
-        except pydantic.ValidationError as error:
-            raise UnreadableError(explain(error)) from None
+        source = _find_object(text, self.answer_names)
+        return _typed(source, self._answer_reader, self._answer_schema)
 
     def _as_json(self, text: str) -> str:
         if not self.fenced or (_JSON_REPLY.match(text) and self.fenced.language != "json"):
@@ -140,6 +140,22 @@ class ReplyForm:
         if (fields := self.fenced.read(text)) is None:
             raise UnreadableError("it holds no fenced block of code")
         return json.dumps(fields)
+
+
+def _typed(
+    source: str, reader: pydantic.TypeAdapter[dict[str, Any]], schema: Schema
+) -> dict[str, Any]:
+    """Pydantic reads "3" as an integer, but not as the label 3, so those get a second try."""
+    try:
+        return reader.validate_json(source)
+    except pydantic.ValidationError as error:
+        problem = error
+    if any(each["type"] in ("literal_error", "enum") for each in problem.errors()):
+        try:
+            return reader.validate_json(json.dumps(fitted(json.loads(source), schema)))
+        except pydantic.ValidationError as error:
+            problem = error
+    raise UnreadableError(explain(problem))
 
 
 def _find_object(text: str, keys: Iterable[str]) -> str:
@@ -164,11 +180,3 @@ def _find_object(text: str, keys: Iterable[str]) -> str:
     if first is None:
         raise UnreadableError(problem)
     return first
-
-
-def without_thinking(text: str) -> str:
-    """The reply less a leading `<think>` block, whose opening tag may have been in the prompt."""
-    if text.lstrip().startswith(("{", "```")):
-        return text
-    _, closed, after = text.partition("</think>")
-    return after if closed or text.lstrip().startswith("<think>") else text

@@ -85,7 +85,7 @@ class Evaluator:
 
 
 def _read(said: Any) -> dict[str, Any]:
-    details = dict(said.items()) if isinstance(said, dspy.Prediction) else {"score": said}
+    details = dict(said) if isinstance(said, dspy.Prediction) else {"score": said}
     if not (isinstance(score := details.get("score"), SupportsFloat) and math.isfinite(score)):
         raise InputError(
             f"The evaluator returned {said!r}. "

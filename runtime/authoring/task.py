@@ -16,7 +16,7 @@ from stratagem.runtime.common.task import (
     signature_of,
     unused_name,
 )
-from stratagem.runtime.common.text import answer_key
+from stratagem.runtime.common.values import comparison_key
 
 
 class Task:
@@ -60,5 +60,10 @@ class Task:
         return unused_name(name, {*self.signature.output_fields, *also_taken})
 
     def answer_key(self, reply: dspy.Prediction, names: Iterable[str]) -> str:
-        """The same for replies whose outputs of these names differ only in case and spacing."""
-        return answer_key([reply[name] for name in names])
+        """The same for replies whose outputs of these names mean the same.
+
+        They may differ in case and spacing, in how a number is written, and in the order of a list
+        of closed labels.
+        """
+        kinds = {name: field.annotation for name, field in self.signature.output_fields.items()}
+        return "\n".join(comparison_key(reply[name], kinds.get(name)) for name in names)

@@ -1,6 +1,7 @@
 """One call of a DSPy model, taken apart so that we can decide whether and when it is sent."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,11 @@ class Exchange:
 
     @property
     def cost(self) -> float | None:
-        return self.entry.get("cost")
+        """What the server reports, as OpenRouter does, or else what DSPy makes of its prices."""
+        body = getattr(self.entry["response"], "provider_data", None)
+        reported = (body.get("usage") or {}).get("cost") if isinstance(body, dict) else None
+        is_sound = isinstance(reported, int | float) and 0 <= reported < math.inf
+        return reported if is_sound else self.entry.get("cost")
 
     def set_cost(self, dollars: float) -> None:
         self.entry["cost"] = dollars

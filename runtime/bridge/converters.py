@@ -1,5 +1,6 @@
 """DSPy's own conversions of requests, responses and types, which it doesn't make public."""
 
+import dspy
 from dspy.adapters.base import Prompt
 from dspy.adapters.utils import annotation_allows_none
 from dspy.clients.call_result import response_from_dict, response_text, response_to_dict
@@ -17,4 +18,8 @@ __all__ = [
     "response_from_dict",
     "response_text",
     "response_to_dict",
+    "types_of_the_callers",
 ]
+
+# The classes that a signature's text names, as found in the frames that called this.
+types_of_the_callers = dspy.Signature._detect_custom_types_from_caller

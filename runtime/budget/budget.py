@@ -33,7 +33,8 @@ class Budget(Limits):
         tokens: Prompt and completion tokens. Checked before each request, so passed by at most
             the requests in flight and those kept back for the final answer.
         seconds: Wall time. Requests in flight at the deadline are given up.
-        cost: Dollars, where the model's prices are known. Passed as `tokens` can be.
+        cost: Dollars, where the model's prices are known. Passed as `tokens` can be, except in a
+            search, which sets aside the most that a request may cost before it is sent.
     """
 
     def __post_init__(self) -> None:

@@ -26,7 +26,7 @@ _io_lock = threading.Lock()
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine to its end from synchronous code, also under a running event loop."""
-    if _in_event_loop():
+    if in_event_loop():
         with in_background(work) as outcome:
             return outcome.result()
     try:
@@ -135,7 +135,7 @@ def on_io_loop(work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, _io_loop)
 
 
-def _in_event_loop() -> bool:
+def in_event_loop() -> bool:
     try:
         asyncio.get_running_loop()
     except RuntimeError:

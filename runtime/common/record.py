@@ -217,17 +217,28 @@ def calls_behind(run: RunRecord) -> list[ToolStep]:
     return [step for step in steps if isinstance(step, ToolStep) and step.error is None]
 
 
+METHODS_THAT_GIVE_WAY = ("inputs", "items", "labels", "values")
+
+
 class Result(dspy.Prediction):
-    """What a pattern returns: a prediction whose `run` is not among its fields."""
+    """What a pattern returns: a prediction whose `run` is not among its fields.
+
+    A field named like one of `METHODS_THAT_GIVE_WAY` hides it. `dict(result)` always works.
+    """
 
     _run: RunRecord
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in METHODS_THAT_GIVE_WAY and name in self:
+            return self[name]
+        return super().__getattribute__(name)
 
     @property
     def run(self) -> RunRecord:
         return self._run
 
     def copy(self, **fields: Any) -> "Result":
-        return result({**dict(self.items()), **fields}, self._run)
+        return result({**self, **fields}, self._run)
 
 
 def result(fields: Mapping[str, Any], run: RunRecord) -> Result:

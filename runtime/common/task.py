@@ -1,8 +1,11 @@
 """The user's signature: checking it, and checking inputs against it."""
 
+import datetime
+import decimal
 import functools
 import inspect
 import re
+import uuid
 from collections.abc import Container, Mapping
 from typing import Any, Literal, get_args, get_origin
 
@@ -10,17 +13,26 @@ import dspy
 import pydantic
 from pydantic.fields import FieldInfo
 
-from stratagem.runtime.bridge.converters import annotation_allows_none
+from stratagem.runtime.bridge.converters import annotation_allows_none, types_of_the_callers
 from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.media import with_media_replaced
 from stratagem.runtime.common.parts import roles_of
-from stratagem.runtime.common.text import jsonable
+from stratagem.runtime.common.record import METHODS_THAT_GIVE_WAY
+from stratagem.runtime.common.values import as_read
 
 SignatureLike = str | type[dspy.Signature]
 
+_STANDARD_TYPES = {
+    "date": datetime.date,
+    "datetime": datetime.datetime,
+    "time": datetime.time,
+    "timedelta": datetime.timedelta,
+    "Decimal": decimal.Decimal,
+    "UUID": uuid.UUID,
+}
 # A prediction's own attributes, and the keywords that DSPy's predictors and examples take.
 RESERVED = frozenset(
-    {name for name in dir(dspy.Prediction) if not name.startswith("_")}
+    {name for name in dir(dspy.Prediction) if not name.startswith("_")} - set(METHODS_THAT_GIVE_WAY)
     | {"run", "signature", "new_signature", "demos", "config", "lm"}
     | {"augmented", "base", "instance", "self"}
 )
@@ -36,7 +48,7 @@ def as_signature(signature: SignatureLike) -> Any:
         if _BARE_LABEL.search(re.sub(r"'[^']*'|\"[^\"]*\"", "''", signature)):
             raise InputError(f"Put quotes around the labels in {signature!r}: Literal['a', 'b'].")
         try:
-            parsed: Any = dspy.Signature(signature)
+            parsed: Any = dspy.Signature(signature, custom_types=_types_named_in(signature))
         except (ValueError, SyntaxError, TypeError, NameError) as error:
             reason = str(getattr(error, "msg", error)).splitlines()[0].rstrip(".")
             if taken := re.match(r"Field `(\w+)` in", reason):
@@ -57,6 +69,15 @@ def as_signature(signature: SignatureLike) -> Any:
                 f"Rename it, say to 'my_{name.strip('_')}'."
             )
     return parsed
+
+
+def _types_named_in(signature: str) -> dict[str, Any]:
+    """The caller's own classes, and the standard ones that DSPy doesn't know by name."""
+    found: dict[str, Any] = types_of_the_callers(signature) or {}
+    for name, standard in _STANDARD_TYPES.items():
+        if not re.search(rf"\b{name}\.", signature):  # Before a dot, it is the module.
+            found[name] = found[name] if isinstance(found.get(name), type) else standard
+    return found
 
 
 def signature_of(module: dspy.Module) -> Any:
@@ -161,6 +182,6 @@ def _check_value(what: str, field: FieldInfo, value: Any) -> None:
         validator(field).validate_python(value)
     except pydantic.ValidationError:
         try:  # A loaded program has look-alikes of the user's classes, so go by content.
-            validator(field).validate_python(jsonable(with_media_replaced(value, dict)))
+            validator(field).validate_python(as_read(with_media_replaced(value, dict)))
         except pydantic.ValidationError as error:
             raise InputError(f"{what} is not valid: {explain(error)}.") from None

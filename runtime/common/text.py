@@ -23,7 +23,7 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, str):
         return value if type(value) is str else pydantic_core.to_jsonable_python(value)
     if isinstance(value, Mapping | dspy.Example):
-        data = {key: jsonable(item) for key, item in value.items()}
+        data = {key: jsonable(item) for key, item in dict(value).items()}
     elif isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
     elif isinstance(value, set | frozenset):
@@ -88,6 +88,7 @@ def digest(*parts: Any) -> str:
 
 def fields_text(fields: Mapping[str, Any]) -> str:
     """An answer for another role to read: its one value bare, or else a line to each field."""
+    fields = dict(fields)
     if len(fields) == 1:
         return as_text(*fields.values())
     return "\n".join(f"{name}: {text_of(value)}" for name, value in fields.items())

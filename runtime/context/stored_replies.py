@@ -49,6 +49,12 @@ class StoreEntry(Protocol):
 
     def find(self) -> StoredReply | None: ...
 
+    def reserve(self) -> bool:
+        """Set aside the most that the request may cost. False if others must end first."""
+
+    def release(self) -> None:
+        """Give back what was set aside."""
+
     def admit(self) -> None:
         """Count the request against the search's budget, or raise `BudgetExceededError`."""
 

@@ -1,7 +1,8 @@
 """What happens around every request, from top to bottom.
 
 1. A resumed run or a search that has the reply already gets it back, and nothing is sent.
-2. The budgets admit the request, unless DSPy's cache holds the reply.
+2. The budgets admit the request, unless DSPy's cache holds the reply. Near a search's limit in
+   dollars, it first waits for those in flight.
 3. A span is opened for tracing.
 4. The request is sent within the deadline, and streamed if somebody listens.
 5. Its tokens are charged to the budgets, and a search stores the reply.
@@ -11,6 +12,7 @@
 import asyncio
 import time
 from concurrent.futures import wait
+from contextlib import closing
 from typing import Any
 
 import dspy
@@ -20,7 +22,7 @@ from stratagem.runtime.bridge.calls import ModelCall, ModelReply
 from stratagem.runtime.bridge.converters import request_to_dict
 from stratagem.runtime.bridge.retention import add_to_history
 from stratagem.runtime.common.errors import BudgetExceededError
-from stratagem.runtime.common.loops import in_thread
+from stratagem.runtime.common.loops import in_event_loop, in_thread
 from stratagem.runtime.common.record import Usage
 from stratagem.runtime.context.context import current
 from stratagem.runtime.context.ledger import Ledger
@@ -31,19 +33,25 @@ from stratagem.runtime.requests.streaming import CountedChunks
 from stratagem.runtime.requests.telemetry import Span, chat_span, describe_chat
 from stratagem.runtime.requests.usage import usage_of, usage_of_broken_stream
 
+_SECONDS_BETWEEN_LOOKS = 0.02
+
 
 def send(call: ModelCall) -> Any:
     request = _Request(call)
     if stored := request.find_stored():
         return request.replay(stored)
-    while True:
-        request.admit(cached=call.look_in_cache(asynchronous=False, note_key=note_cache_key))
-        with chat_span(call.lm, cached=request.cached) as span:
-            try:
-                return request.charge(request.send(), span)
-            except dspy.LMError as error:
-                delay = request.delay_after(error, span)
-        time.sleep(delay)
+    # A call that blocks an event loop can't wait for the requests of that loop.
+    while not request.reserve() and not in_event_loop():
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    with closing(request):
+        while True:
+            request.admit(cached=call.look_in_cache(asynchronous=False, note_key=note_cache_key))
+            with chat_span(call.lm, cached=request.cached) as span:
+                try:
+                    return request.charge(request.send(), span)
+                except dspy.LMError as error:
+                    delay = request.delay_after(error, span)
+            time.sleep(delay)
 
 
 async def send_async(call: ModelCall) -> Any:
@@ -51,14 +59,17 @@ async def send_async(call: ModelCall) -> Any:
     request = _Request(call)
     if stored := request.find_stored():
         return request.replay(stored)
-    while True:
-        request.admit(cached=await request.is_cached_async())
-        with chat_span(call.lm, cached=request.cached) as span:
-            try:
-                return request.charge(await request.send_async(), span)
-            except dspy.LMError as error:
-                delay = request.delay_after(error, span)
-        await asyncio.sleep(delay)
+    while not request.reserve():  # noqa: ASYNC110 (The others may be in any thread.)
+        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+    with closing(request):
+        while True:
+            request.admit(cached=await request.is_cached_async())
+            with chat_span(call.lm, cached=request.cached) as span:
+                try:
+                    return request.charge(await request.send_async(), span)
+                except dspy.LMError as error:
+                    delay = request.delay_after(error, span)
+            await asyncio.sleep(delay)
 
 
 class _Request:
@@ -96,6 +107,13 @@ class _Request:
         if isinstance(stored.value, Exception):
             raise stored.value
         return self._delivered(stored.value)
+
+    def reserve(self) -> bool:
+        return self._entry is None or self._entry.reserve()
+
+    def close(self) -> None:
+        if self._entry:
+            self._entry.release()
 
     async def is_cached_async(self) -> bool:
         return self._call.may_be_cached and await asyncio.to_thread(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from stratagem.runtime.adapter.reply import without_thinking
+from stratagem.runtime.adapter.thinking import without_thinking
 from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
 from stratagem.runtime.context.context import StreamListener
 

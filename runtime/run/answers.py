@@ -41,8 +41,8 @@ class Answers:
         """Under the prompt's names, so that none of the role's own hides one of the task's."""
         origin = self._origins.get(id(reply))
         if origin is None or origin.raw.keys() == reply.keys():
-            return dict(reply.items())
-        return dict(origin.raw.items())
+            return dict(reply)
+        return dict(origin.raw)
 
     def trace_of(self, reply: dspy.Prediction) -> list[Any]:
         return origin.trace if (origin := self._origins.get(id(reply))) else []

@@ -15,6 +15,7 @@ from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.common.task import label_set, own_instructions, unused_name
 from stratagem.runtime.common.text import as_text, jsonable
+from stratagem.runtime.common.values import as_read
 from stratagem.runtime.demos.retrieval import Index
 from stratagem.runtime.demos.vectors import Embedder
 from stratagem.signatures.turns import Turn
@@ -118,7 +119,7 @@ class Role(dspy.Predict):
         if fenced := [name for name, f in self.signature.output_fields.items() if mark_of(f)]:
             state["fenced"] = fenced
         if json_mode:
-            state["demos"] = jsonable(self.demos)
+            state["demos"] = jsonable([self._with_outputs_as_read(demo) for demo in self.demos])
         return state
 
     def load_state(self, state: dict[str, Any], **options: Any) -> "Role":
@@ -135,6 +136,10 @@ class Role(dspy.Predict):
         copied = memo[id(self)] = object.__new__(type(self))
         copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return copied
+
+    def _with_outputs_as_read(self, demo: Any) -> dict[str, Any]:
+        outputs = self.signature.output_fields
+        return {k: as_read(v) if k in outputs else v for k, v in dict(demo).items()}
 
     def _in_prompt(self, own_fields: Mapping[str, Any]) -> dict[str, Any]:
         """The role's own fields under the names that they have in the prompt."""

@@ -177,7 +177,7 @@ class Run:
                     nested = error.run if isinstance(error, StratagemError) else None
                     self.record(replace(step, run=nested))
                 raise
-        outputs = dict(raw.items())
+        outputs = dict(raw)
         nested = raw.run if isinstance(raw, Result) else None
         if nested and nested.turns_dropped:
             self._conversation.drop_until(dropped + nested.turns_dropped)

@@ -75,7 +75,7 @@ async def streamed(
     deltas = Deltas(fields, send)
     with using(current().but(answer_stream=deltas)):
         prediction = await call()
-    deltas.finish(dict(prediction.items()))
+    deltas.finish(dict(prediction))
     return prediction
 
 

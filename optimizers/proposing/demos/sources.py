@@ -11,16 +11,17 @@ from stratagem.optimizers.proposing.demos.space import Demo, DemoPool, DemoSet
 from stratagem.optimizers.racing.execution import Purpose
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.scoring.demos import given_demos
+from stratagem.optimizers.scoring.grades import GOOD_ENOUGH
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.common.media import holds_media
 from stratagem.runtime.common.parts import SUBAGENTS
 from stratagem.runtime.common.task import is_optional
-from stratagem.runtime.common.text import text_of
+from stratagem.runtime.common.text import text_of, words
 from stratagem.runtime.run.role import Role
 
-GOOD_ENOUGH = 0.8
 _BATCH = 4
+_A_SENTENCE = 12  # Words.
 _PASSES = 4
 _SHOWN_MEANWHILE = 3
 _ENOUGH_TO_STOP_SAMPLING = 8
@@ -70,6 +71,7 @@ async def gather_pools(
             lacking.append(name)
 
     session.runs.doing, successes, failures, left = "Collecting demos", 0, 0, list(examples)
+    broken_off = defaultdict[str, list[Demo]](list)  # They serve only where there are no others.
     for attempt in range(_PASSES if lacking and bootstrap else 0):
         # Those that failed are sampled again, while successes are scarce.
         if attempt and successes >= min(most, _ENOUGH_TO_STOP_SAMPLING):
@@ -88,11 +90,13 @@ async def gather_pools(
                     failures += 1
                     left.append(outcome.example)
                     continue
-                successes += 1
+                is_whole = not any(_breaks_off(fields) for _, fields in outcome.demos)
+                successes += is_whole
                 for name, fields in outcome.demos:
                     if name in lacking:
-                        demo = _demo(roles[name], fields)
-                        found[name].append(Demo(label_of(outcome.example), demo))
+                        demo = Demo(label_of(outcome.example), _demo(roles[name], fields))
+                        (found if is_whole else broken_off)[name].append(demo)
+    found = {name: demos or broken_off[name] for name, demos in found.items()}
 
     pools = [
         DemoPool(
@@ -116,6 +120,15 @@ def _maker(program: dspy.Module, found: dict[str, list[Demo]], teacher: Any) -> 
         role.lm = teacher or role.lm
         role.demos = role.demos or [d.example for d in found.get(name, [])[:_SHOWN_MEANWHILE]]
     return maker
+
+
+def _breaks_off(fields: dict[str, Any]) -> bool:
+    """Whether reasoning of some length ends in a word, with no stop.
+
+    Such a run was right by luck, and one demo of it teaches a small model to stop at any comma.
+    """
+    reasoning = str(fields.get("reasoning", "")).rstrip()
+    return len(words(reasoning)) >= _A_SENTENCE and reasoning[-1].isalpha()
 
 
 def _by_label(demos: Sequence[Demo]) -> list[list[Demo]]:

@@ -238,3 +238,17 @@ def test_a_small_budget_reaches_nearest_demos_where_there_are_labels():
     sets = {"trainset": [each.with_inputs("text") for each in data]}
     program, report, _ = search(copy_the_last, sets=sets, budget=sg.Budget(calls=60))
     assert (program.predict.nearest, report.after.mean) == (4, 1)
+
+
+def test_reasoning_that_breaks_off_is_not_shown_where_other_reasoning_is_whole():
+    def script(call):
+        stop = "." if int(call.last.split()[1]) % 2 else ""
+        reasoning = f"One must look at the last digit, and so to find out which label it has{stop}"
+        is_right = len(call.messages) > 2 or call.last[-1] != "0"
+        return {"reasoning": reasoning, "label": LABELS[int(call.last[-1]) if is_right else 1]}
+
+    search = sg.DemoSearch(sg.metrics.exact_match, budget=sg.Budget(calls=150))
+    with dspy.context(lm=ScriptedModel(script)):
+        demos = search.compile(sg.ChainOfThought(SIGNATURE), trainset=examples()).predict.demos
+    assert demos
+    assert all(str(demo.reasoning).endswith(".") for demo in demos)

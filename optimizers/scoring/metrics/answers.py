@@ -1,28 +1,29 @@
-"""Metrics in DSPy's convention: `metric(example, prediction, trace=None)`.
-
-Each compares the fields that the example labels and the prediction holds, and all of them must
-match. To change an option, use `functools.partial(numeric, rel_tol=0.01)`.
-"""
+"""Metrics for short answers. Of several fields, all must match."""
 
 import math
 import re
 import unicodedata
 from collections import Counter
+from decimal import Decimal
 from typing import Any
 
 import dspy
 
+from stratagem.optimizers.scoring.grades import GOOD_ENOUGH
+from stratagem.optimizers.scoring.metrics.comparing import pairs, same
 from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import as_text, fold, jsonable, plain_answer, words
-
-__all__ = ["exact_match", "multiple_choice", "numeric", "token_f1"]
+from stratagem.runtime.common.text import as_text, fold, plain_answer, words
 
 _ARTICLES = frozenset({"a", "an", "the"})
-_DEMO_F1 = 0.8
 _NUMBER = re.compile(
     r"(?P<minus>(?<![0-9a-z)])-)?[$€£¥]?"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?P<exponent>e[+-]?\d+)?(?:/(?P<divisor>\d+(?:\.\d+)?))?(?P<unit> ?[万亿])?"
+)
+# Not a part of a word, of a range or of a version, and without the leading zeros of an id.
+_NUMBER_AMONG_WORDS = re.compile(
+    r"((?:(?<![0-9a-z)])-)?(?<![0-9a-z.])(?!0[0-9])(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]{1,24})"
+    r"(?:\.[0-9]+)?)(?![0-9a-z]|\.[0-9])"
 )
 _UNITS = {"": 1, "万": 1e4, "亿": 1e8}
 _STATED_OPTION = re.compile(
@@ -34,8 +35,8 @@ _LISTED_OPTION = re.compile(r"^\s*\(?([A-Z])[).、]\s*(.+)$", re.MULTILINE)
 
 
 def exact_match(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> bool:
-    """Equal, apart from case, character width, spacing and a closing full stop."""
-    return all(_equal(gold, given) for gold, given in _pairs(example, prediction))
+    """Equal as values of their types. Text may differ in case, width, spacing and a last stop."""
+    return all(same(gold, given) for gold, given in pairs(example, prediction).values())
 
 
 def token_f1(
@@ -45,9 +46,9 @@ def token_f1(
 
     With a trace alone, which is how DSPy asks whether a run may become a demo, F1 under 0.8 is 0.
     """
-    pairs = _pairs(example, prediction)
-    score = sum(_f1(as_text(gold), as_text(given)) for gold, given in pairs) / len(pairs)
-    return 0.0 if trace is not None and not (extra or named) and score < _DEMO_F1 else score
+    values = pairs(example, prediction).values()
+    score = sum(_f1(as_text(gold), as_text(given)) for gold, given in values) / len(values)
+    return 0.0 if trace is not None and not (extra or named) and score < GOOD_ENOUGH else score
 
 
 def numeric(
@@ -59,7 +60,7 @@ def numeric(
     **__: Any,
 ) -> bool:
     """The same number within a tolerance. Of a text, the last number counts."""
-    for gold, given in _pairs(example, prediction):
+    for gold, given in pairs(example, prediction).values():
         if (expected := _number(gold)) is None:
             raise InputError(f"The label {gold!r} is not a number. Use another metric.")
         found = _number(given)
@@ -74,43 +75,21 @@ def multiple_choice(example: dspy.Example, prediction: dspy.Prediction, *_: Any,
     listed = {plain_answer(text): letter for letter, text in _LISTED_OPTION.findall(question)}
     return all(
         _option(gold, listed) == _option(given, listed)
-        for gold, given in _pairs(example, prediction)
+        for gold, given in pairs(example, prediction).values()
     )
 
 
-def _pairs(example: dspy.Example, prediction: dspy.Prediction) -> list[tuple[Any, Any]]:
-    labels = example.labels().keys()
-    shared = [name for name in labels if name in prediction]
-    if not shared:
-        raise InputError(
-            f"The examples label {labels}, but the program gives {prediction.keys()}. "
-            "Name the label as in the signature."
-        )
-    # A worked rationale beside the answer is material for demos, not something to match.
-    scored = [name for name in shared if name != "reasoning"] or shared
-    return [(jsonable(example[name]), jsonable(prediction[name])) for name in scored]
-
-
-def _equal(gold: Any, given: Any) -> bool:
-    if isinstance(gold, dict) and isinstance(given, dict):
-        return gold.keys() == given.keys() and all(_equal(gold[key], given[key]) for key in gold)
-    if isinstance(gold, list) and isinstance(given, list):
-        return len(gold) == len(given) and all(map(_equal, gold, given))
-    if {type(gold), type(given)} & {int, float}:
-        try:
-            return bool(
-                gold == given or (str in {type(gold), type(given)} and float(gold) == float(given))
-            )
-        except ValueError:
-            return False
-    return plain_answer(as_text(gold)) == plain_answer(as_text(given))
+def _tokens(text: str) -> list[str]:
+    """Its words, among which a number is one, by its value."""
+    tokens = []
+    for piece, part in enumerate(_NUMBER_AMONG_WORDS.split(fold(text).replace("−", "-"))):
+        is_number = piece % 2
+        tokens += [f"{Decimal(part.replace(',', '')).normalize():f}"] if is_number else words(part)
+    return [token for token in tokens if token not in _ARTICLES] or tokens
 
 
 def _f1(gold: str, given: str) -> float:
-    expected, found = (
-        Counter([word for word in words(text) if word not in _ARTICLES] or words(text))
-        for text in (gold, given)
-    )
+    expected, found = Counter(_tokens(gold)), Counter(_tokens(given))
     if not expected or not found:
         return float(plain_answer(gold) == plain_answer(given))
     return 2 * (expected & found).total() / (expected.total() + found.total())

@@ -1,0 +1,149 @@
+"""The options that choose a model, and opening it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import dspy
+import typer
+
+from stratagem.cli.output import tell
+from stratagem.modules.classifier import Classifier
+from stratagem.optimizers.scoring.report import report_of
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.models.embedded.local import DEFAULT_MODEL, local
+from stratagem.runtime.models.server.connect import connect
+from stratagem.runtime.requests.metering import metered
+
+_TOKENS_TO_PROBE = 16
+
+
+def model_flag(said: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=said, rich_help_panel="Model", **more)
+
+
+Name = Annotated[
+    str | None,
+    model_flag(
+        "The model's name on the server. Without --base-url, a hub name, folder or .gguf "
+        "to run in this process.",
+        "--model",
+    ),
+]
+BaseUrl = Annotated[
+    str | None, model_flag("An OpenAI-compatible server, up to /v1. The key is in OPENAI_API_KEY.")
+]
+Lm = Annotated[
+    str | None,
+    model_flag("In place of --model, whatever dspy.LM takes.", "--lm", metavar="PROVIDER/MODEL"),
+]
+Temperature = Annotated[float | None, model_flag("By default 0, or with --lm DSPy's.", min=0)]
+MaxTokens = Annotated[int | None, model_flag("The longest reply.", min=1)]
+Prices = Annotated[
+    str | None, model_flag("Dollars for a million tokens, as in 0.15,0.6.", metavar="IN,OUT")
+]
+
+
+def prices_from(text: str | None, flag: str) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    try:
+        prompt, completion = map(float, text.split(","))
+    except ValueError:
+        prompt = completion = math.nan
+    if not (0 <= prompt < math.inf and 0 <= completion < math.inf):
+        raise InputError(
+            f"Can't use {flag} {text[:40]!r}. Give the dollars for a million prompt tokens and "
+            "for a million completion tokens, as in 0.15,0.6."
+        )
+    return prompt, completion
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """What the flags say. Nothing is loaded or sent until `open`."""
+
+    name: str | None
+    base_url: str | None
+    lm: str | None
+    temperature: float | None
+    max_tokens: int | None
+    prices: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.name and self.lm:
+            raise InputError("Give either --model or --lm.")
+
+    @property
+    def is_embedded(self) -> bool:
+        return not (self.base_url or self.lm)
+
+    def teacher(
+        self, name: str, base_url: str | None, prices: tuple[float, float] | None
+    ) -> "ModelChoice":
+        """It is reached as this model is, unless it has a server of its own."""
+        by_dspy = bool(self.lm and not base_url)
+        return replace(
+            self,
+            name=None if by_dspy else name,
+            lm=name if by_dspy else None,
+            base_url=base_url or self.base_url,
+            prices=prices,
+        )
+
+    def open(self, program: Any = None) -> dspy.LM:
+        """The model asked for, or else the one that the program was compiled for."""
+        asked = {"temperature": self.temperature, "max_tokens": self.max_tokens}
+        options: dict[str, Any] = {k: v for k, v in asked.items() if v is not None}
+        if self.lm:
+            lm = self._by_dspy(self.lm, options)
+        elif self.base_url:
+            lm = connect(self.name or self._default(program), base_url=self.base_url, **options)
+        else:
+            lm = local(self.name or self._default(program), **options)
+        if self.prices:
+            lm.prices = self.prices
+        return lm
+
+    def open_for(self, program: Any) -> dspy.LM | None:
+        """None for a classifier that never asks a model, so that it needs no server or download."""
+        policy = program.policy.value if type(program) is Classifier else None
+        return None if policy and not policy.ask_below else self.open(program)
+
+    def _by_dspy(self, name: str, options: dict[str, Any]) -> dspy.LM:
+        server = {"api_base": self.base_url} if self.base_url else {}
+        try:
+            return dspy.LM(name, cache=False, **server, **options)
+        except (ValueError, dspy.LMError) as error:
+            raise InputError(f"Can't use --lm {name}: {error}") from None
+
+    def _default(self, program: Any) -> str:
+        report = report_of(program) if program is not None else None
+        if report and not (report.embedded or self.base_url):
+            raise InputError(
+                f"The program was compiled on a server, for {', '.join(report.models)}. "
+                "Give its --base-url or --lm, or name a model to run here with --model."
+            )
+        if report and len(report.models) == 1:
+            tell(f"Using {report.models[0]}, which the program was compiled for.")
+            return report.models[0]
+        if self.base_url:
+            raise InputError("Name the server's model with --model.")
+        tell(f"Using {DEFAULT_MODEL} in this process. Choose another with --model.")
+        return DEFAULT_MODEL
+
+
+def check_costs_are_known(lm: dspy.LM, flag: str) -> float:
+    """Without prices, one short request shows whether replies have a cost. Return what it cost."""
+    if getattr(lm, "prices", None):
+        return 0.0
+    refusal = f"--max-cost needs {flag}, since no cost is reported for {lm.model}."
+    try:
+        with Budget() as spent:
+            metered(lm)("Say OK.", max_tokens=_TOKENS_TO_PROBE)
+    except dspy.LMInvalidRequestError as error:
+        raise InputError(refusal) from error
+    if spent.usage.cost is None:
+        raise InputError(refusal)
+    return spent.usage.cost

@@ -1,0 +1,92 @@
+"""The metric that a command scores with."""
+
+import re
+from collections.abc import Sequence
+from statistics import median
+from typing import Annotated, Any, get_origin
+
+import dspy
+import typer
+
+from stratagem.cli.output import tell
+from stratagem.cli.user_code import function_in_file
+from stratagem.optimizers.scoring import metrics
+from stratagem.optimizers.scoring.report import report_of
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.text import text_of, words
+from stratagem.runtime.common.values import bare_type, is_record_type
+
+MetricName = Annotated[
+    str | None,
+    typer.Option(
+        "--metric",
+        help="exact-match, token-f1, numeric, multiple-choice, set-f1, fields, or your own as "
+        "FILE.py:NAME. By default, one that fits the outputs.",
+    ),
+]
+
+_PLAIN = ("exact_match", "multiple_choice", "numeric", "set_f1", "token_f1")
+_BY_FIELD = re.compile(r"fields(?:\((.*)\))?")
+_FIELDS_METRIC = re.compile(rf"\s*(\w+)\s*=\s*({'|'.join(_PLAIN)})\s*")
+_LONGEST_SHORT_ANSWER = 5  # In words.
+
+
+def metric_named(name: str) -> Any:
+    if ".py:" in name:
+        return function_in_file(name)
+    if metric := _built_in(name):
+        return metric
+    choices = ", ".join(_PLAIN).replace("_", "-")
+    raise InputError(
+        f"There is no metric {name!r}. Choose from {choices}, fields, and "
+        "'fields(total=numeric)', or give FILE.py:NAME."
+    )
+
+
+def _built_in(name: str) -> Any:
+    if (known := name.replace("-", "_")) in _PLAIN:
+        return getattr(metrics, known)
+    if not (by_field := _BY_FIELD.fullmatch(known)):
+        return None
+    pairs = [_FIELDS_METRIC.fullmatch(pair) for pair in (by_field[1] or "").split(",") if pair]
+    own = {pair[1]: getattr(metrics, pair[2]) for pair in pairs if pair}
+    return metrics.fields(**own) if all(pairs) else None
+
+
+def fitting_metric(task: type[dspy.Signature], examples: Sequence[dspy.Example]) -> str:
+    """The name of a metric for the outputs' types. Text goes by the length of its labels."""
+    chosen = {
+        name: _for_output(field.annotation, [each[name] for each in examples if name in each])
+        for name, field in task.output_fields.items()
+    }
+    if len(chosen) == 1:
+        (name,) = chosen.values()
+    else:
+        own = [f"{field}={each}" for field, each in chosen.items() if each == "token-f1"]
+        name = f"fields({', '.join(own)})" if own else "fields"
+    tell(f"Scoring by {name}. Choose another with --metric.")
+    return name
+
+
+def _for_output(annotation: Any, labels: list[Any]) -> str:
+    kind = bare_type(annotation)
+    container = get_origin(kind) or kind
+    if container in (list, set, frozenset):
+        return "set-f1"
+    if isinstance(container, type) and issubclass(container, dspy.Type):
+        return "exact-match"
+    if container is dict or is_record_type(kind):
+        return "fields"
+    if annotation in (int, float):
+        return "numeric"
+    is_long = median([len(words(text_of(each))) for each in labels] or [0]) > _LONGEST_SHORT_ANSWER
+    return "token-f1" if kind is str and is_long else "exact-match"
+
+
+def metric_of(program: dspy.Module, examples: Sequence[dspy.Example]) -> str:
+    """The name of the metric that it was compiled for, or else of one that fits."""
+    if (report := report_of(program)) is None:
+        return fitting_metric(program.signature, examples)
+    if not _built_in(report.metric):
+        raise InputError(f"The program was compiled for {report.metric!r}. Name it with --metric.")
+    return report.metric

@@ -1,0 +1,29 @@
+"""How well `metrics.judge` agrees with published verdicts on GSM8K. Goes on if interrupted."""
+
+from dataclasses import asdict
+from functools import partial
+
+import dspy
+from common import GRANITE, Journal, open_model, parser, rows, shuffled
+from recording import recorded
+
+import stratagem as sg
+
+RUBRIC = "The answer ends in the same number as the reference."
+
+
+def measure(args):
+    listed = shuffled(rows(args.data / "model_outputs" / "gsm8k_gpt3_175b.jsonl"))[: args.rows]
+    names = ("question", "answer", "output", "is_correct")
+    examples = [dspy.Example({k: row[k] for k in names}).with_inputs("question") for row in listed]
+    judge = sg.metrics.judge(RUBRIC, lm=open_model(args, max_tokens=200, seed=0))
+    with recorded():
+        found = judge.agreement(examples, answer="output", verdict="is_correct")
+    return asdict(found) | {"score": found.score.model_dump()}
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__, GRANITE)
+    flags.add_argument("--rows", type=int, default=40)
+    args = flags.parse_args()
+    Journal("judging").once(partial(measure, args), model=args.model)

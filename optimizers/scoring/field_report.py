@@ -1,0 +1,65 @@
+"""Each field's score and commonest mistakes, where the metric is `fields`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import pydantic
+
+from stratagem.optimizers.scoring.grades import FieldScore
+from stratagem.optimizers.scoring.running import Outcome
+from stratagem.optimizers.scoring.statistics import Score, summarize
+from stratagem.runtime.common.text import shorten
+
+_LONGEST_QUOTE = 40
+
+
+class Mistake(pydantic.BaseModel, frozen=True):
+    """How often a field was missing, invented or wrong, and the commonest case of that."""
+
+    kind: str
+    count: int
+    expected: str | None
+    given: str | None
+
+    def __str__(self) -> str:
+        case = " for ".join(repr(text) for text in (self.given, self.expected) if text is not None)
+        return f"{self.count} {self.kind}, such as {case}"
+
+
+class FieldReport(pydantic.BaseModel, frozen=True):
+    """The score is over the answers in which the field was expected or given."""
+
+    name: str
+    score: Score
+    mistakes: list[Mistake]
+
+
+def field_reports(outcomes: Sequence[Outcome]) -> list[FieldReport]:
+    """The field that loses the most comes first."""
+    by_name = defaultdict(list)
+    for outcome in outcomes:
+        for field in outcome.fields:
+            by_name[field.name].append(field)
+    reports = [
+        FieldReport(name=name, score=summarize([f.score for f in own]), mistakes=_mistakes(own))
+        for name, own in by_name.items()
+    ]
+    return sorted(reports, key=lambda each: (each.score.mean - 1) * each.score.n)
+
+
+def field_lines(reports: Sequence[FieldReport]) -> Iterator[str]:
+    if reports:
+        yield "Each field, where it was expected or given:"
+    for report in reports:
+        yield "; ".join([f"  {report.name}: {report.score}", *map(str, report.mistakes)])
+
+
+def _mistakes(fields: list[FieldScore]) -> list[Mistake]:
+    mistakes = []
+    for kind, count in Counter(each.mistake for each in fields if each.mistake).most_common():
+        cases = Counter((each.expected, each.given) for each in fields if each.mistake == kind)
+        expected, given = (
+            text and shorten(text, _LONGEST_QUOTE) for text in cases.most_common(1)[0][0]
+        )
+        mistakes.append(Mistake(kind=kind, count=count, expected=expected, given=given))
+    return mistakes

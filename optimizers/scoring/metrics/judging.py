@@ -1,0 +1,131 @@
+"""A model as a metric, and how well it agrees with people."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import dspy
+
+from stratagem.modules.zero_shot import ZeroShot
+from stratagem.optimizers.scoring.evaluation import evaluate
+from stratagem.optimizers.scoring.grades import Grade
+from stratagem.optimizers.scoring.running import checked_examples
+from stratagem.optimizers.scoring.statistics import Score, summarize
+from stratagem.runtime.budget.budget import Budget
+from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.task import own_instructions
+from stratagem.runtime.common.text import fields_text
+from stratagem.runtime.context.context import current, using
+from stratagem.signatures.tuning import Judgement
+
+
+def judge(rubric: str, lm: dspy.BaseLM | None = None) -> "Judge":
+    """A metric in which a model says whether an answer meets the rubric: 1 if so, and else 0.
+
+    The model sees the inputs, the example's labels if it has any, and the answer. Its calls count
+    in the budget. If it fails, the example is not measured.
+
+    Args:
+        lm: By default the configured model.
+    """
+    if not (isinstance(rubric, str) and rubric.strip()):
+        raise InputError(f"The rubric must say in words what a good answer is, not {rubric!r}.")
+    if lm is not None and not isinstance(lm, dspy.BaseLM):
+        raise InputError(f"lm must be a model, as connect returns, not {lm!r}.")
+    return Judge(rubric, lm)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How a judge's verdicts compare with your own.
+
+    Attributes:
+        score: The share of the answers on which they agree.
+        kappa: Cohen's: 1 for full agreement, and 0 for what chance gives.
+        too_lenient: How many it passed that you failed. `too_strict` counts the opposite.
+        unmeasured: How many it gave no verdict on. They are left out of the rest.
+    """
+
+    score: Score
+    kappa: float
+    too_lenient: int
+    too_strict: int
+    unmeasured: int
+
+    def __str__(self) -> str:
+        left_out = f" It gave no verdict on {self.unmeasured}." if self.unmeasured else ""
+        return (
+            f"The judge agrees on {self.score}, with a kappa of {self.kappa:.2f}. It passed "
+            f"{self.too_lenient} bad answers and failed {self.too_strict} good ones.{left_out}"
+        )
+
+
+class Judge:
+    """What `judge` returns."""
+
+    def __init__(self, rubric: str, lm: dspy.BaseLM | None) -> None:
+        instructions = f"{own_instructions(Judgement)}\nThe rubric: {rubric}"
+        self.program = ZeroShot(Judgement.with_instructions(instructions))
+        self.program.set_lm(lm)
+
+    def __call__(
+        self, example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any
+    ) -> Grade:
+        labels = {k: v for k, v in example.labels().items() if k in prediction}
+        answer = {k: v for k, v in dict(prediction).items() if k != "reasoning"} or dict(prediction)
+        # The run that it judges may be a sample, but a verdict is none.
+        with using(current().but(sample=None), trace=[]):
+            verdict = self.program(**_case(example, labels, answer))
+        return Grade(score=float(verdict.passed), feedback=verdict.reason)
+
+    def agreement(
+        self,
+        examples: Iterable[dspy.Example],
+        *,
+        answer: str,
+        verdict: str,
+        budget: Budget | None = None,
+    ) -> Agreement:
+        """Judge answers that you have judged yourself, at one call each.
+
+        Args:
+            examples: With their inputs marked. Their other fields are shown as the labels.
+            answer: The field that holds the answer to judge.
+            verdict: The field that holds your verdict, True or False. The judge doesn't see it.
+        """
+        cases = []
+        for number, example in enumerate(checked_examples(examples, "examples"), 1):
+            if answer not in example or example.get(verdict) not in (True, False):
+                raise InputError(f"Example {number} needs {answer!r}, and {verdict!r} as a bool.")
+            inputs = example.without(answer, verdict)
+            inputs = inputs.with_inputs(*(k for k in example.inputs().keys() if k in inputs))  # noqa: SIM118
+            case = _case(inputs, dict(inputs.labels()), {answer: example[answer]})
+            cases.append(dspy.Example(case, passed=bool(example[verdict])).with_inputs(*case))
+        outcomes = evaluate(self.program, cases, metric=_agrees, budget=budget).outcomes
+        counts = Counter(
+            (each.example.passed, each.prediction.passed) for each in outcomes if each.prediction
+        )
+        if not counts:
+            raise next(each.error for each in outcomes if each.error)
+        return _agreement(counts, unmeasured=len(cases) - counts.total())
+
+
+def _case(example: dspy.Example, labels: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
+    reference = fields_text(labels) if labels else None
+    question = fields_text(example.inputs())
+    return {"question": question, "reference": reference, "answer": fields_text(answer)}
+
+
+def _agrees(example: dspy.Example, prediction: dspy.Prediction) -> bool:
+    return bool(example.passed == prediction.passed)
+
+
+def _agreement(counts: Counter[tuple[bool, bool]], unmeasured: int) -> Agreement:
+    """`counts` is by your verdict and then the judge's."""
+    score = summarize([float(yours == its) for yours, its in counts.elements()])
+    yours = (counts[True, True] + counts[True, False]) / score.n
+    its = (counts[True, True] + counts[False, True]) / score.n
+    by_chance = yours * its + (1 - yours) * (1 - its)
+    kappa = (score.mean - by_chance) / (1 - by_chance) if by_chance < 1 else 0.0
+    return Agreement(score, kappa, counts[False, True], counts[True, False], unmeasured)
