@@ -32,7 +32,8 @@ def class_for(name: str, node: Schema, build: Build) -> type | None:
             made = _named_tuple(name, node, build)
         case "RootModel":
             root = {key: value for key, value in node.items() if key not in (NOTE, "description")}
-            made = pydantic.create_model(name, __base__=pydantic.RootModel[build(root)])  # type: ignore[misc]
+            base: Any = pydantic.RootModel
+            made = pydantic.create_model(name, __base__=base[build(root)])
         case _ if "properties" in node:
             made = _model(name, node, build)
         case _ if "enum" in node:

@@ -27,7 +27,7 @@ from stratagem.artifact.notes import BOUNDS, NOTE, TEXT_CHANGES
 from stratagem.runtime.adapter.schema import Schema, definition_name
 
 _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": type(None)}
-_FORMATS = {
+_FORMATS: dict[str, Any] = {
     "binary": bytes,
     "date": datetime.date,
     "date-time": datetime.datetime,

@@ -40,7 +40,7 @@ async def search_instructions(
     session: Session, *, teacher: dspy.BaseLM | None, seed: int, until: float
 ) -> None:
     """Race the winner so far with other instructions, until this share of the budget is used."""
-    import gepa
+    from gepa.api import optimize
 
     session.tunes_instructions = True
     base = session.race.winner.program
@@ -52,12 +52,12 @@ async def search_instructions(
         return
     try:
         await off_loop(
-            lambda: gepa.optimize(
+            lambda: optimize(
                 start,
                 training,
                 list(session.race.examples),
                 adapter=adapter,  # type: ignore[arg-type]
-                module_selector=adapter.next_role,
+                module_selector=adapter.next_role,  # type: ignore[arg-type]
                 reflection_minibatch_size=min(_MINIBATCH, len(training)),
                 stop_callbacks=adapter.should_stop,
                 logger=adapter,
@@ -244,7 +244,7 @@ class _Adapter:
 def _case(outcome: Outcome, path: str, role: dspy.Predict) -> dict[str, str]:
     """One run as the teacher reads it. Of a role that was asked many times, the last time."""
     example, signature = outcome.example, role.signature
-    seen = next((fields for name, fields in reversed(outcome.demos) if name == path), {})
+    seen = dict(outcome.demos).get(path, {})
     inputs = {name: seen[name] for name in signature.input_fields if name in seen}
     outputs = {name: seen[name] for name in signature.output_fields if name in seen}
     answer = dict(outcome.prediction or {})

@@ -213,9 +213,9 @@ def _takes(metric: Metric, arguments: int) -> bool:
 def check_metric(metric: object) -> None:
     if not callable(metric):
         raise InputError(f"metric must be a function such as metrics.exact_match, not {metric!r}.")
-    is_ours = inspect.isfunction(metric) and ".scoring.metrics." in metric.__module__
-    if is_ours and metric.__name__ in ("fields", "judge"):
-        raise InputError(f"Call {metric.__name__} to get a metric: metrics.{metric.__name__}(...).")
+    name = getattr(metric, "__name__", None)
+    if name in ("fields", "judge") and metric.__module__.startswith("stratagem."):
+        raise InputError(f"Call {name} to get a metric: metrics.{name}(...).")
 
 
 def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:

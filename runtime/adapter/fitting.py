@@ -5,7 +5,7 @@ from typing import Any
 
 from stratagem.runtime.adapter.schema import Schema, resolve
 
-_KINDS = {"object": dict, "array": list, "string": str, "null": type(None)}
+_KINDS: dict[str, Any] = {"object": dict, "array": list, "string": str, "null": type(None)}
 
 
 def fitted(value: Any, schema: Schema) -> Any:
