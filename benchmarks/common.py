@@ -113,9 +113,12 @@ class Journal:
 
     def __init__(self, name, folder=RESULTS):
         self.path = folder / f"{name}.jsonl"
+        self.lines = list(map(json.loads, self._whole_lines().splitlines()))
+
+    def _whole_lines(self):
+        """A kill may have left half of a line at the end."""
         whole, end, _torn = (self.path.read_text() if self.path.exists() else "").rpartition("\n")
-        self._text = whole + end
-        self.lines = list(map(json.loads, self._text.splitlines()))
+        return whole + end
 
     def find(self, **key):
         return [line for line in self.lines if key.items() <= line.items()]
@@ -125,9 +128,9 @@ class Journal:
         if not self.find(**key):
             self.lines.append(key | measure())
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            text = json.dumps(self.lines[-1], separators=(",", ":")) + "\n"
             with self.path.open("a") as file:
-                file.truncate(len(self._text))
-                self._text += (text := json.dumps(self.lines[-1], separators=(",", ":")) + "\n")
+                file.truncate(len(self._whole_lines()))  # Another process may have added some.
                 file.write(text)
             print(text, end="", flush=True)
         return self.find(**key)[0]
