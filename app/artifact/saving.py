@@ -92,7 +92,7 @@ def _pattern(pattern: Pattern) -> PatternSpec:
         )
     return PatternSpec(
         name=pattern.pattern_name,
-        signature=to_spec(pattern.signature),
+        signature=to_spec(pattern.signature, with_notes=pattern.pattern_name is not None),
         settings={name: value for name, value in settings.items() if is_data(value)},
         needs=needs,
         budget=pattern.budget,

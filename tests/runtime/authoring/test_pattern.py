@@ -277,8 +277,8 @@ def test_a_result_and_an_error_can_be_copied():
         ("a -> b: Literal['x, y', email]", "Put quotes"),
         ("instructions -> b", "DSPy uses the name"),
         ("-> b", "at least one input"),
-        ("a -> labels", "can't be named 'labels'"),
-        ("items -> b", "can't be named 'items'"),
+        ("a -> keys", "can't be named 'keys'"),
+        ("demos -> b", "can't be named 'demos'"),
         (3, "Expected a signature"),
     ],
 )
