@@ -40,7 +40,7 @@ def on_the_others(data):
         yield f"{name}, SVAMP", beside(search, word_problems.PROGRAMS[name], train, line)
 
     train = shuffled(cold_start.WORLD.examples)[: cold_start.TRAIN]
-    search = sg.DemoSearch(cold_start.METRIC, budget=sg.Budget(calls=150))
+    search = sg.DemoSearch(cold_start.METRIC, budget=sg.Budget(calls=400))
     agent = cold_start.AGENTS["PlanAndExecute"](cold_start.TASK, tools=cold_start.TOOLS)
     for line in Journal("cold_start").find(program="PlanAndExecute", stage="compiled"):
         yield "PlanAndExecute, the atlas", beside(search, agent, train, line)

@@ -9,7 +9,9 @@ import tempfile
 from pathlib import Path
 
 import openpyxl
+import pyarrow
 from common import record
+from pyarrow import parquet
 
 import stratagem as sg
 from stratagem.data import atlas, tickets
@@ -43,6 +45,8 @@ def write(file, count):
         for row in rows:
             sheet.append(row)
         book.save(file)
+    elif file.suffix == ".parquet":
+        parquet.write_table(pyarrow.table(list(zip(*rows[1:], strict=True)), names=rows[0]), file)
     elif file.suffix == ".csv":
         with file.open("w", encoding="utf-8", newline="") as out:
             csv.writer(out).writerows(rows)
@@ -62,14 +66,18 @@ with tempfile.TemporaryDirectory() as folder:
         sg.save(program, file)
         times = [measured(prepare, f"sg.load({str(file)!r}, tools=tools)")[0] for _ in range(3)]
         loading[name] = round(1000 * statistics.median(times), 1)
-    for suffix in (".csv", ".jsonl", ".xlsx"):
+    for suffix in (".csv", ".jsonl", ".parquet", ".xlsx"):
         figures = []
-        for count in (10_000, 100_000):
+        for count in (100_000, 1_000_000):
             write(file := Path(folder, f"data{suffix}"), count)
             work = f"sg.read_examples({str(file)!r}, 'text, price: float -> label')"
-            figures.append(measured("import dspy, openpyxl; sg.ZeroShot('a -> b')", work))
+            figures.append(
+                measured("import dspy, openpyxl, pyarrow.parquet; sg.ZeroShot('a -> b')", work)
+            )
         reading[suffix] = {
             unit: [round(small, 2), round(large, 2), round(large / small, 1)]
             for unit, small, large in zip(("seconds", "megabytes"), *figures, strict=True)
         }
-record("files", {"milliseconds to load": loading, "10,000 rows, 100,000, and the ratio": reading})
+record(
+    "files", {"milliseconds to load": loading, "100,000 rows, 1,000,000, and the ratio": reading}
+)

@@ -1,19 +1,21 @@
-"""Files as grids of cells or as records: CSV, xlsx and JSON."""
+"""Files as grids of cells or as records: CSV, xlsx, Parquet and JSON."""
 
 import csv
 import datetime
 import io
 import json
 import logging
+import math
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.errors import InputError, missing_extra
 from stratagem.runtime.common.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
 
 logger = logging.getLogger(__name__)
@@ -91,20 +93,24 @@ def sheet_grid(path: Path, sheet: Any) -> Grid:
         raise _no_workbook(path, error) from None
 
 
-def json_records(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any] | InputError]]:
-    """From a list of objects, an object that holds one such list, or an object on each line."""
+def json_items(path: Path, text: str, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """From a list, from an object that holds one or a list for each split, or one on each line."""
     try:
         whole = _parse(text)
     except ValueError as error:
         whole = None
         if not re.match(r"\s*\{.*\}[ \t]*(\n|$)", text) and path.suffix.lower() == ".json":
             raise InputError(f"{path} is not valid JSON: {error}.") from None
+    place = f"{path},"
     if isinstance(whole, dict):
-        lists = [v for v in whole.values() if v and isinstance(v, list) and isinstance(v[0], dict)]
-        whole = lists[0] if len(lists) == 1 and path.suffix.lower() == ".json" else [whole]
+        name = _list_to_read(path, whole, splits) if path.suffix.lower() == ".json" else None
+        place += f" {name!r}," if name in splits else ""
+        whole = [whole] if name is None else whole[name]
+    elif isinstance(whole, list) and path.suffix.lower() != ".json" and _is_flat(whole):
+        whole = [whole]
     if isinstance(whole, list):
         for number, item in enumerate(whole, 1):
-            yield _record(f"{path}, item {number}", item)
+            yield _checked(f"{place} item {number}", item)
         return
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
@@ -112,7 +118,60 @@ def json_records(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any] | 
                 item = _parse(line.removeprefix("\ufeff"))
             except ValueError:
                 item = None
-            yield _record(f"{path}, line {number}", item)
+            yield _checked(f"{path}, line {number}", item)
+
+
+def _list_to_read(path: Path, whole: dict[str, Any], splits: Sequence[str]) -> str | None:
+    """None if the object is itself the one example."""
+    names = [name for name, value in whole.items() if not _is_flat(value)]
+    if len(names) == 1:
+        return None if names[0] in ("messages", "annotations") and _is_one(whole) else names[0]
+    if (name := next((name for name in splits if name in names), None)) is not None:
+        others = ", ".join(repr(other) for other in names if other != name)
+        logger.warning("Reading the rows under %r of %s, and not %s.", name, path, others)
+    elif "train" in names:
+        have = ", ".join(map(repr, names))
+        raise InputError(f"{path} has no split {splits[0]!r}, only {have}.")
+    return name
+
+
+def _is_one(whole: dict[str, Any]) -> bool:
+    """Whether it is one chat, or one task of Label Studio's."""
+    first = (whole.get("messages") or whole["annotations"])[0]
+    return "role" in first or "result" in first
+
+
+def _is_flat(value: Any) -> bool:
+    return not (value and isinstance(value, list) and isinstance(value[0], dict | list))
+
+
+def parquet_grid(path: Path, content: bytes, is_wanted: Callable[[str], bool]) -> Grid:
+    """The titles, and then the rows. The columns that aren't wanted are left empty."""
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise missing_extra("parquet", f"Reading {path} needs pyarrow.") from None
+    try:
+        file = parquet.ParquetFile(pyarrow.BufferReader(content))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > LARGEST_DATA_FILE:
+            raise too_large(path, LARGEST_DATA_FILE)
+        titles = file.schema_arrow.names
+        yield GridRow(0, titles)
+        batches = file.iter_batches(columns=list(filter(is_wanted, titles)))
+        for number, row in enumerate((row for each in batches for row in each.to_pylist()), 1):
+            yield GridRow(number, [_parquet_cell(row.get(title)) for title in titles])
+    except (pyarrow.ArrowException, OSError, OverflowError) as error:
+        raise InputError(f"{path} is not a whole Parquet file ({error}). Save it again.") from None
+
+
+def _parquet_cell(value: Any) -> Any:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
+        return Typed(value, str(value))
+    return value
 
 
 class _Written(float):
@@ -133,15 +192,15 @@ def _parse(text: str) -> Any:
         raise ValueError(f"it nests over {DEEPEST_VALUE} levels deep") from None
 
 
-def _record(where: str, item: Any) -> tuple[str, dict[str, Any] | InputError]:
-    if not isinstance(item, dict):
-        return where, InputError(f"{where}, is not a JSON object. Write one for each example.")
+def _checked(where: str, item: Any) -> tuple[str, Any]:
     if is_deeper(item, DEEPEST_VALUE):
         return where, InputError(f"{where}, nests over {DEEPEST_VALUE} levels deep. Flatten it.")
-    return where, {
-        key: Typed(float(value), value.digits) if isinstance(value, _Written) else value
-        for key, value in item.items()
-    }
+    return where, item
+
+
+def as_cell(value: Any) -> Any:
+    """A JSON value. A number keeps its digits."""
+    return Typed(float(value), value.digits) if isinstance(value, _Written) else value
 
 
 def _cell(cell: Any) -> str | Typed:

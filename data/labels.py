@@ -50,7 +50,7 @@ def merge_spellings(file: str, rows: Sequence[dict[str, Any]], name: str, field:
         if isinstance(cell, str) and len(found := meant[label_key(cell)]) == 1 and cell != found[0]:
             merged[cell] = row[name] = found[0]
     if merged:
-        pairs = _some([f"{cell!r} as {form!r}" for cell, form in merged.items()])
+        pairs = some_of([f"{cell!r} as {form!r}" for cell, form in merged.items()])
         logger.warning("%s: in %r, reading %s.", file, name, pairs)
 
 
@@ -70,7 +70,7 @@ def report_doubts(
     if conflicts:
         logger.warning(
             "%s gives one input different answers, on %s. A search uses the first.",
-            *(file, _some(conflicts)),
+            *(file, some_of(conflicts)),
         )
     for name, field in task.output_fields.items():
         labels = [text_of(row[name]) for row in rows]
@@ -81,7 +81,7 @@ def report_doubts(
             ]:
                 logger.warning(
                     "%s has only one example of %s. Check the spelling, or add some.",
-                    *(file, _some(rare)),
+                    *(file, some_of(rare)),
                 )
 
 
@@ -91,7 +91,7 @@ def _are_labels(values: Sequence[str]) -> bool:
     return are_few or (len(values) > _MOST_LABELS_WITH_TYPOS and closed_set(values) is not None)
 
 
-def _some(items: Sequence[str]) -> str:
+def some_of(items: Sequence[str]) -> str:
     more = len(items) - _MOST_NAMED
     named = "; ".join(items[:_MOST_NAMED])
     return f"{named}; and {more} more" if more > 0 else named

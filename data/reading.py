@@ -1,5 +1,6 @@
 """Labelled files as typed examples."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,36 +9,56 @@ from typing import Any
 import dspy
 from pydantic.fields import FieldInfo
 
-from stratagem.data.cells import decimal_mark, typed
-from stratagem.data.labels import merge_spellings, report_doubts
-from stratagem.data.tables import Row, Wanted, read_table
+from stratagem.data.cells import habits_of, typed
+from stratagem.data.columns import Row, Wanted
+from stratagem.data.labels import merge_spellings, report_doubts, some_of
+from stratagem.data.tables import read_table
 from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.history import is_history
 from stratagem.runtime.common.task import SignatureLike, as_signature, is_optional
+
+logger = logging.getLogger(__name__)
+
+_NAMES_OF_SPLITS = {"test": ("test", "validation", "val", "dev")}
 
 
 def read_examples(
     path: str | os.PathLike[str],
     signature: SignatureLike,
     *,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | int] | None = None,
     encoding: str | None = None,
+    split: str = "train",
+    skip_unlabelled: bool = False,
 ) -> list[dspy.Example]:
-    """Read a CSV, TSV, xlsx, JSON or JSON Lines file with a column for each field.
+    """Read a CSV, TSV, xlsx, Parquet, JSON or JSON Lines file with a column for each field.
 
-    Text stays as it was typed. Other values are converted to their field's type; in a cell, lists
-    and objects are written as JSON. Doubts about the labels are logged as warnings.
+    Text stays as it was typed. Other values are converted to their field's type. Doubts
+    about the labels are logged as warnings.
 
     Args:
-        columns: The title of the column for a field, where that isn't the field's name.
+        columns: The title of the column for a field, where that isn't the field's name. In a
+            file with no header, its position from 1.
         encoding: Of a text file. By default it is detected.
+        split: The rows to read from a JSON file like `{"train": [...], "test": [...]}`.
+        skip_unlabelled: Whether a row that lacks an output is named in a warning and left out.
     """
     task = as_signature(signature)
-    places, examples = [], []
-    for where, values in read_rows(Path(path), task.fields, task.output_fields, columns, encoding):
-        if isinstance(values, InputError):
+    rows = read_rows(Path(path), task.fields, task.output_fields, columns, encoding, split)
+    places, examples, skipped = [], [], {}
+    for where, values in rows:
+        place = where.removeprefix(f"{Path(path)}, ")
+        if not isinstance(values, InputError):
+            places.append(place)
+            examples.append(values)
+        elif skip_unlabelled and getattr(values, "field", None) in task.output_fields:
+            skipped[place] = values
+        else:
             raise values
-        places.append(where.removeprefix(f"{Path(path)}, "))
-        examples.append(values)
+    if skipped and not examples:
+        raise next(iter(skipped.values()))
+    if skipped:
+        logger.warning("%s: skipping what has no label, on %s.", path, some_of(list(skipped)))
     if not examples:
         raise InputError(f"{path} holds no examples. Add a row for each, below the header.")
     report_doubts(str(path), places, examples, task)
@@ -48,8 +69,9 @@ def read_rows(
     path: Path,
     fields: Mapping[str, FieldInfo],
     labelled: Mapping[str, FieldInfo],
-    columns: Mapping[str, str] | None,
+    columns: Mapping[str, str | int] | None,
     encoding: str | None,
+    split: str,
 ) -> list[Row]:
     """Each row's values, or what is wrong with it."""
     if unknown := [name for name in columns or () if name not in fields]:
@@ -57,14 +79,17 @@ def read_rows(
             f"There is no field {unknown[0]!r} to map a column to. Name the field first, and then "
             f"the column's title. The fields are: {', '.join(fields)}."
         )
-    titles = {name: (columns or {}).get(name, name) for name in fields}
+    titles = {name: str((columns or {}).get(name, name)) for name in fields}
     required = [n for n, field in fields.items() if not is_optional(field) or n in (columns or ())]
-    rows, separator = read_table(path, Wanted(titles, required), encoding)
+    history = next((name for name, field in fields.items() if is_history(field)), None)
+    splits = _NAMES_OF_SPLITS.get(split, [split])
+    wanted = Wanted(titles, required, list(labelled), history, splits)
+    rows, separator = read_table(path, wanted, encoding)
     readable = [row.cells for row in rows if isinstance(row.cells, dict)]
     for name, field in labelled.items():
         merge_spellings(str(path), readable, name, field)
-    marks = {
-        name: decimal_mark((cells.get(name) for cells in readable), field, separator)
+    habits = {
+        name: habits_of([cells.get(name) for cells in readable], field, separator)
         for name, field in fields.items()
     }
 
@@ -74,7 +99,7 @@ def read_rows(
         try:
             return {
                 name: typed(
-                    cells.get(name), field, f"{where}, column {titles[name]!r},", marks[name]
+                    cells.get(name), name, field, f"{where}, column {titles[name]!r},", habits[name]
                 )
                 for name, field in fields.items()
             }

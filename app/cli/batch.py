@@ -12,7 +12,7 @@ from typing import Any
 import dspy
 
 from stratagem.cli.output import printable, tell
-from stratagem.data.tables import Row
+from stratagem.data.columns import Row
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.running import FATAL_ERRORS, concurrency_for, for_each
 from stratagem.runtime.common.calling import call_module

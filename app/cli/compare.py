@@ -12,7 +12,6 @@ from stratagem.cli import models, options
 from stratagem.cli.eval import warn_of_own_demos
 from stratagem.cli.output import show
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
-from stratagem.data.reading import read_examples
 from stratagem.optimizers.scoring.evaluation import evaluate
 from stratagem.optimizers.scoring.report import in_dollars
 from stratagem.optimizers.scoring.running import Outcome
@@ -61,8 +60,7 @@ def compare_command(
     programs = [_open(file, tools, evaluator, pattern, embedder) for file in (first, second)]
     _check_same_task(*programs)
     options.provide_for(command, provided, [t for each in programs for t in tools_within(each)])
-    titles = options.column_titles(columns)
-    rows = [read_examples(data, p.signature, columns=titles, encoding=encoding) for p in programs]
+    rows = [options.examples_in(data, each.signature, columns, encoding) for each in programs]
     metric = metric or metric_of(programs[0], rows[0])
     limits: dict[str, Any] = {"budget": Budget(calls=max_calls), "concurrency": concurrency}
     scorer, lms, sides = metric_named(metric), list(map(choice.open_for, programs)), []

@@ -18,7 +18,6 @@ from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.scoring import MetricName, fitting_metric, metric_named
 from stratagem.cli.student import default_pattern, student_of, with_label_sets
 from stratagem.cli.user_code import function_in_file, pattern_from, signature_from, tools_in_file
-from stratagem.data.reading import read_examples
 from stratagem.data.splitting import split
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
@@ -122,12 +121,13 @@ def compile_command(
     options.provide_for(command, provided, Toolbox(supplies.get("tools", ())))
     classes = [pattern_from(name) for name in names if name != "auto"]
     earlier = load(start, **supplies) if start else None
-    read = partial(read_examples, columns=options.column_titles(columns), encoding=encoding)
-    rows = (row for file in files for row in read(file, task))
+    read = partial(options.examples_in, columns=columns, encoding=encoding)
+    splits = zip(files, ("train", "test"), strict=False)
+    rows = (row for file, name in splits for row in read(file, task, split=name))
     task = with_label_sets(task, signature, rows, earlier)
     if instructions:
         task = task.with_instructions(instructions)
-    trainset, testset = read(data, task), read(test, task) if test else None
+    trainset, testset = read(data, task, split="train"), read(test, task) if test else None
     if not isinstance(earlier, Classifier):  # Whose own rows count too.
         split(trainset, None, testset, seed=seed)
 

@@ -9,7 +9,6 @@ import typer
 from stratagem.cli import models, options
 from stratagem.cli.output import show, tell
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
-from stratagem.data.reading import read_examples
 from stratagem.data.splitting import input_key
 from stratagem.optimizers.scoring.evaluation import evaluate
 from stratagem.optimizers.scoring.field_report import field_lines
@@ -55,8 +54,7 @@ def eval_command(
     options.provide_for(command, provided, tools_within(program))
     if min_score is not None:
         check_number("--min-score", min_score, least=-math.inf)
-    titles = options.column_titles(columns)
-    examples = read_examples(data, program.signature, columns=titles, encoding=encoding)
+    examples = options.examples_in(data, program.signature, columns, encoding)
     metric = metric or metric_of(program, examples)
     scorer = metric_named(metric)
     warn_of_own_demos(program, examples)

@@ -10,6 +10,7 @@ import typer
 
 from stratagem.artifact.loading import load
 from stratagem.cli.user_code import function_in_file, run_file, tools_in_file
+from stratagem.data.reading import read_examples
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.models.embedded.embedder import local_embedder
 from stratagem.runtime.tools.provided import provide
@@ -18,7 +19,7 @@ from stratagem.runtime.tools.tool import Tool
 ArtifactFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled program.")]
 DataFile = Annotated[
     Path,
-    typer.Argument(metavar="DATA", help="Labelled examples, as CSV, xlsx, JSON or JSON Lines."),
+    typer.Argument(metavar="DATA", help="Labelled examples, as CSV, xlsx, Parquet or JSON."),
 ]
 Concurrency = Annotated[
     int | None,
@@ -58,7 +59,7 @@ ProvidedValues = Annotated[
 ]
 Columns = Annotated[
     list[str] | None,
-    typer.Option("--column", metavar="FIELD=TITLE", help="The column that holds a field."),
+    typer.Option("--column", metavar="FIELD=TITLE", help="A field's column, by title or from 1."),
 ]
 Encoding = Annotated[str | None, typer.Option(help="Of the data, if it is detected wrongly.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -68,6 +69,15 @@ def column_titles(pairs: list[str] | None) -> dict[str, str]:
     if bad := [pair for pair in pairs or () if "=" not in pair]:
         raise InputError(f"Can't use --column {bad[0][:40]!r}. Write it as --column text=Message.")
     return dict(pair.split("=", 1) for pair in pairs or ())
+
+
+def examples_in(
+    file: Path, task: Any, columns: list[str] | None, encoding: str | None, split: str = "test"
+) -> list[dspy.Example]:
+    titles = column_titles(columns)
+    return read_examples(
+        file, task, columns=titles, encoding=encoding, split=split, skip_unlabelled=True
+    )
 
 
 def provide_for(command: typer.Context, pairs: list[str] | None, tools: Iterable[Tool]) -> None:

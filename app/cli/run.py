@@ -11,7 +11,7 @@ from stratagem.cli import models, options
 from stratagem.cli.batch import Batch
 from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.trace import traced
-from stratagem.data.cells import decimal_mark, typed
+from stratagem.data.cells import habits_of, typed
 from stratagem.data.reading import read_rows
 from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.stop_reason import StopReason
@@ -62,7 +62,7 @@ def run_command(
         if output:
             check_writable(output, "-o", [file, rows, *filter(None, [tools, pattern])])
         fields, titles = program.signature.input_fields, options.column_titles(columns)
-        table = read_rows(rows, fields, {}, titles, encoding)
+        table = read_rows(rows, fields, {}, titles, encoding, "test")
         if not table:
             raise InputError(f"{rows} holds no rows. Add one for each run, below the header.")
         with dspy.context(lm=(opened := choice.open_for(program))):
@@ -100,7 +100,6 @@ def input_values(arguments: list[str], signature: type[dspy.Signature]) -> dict[
             expected = " ".join(f"{field}=..." for field in fields)
             raise InputError(f"Can't use {argument[:40]!r}. Give each input once: {expected}")
         text = sys.stdin.read().removesuffix("\n") if text == "-" else text
-        values[name] = typed(
-            text, fields[name], f"The input {name!r}", decimal_mark([text], fields[name], "")
-        )
+        habits = habits_of([text], fields[name], "")
+        values[name] = typed(text, name, fields[name], f"The input {name!r}", habits)
     return values

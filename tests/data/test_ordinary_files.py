@@ -82,6 +82,9 @@ def test_it_reads_like_the_clean_file(name, tmp_path):
         ("informação", "cp1252"),
         ("退款", "gbk"),
         ("是", "gbk"),
+        ("Zażółć gęślą jaźń i gdzie jest paczka", "cp1250"),
+        ("Где моя посылка", "cp1251"),
+        ("荷物が届きません", "shift_jis"),
     ],
 )
 def test_other_windows_encodings(text, code, tmp_path):
@@ -169,16 +172,124 @@ def test_a_quote_in_a_plain_tsv_is_only_a_quote(tmp_path):
         assert [row["text"] for row in read(tmp_path, "a.tsv", content, "text -> label")] == some
 
 
+def test_files_joined_badly_are_refused(tmp_path):
+    with pytest.raises(sg.InputError, match="line 3, is the header in another order"):
+        read(tmp_path, "a.csv", "text,label\na,b\nlabel,text\nb,a\n", "text -> label")
+
+
+def test_a_guessed_encoding_is_named_and_a_wrong_one_refused(tmp_path, caplog):
+    content = "text,label\nlate,a\n我的包裹还没有到,b\n".encode("gbk")
+    read(tmp_path, "a.csv", content, "text -> label")
+    assert "as GB18030" in caplog.text
+    with pytest.raises(sg.InputError, match="line 3, is not utf-8"):
+        read(tmp_path, "a.csv", content, "text -> label", encoding="utf-8")
+
+
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    "rows",
     [
-        ("text,label\na,b\nlabel,text\nb,a\n", "line 3, is the header in another order"),
-        ("text,label\nOù est l’été?,a\nDéjà vu à côté,a\n".encode() + b"caf\xe9,b\n", "line 4"),
+        "late,a,\nhello, world,b,\nbill,c,",
+        "late,a\nhello,world,b\nbill,c",
+        "late,a,\nhello, world,b\nbill,c,",
     ],
 )
-def test_files_joined_badly_are_refused(content, cause, tmp_path):
-    with pytest.raises(sg.InputError, match=cause):
-        read(tmp_path, "a.csv", content, "text -> label")
+def test_a_cell_spilled_under_a_header_that_ends_in_a_separator_is_named(rows, tmp_path):
+    with pytest.raises(sg.InputError, match=r"line 3, has \d cells under 2 columns"):
+        read(tmp_path, "a.csv", f"text,label,\n{rows}\n", "text -> label")
+
+
+def test_a_note_beside_a_row_is_no_spilled_cell(tmp_path):
+    found = read(tmp_path, "a.csv", "text,label,\nlate,a,\nhi,b,check\nbill,c,\n", "text -> label")
+    assert [row["label"] for row in found] == ["a", "b", "c"]
+
+
+DAY = datetime.date(2024, 3, 4)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "2024/03/04",
+        "2024年3月4日",
+        "4 Mar 2024",
+        "March 4, 2024",
+        "20240304",
+        "2024.3.4",
+        "２０２４-3-4",
+    ],
+)
+def test_a_date_is_read_however_it_is_written(cell, tmp_path):
+    content = as_csv([["text", "day"], ["a", cell]])
+    assert read(tmp_path, "a.csv", content, "text -> day: date")[0]["day"] == DAY
+    moment = read(tmp_path, "a.csv", content, "text -> day: datetime")[0]["day"]
+    assert moment == datetime.datetime(2024, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["04/03/2024", "25/03/2024"], DAY),
+        (["04.03.2024", "2024-05-01", "25.03.2024"], DAY),
+        (["03/04/2024", "03/25/2024"], DAY),
+        (["3/4/24", "3/25/24"], DAY),
+        (["03/04/2024", "2024-05-25"], "line 2, .* may be 2024-03-04 or 2024-04-03"),
+        (["03/04/2024", "25/03/2024", "03/25/2024"], "line 2, .* may be"),
+        (["24/03/04"], "may be 2004-03-24 or 2024-03-04"),
+        (["March 2024"], "no whole date"),
+        (["2024/13/04"], "no whole date"),
+        (["45355"], "no whole date"),
+    ],
+)
+def test_a_column_shows_the_order_of_its_dates(cells, expected, tmp_path):
+    content = as_csv([["text", "day"], *(["a", cell] for cell in cells)])
+    if isinstance(expected, str):
+        with pytest.raises(sg.InputError, match=expected):
+            read(tmp_path, "a.csv", content, "text -> day: date")
+    else:
+        assert read(tmp_path, "a.csv", content, "text -> day: date")[0]["day"] == expected
+
+
+@pytest.mark.parametrize(
+    "cell", ["billing, login", "billing;login", "billing、login", "['billing', 'login']"]
+)
+@pytest.mark.parametrize("item", ["str", "Literal['billing', 'login']"])
+def test_a_cell_may_list_its_items_plainly(cell, item, tmp_path):
+    content = as_csv([["text", "tags"], ["a", cell], ["b", "login"]])
+    found = read(tmp_path, "a.csv", content, f"text -> tags: list[{item}]")
+    assert [row["tags"] for row in found] == [["billing", "login"], ["login"]]
+
+
+@pytest.mark.parametrize("name", ["44.csv", "9.csv", "59.csv", "a.xlsx"])
+def test_a_file_with_no_header_is_read_by_position(name, tmp_path):
+    rows = [["Late, again", "1"], ["Why, oh, why", "2"], ["Fine, thanks", "1"]]
+    is_book = name.endswith("xlsx")
+    content = as_xlsx(rows) if is_book else as_csv(rows, delimiter=chr(int(name[:-4])))
+    with pytest.raises(sg.InputError, match=r"no header.*--column text=1 --column label=2"):
+        read(tmp_path, name, content, "text -> label")
+    found = read(tmp_path, name, content, "text -> label", columns={"text": 1, "label": "2"})
+    assert [[row["text"], row["label"]] for row in found] == rows
+
+
+def test_titles_that_are_numbers_are_still_titles(tmp_path):
+    found = read(tmp_path, "a.csv", "2,1\na,b\n", "q -> a", columns={"q": "2", "a": "1"})
+    assert found == [{"q": "a", "a": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place"),
+    [
+        ("a.csv", "text,label\na,x\nb,\n", "line 3"),
+        ("a.jsonl", '{"text": "a", "label": "x"}\n{"text": "b"}', "line 2"),
+    ],
+)
+def test_a_row_without_a_label_can_be_skipped(name, content, place, tmp_path, caplog):
+    with pytest.raises(sg.InputError, match=place):
+        read(tmp_path, name, content, "text -> label")
+    found = read(tmp_path, name, content, "text -> label", skip_unlabelled=True)
+    assert found == [{"text": "a", "label": "x"}]
+    assert f"has no label, on {place}" in caplog.text
+    with pytest.raises(sg.InputError, match=place):
+        read(tmp_path, name, content, "label -> text", skip_unlabelled=True)
 
 
 def test_a_stray_comma_is_noticed_under_a_spare_last_column(tmp_path, caplog):

@@ -28,7 +28,13 @@ def test_text_stays_as_typed(tmp_path, name, content):
     assert read(tmp_path, content, name=name) == [{"text": "007", "label": "NA"}]
 
 
-@given(st.lists(st.text().filter(str.strip), min_size=1, max_size=5))
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\0")).filter(str.strip),
+        min_size=1,
+        max_size=5,
+    )
+)
 def test_any_text_survives_a_csv(tmp_path_factory, texts):
     csv.writer(file := io.StringIO()).writerows(
         [("text", "label"), *((text, "a") for text in texts)]
@@ -57,7 +63,6 @@ def test_values_take_their_fields_types(tmp_path):
         ("a.csv", "text,label\na", "line 2, column 'label', is empty"),
         ("a.csv", "text,label\na,b,1", "line 2, has 3 cells under 2 columns"),
         ("a.csv", 'text,label\n"a,1\nb,2', "line 2, is not valid CSV"),
-        ("a.csv", b"text,label\n" + bytes(range(128, 256)), "line 2, is not utf-8 text"),
         ("a.json", '[{"text": "a", "label": 1},', "not valid JSON"),
         ("a.json", '[{"text": "a", "label": 1}, 2]', "item 2, is not a JSON object"),
         ("a.jsonl", '{"label": 1, "text": ' + "[" * 60 + "]" * 60 + "}", "over 50 levels"),
