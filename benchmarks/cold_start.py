@@ -11,6 +11,7 @@ import stratagem as sg
 from stratagem.data import atlas
 
 TASK, METRIC, TRAIN = "question -> answer: int", sg.metrics.exact_match, 24
+FOR_LONG_RUNS = 20
 WORLD = atlas()
 TOOLS = [WORLD.look_up, sg.calculator]
 AGENTS = {
@@ -37,6 +38,8 @@ def measure(name, stage, train, test, args):
     if stage == "compiled":
         search = sg.DemoSearch(METRIC, budget=sg.Budget(calls=args.calls))
         agent, found = compiled(search, agent, trainset=train)
+    if stage == "as given" or name == "PlanAndExecute":
+        test = test[:FOR_LONG_RUNS]
     with recorded():
         return scored(agent, test, METRIC, show=args.dev) | found
 

@@ -1,6 +1,7 @@
 """Racing against full evaluation, replayed on the table that `record_outcomes.py` made."""
 
 import asyncio
+import math
 import random
 import statistics
 
@@ -31,15 +32,15 @@ class Table:
         """Nothing is kept back, since the test is free."""
 
 
-async def raced(table, selection, evaluations):
+async def raced(table, selection, evaluations, may_widen=True):
     """The loop of a search, with the rows in turn in place of Optuna's proposals."""
     measurer, (start, *others) = Table(evaluations), [Candidate(row, "") for row in table]
     start.outcomes = await measurer.measure(start, selection)
-    race = Race(measurer, selection, start, Rules())
-    for candidate in others:
+    race = Race(measurer, selection, start, Rules(), may_widen=may_widen)
+    for first in range(0, len(others), race.width):
         if not race.has_room():
             break
-        await race.enter(candidate)
+        await race.enter(*others[first : first + race.width])
     await race.finish()
     return race.winner.program, evaluations - measurer.left
 
@@ -96,10 +97,26 @@ def false_gains(searches, candidates=40, examples=120, chance=0.7):
     return {"searches": searches, "claimed a gain": claims}
 
 
+def wide_against_narrow(seeds, candidates=60, examples=130, evaluations=700):
+    """On simulated candidates, with about the runs that a search of 1,000 calls races on."""
+    chosen, both = {False: [], True: []}, (outcome(0, 1), outcome(1, 1))
+    for seed in range(seeds):
+        rng = random.Random(seed)
+        ease = [rng.gauss(0, 1.5) for _ in range(examples)]
+        skills = [0, *(rng.gauss(1, 0.5) for _ in range(candidates))]
+        chances = [[1 / (1 + math.exp(-skill - each)) for each in ease] for skill in skills]
+        table = [[both[rng.random() < chance] for chance in row] for row in chances]
+        for may_widen, means in chosen.items():
+            winner, _ = asyncio.run(raced(table, range(examples), evaluations, may_widen))
+            means.append(statistics.fmean(chances[table.index(winner)]))
+    return {"narrow": str(summarize(chosen[False])), "wide": str(compare(*chosen.values()))}
+
+
 if __name__ == "__main__":
     flags = parser(__doc__, data=False)
     flags.add_argument("--seeds", type=int, default=200)
     seeds = flags.parse_args().seeds
     lines = rows(RESULTS / "outcomes.jsonl")
     table = [list(map(outcome, line["scores"], line["tokens"])) for line in lines]
-    record("replay", replay(table, seeds) | {"equally good": false_gains(5 * seeds)})
+    simulated = {"equally good": false_gains(5 * seeds), "widths": wide_against_narrow(seeds)}
+    record("replay", replay(table, seeds) | simulated)

@@ -9,8 +9,14 @@ PIECE = 16
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
 
 
+class TooManyRequests(Exception):
+    """A script raises this, with the headers for its 429."""
+
+
 class ScriptedServer(ThreadingHTTPServer):
     """`script(body)` gives the reply's message and the seconds that writing it takes."""
+
+    request_queue_size = 256
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -31,7 +37,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
-        message, seconds = self.server.script(body)
+        try:
+            message, seconds = self.server.script(body)
+        except TooManyRequests as refusal:
+            self.send("application/json", ['{"error": "Slow down."}'], 0, 429, *refusal.args)
+            return
         if body.get("stream"):
             self.stream(message["content"], seconds)
             return
@@ -53,9 +63,11 @@ class Handler(BaseHTTPRequestHandler):
         events = [f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices]
         self.send("text/event-stream", events, seconds)
 
-    def send(self, kind, pieces, seconds):
+    def send(self, kind, pieces, seconds, status=200, headers=None):
         started = time.monotonic()
-        self.send_response(200)
+        self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(sum(map(len, pieces))))
         self.end_headers()

@@ -72,7 +72,8 @@ def main():
             if args.dev:
                 print(name, kind, run())
             else:
-                journal.once(run, model=args.model, task=name, program=kind)
+                budget = {"budget": args.calls} if kind == "StructureSearch" else {}
+                journal.once(run, model=args.model, task=name, program=kind, **budget)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The main job, and the embedded model's promises, on SmolLM2-135M-Instruct."""
+"""The main job, and the embedded model's promises, mostly on SmolLM2-135M-Instruct."""
 
 import json
 import math
@@ -13,6 +13,7 @@ from dspy.lm15 import Config, Message, Request
 import stratagem as sg
 from stratagem.data import tickets
 from stratagem.data.bundled import SETS
+from support.cluster import cluster
 from support.tasks import ask
 
 pytestmark = pytest.mark.real_model
@@ -128,3 +129,30 @@ def test_the_port_is_on_loopback_and_needs_the_key(lm):
 def test_overflow_is_recognised(lm):
     with pytest.raises(dspy.ContextWindowExceededError):
         lm("word " * 3000)
+
+
+def test_native_tool_calls_work_with_llama_cpps_server():
+    asked = []
+
+    def status_of(order: int) -> str:
+        """Gives the status of an order."""
+        asked.append(order)
+        return "delayed"
+
+    agent = sg.ReAct("question -> answer", tools=[status_of], native_tools=True, max_steps=3)
+    with dspy.context(lm=sg.local("ibm-granite/granite-4.0-350m", context=2048)):
+        events = sg.stream(agent, question="What is the status of order 4711?")
+        pieces = [event for event in events if isinstance(event, sg.Delta)]
+    assert asked == [4711]
+    assert "delayed" in events.result.answer.lower()
+    last_start = max(at for at, piece in enumerate(pieces) if piece.restart or at == 0)
+    assert "".join(piece.text for piece in pieces[last_start:]) == events.result.answer
+
+
+def test_an_embedded_model_runs_on_a_clusters_worker(lm, monkeypatch):
+    program, rows = sg.FewShot("text -> label", demos=tickets()[:6]), tickets()[6:9]
+    monkeypatch.setattr(lm.engine.endpoint, "exchange", None)  # So the driver's can't be used.
+    with cluster(workers=1) as client, dspy.context(lm=lm):
+        result = sg.evaluate(program, rows, metric=sg.metrics.exact_match, executor=client)
+    assert (result.score.n, result.failures) == (3, [])
+    assert result.usage.completion_tokens > 0

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dspy
 
@@ -15,6 +15,7 @@ from stratagem.cli.output import printable, tell
 from stratagem.data.columns import Row
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.running import FATAL_ERRORS, concurrency_for, for_each
+from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.files import replacing
@@ -22,9 +23,12 @@ from stratagem.runtime.common.record import RunRecord
 from stratagem.runtime.common.task import unused_name
 from stratagem.runtime.common.text import digest, jsonable, text_of
 
+if TYPE_CHECKING:
+    from stratagem.runtime.cluster.driver import Cluster
+
 Line = dict[str, Any]
 
-_UNREACHED = (dspy.LMTransportError, dspy.LMAuthError)
+_UNREACHED = (dspy.LMTransportError, dspy.LMAuthError, dspy.LMRateLimitError)
 _UNREACHED_IN_A_ROW = 20
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
@@ -35,7 +39,15 @@ class Batch:
     A line's `id` is made from the program, the model and the row's inputs, so rows may move.
     """
 
-    def __init__(self, program: Any, mark: str, rows: list[Row], output: Path | None) -> None:
+    def __init__(
+        self,
+        program: Any,
+        mark: str,
+        rows: list[Row],
+        output: Path | None,
+        cluster: "Cluster | None",
+    ) -> None:
+        self._cluster = cluster
         self._program, self._mark, self._output = program, mark, output
         as_csv = output is not None and output.suffix.lower() == ".csv"
         self._journal = output.with_name(f"{output.name}.jsonl") if output and as_csv else output
@@ -55,7 +67,11 @@ class Batch:
         if done := len(self._rows) - len(waiting):
             tell(f"{done} of {len(self._rows)} rows are done already.")
         unreached = 0
-        with self._writing() as write, progress_bar(bool(self._output), len(waiting)) as show:
+        with (
+            spending(),  # Which gives any model its pace.
+            self._writing() as write,
+            progress_bar(bool(self._output), len(waiting)) as show,
+        ):
 
             async def work(key: str) -> None:
                 nonlocal unreached
@@ -66,7 +82,7 @@ class Batch:
                 if error and unreached == _UNREACHED_IN_A_ROW:
                     raise error
 
-            for_each(waiting, work, concurrency_for(self._program, concurrency))
+            for_each(waiting, work, concurrency_for(self._program, concurrency, self._cluster))
         return sum("error" in line for line in self._lines.values())
 
     async def _answer(self, key: str) -> tuple[Line, Exception | None]:
@@ -76,9 +92,9 @@ class Batch:
             if isinstance(inputs, InputError):
                 raise inputs
             line["inputs"] = jsonable(inputs)
-            out = await call_module(self._program, inputs)
-            ending = _ending(out.run) if hasattr(out, "run") else {}
-            return line | {"outputs": jsonable(dict(out))} | ending, None
+            if self._cluster:
+                return line | await self._cluster.run(_result, (self._program,), inputs), None
+            return line | await _result(self._program, inputs), None
         except Exception as error:
             # Some servers answer 403 to one text that they dislike.
             is_the_rows = isinstance(error, InputError) or getattr(error, "status", 0) == 403
@@ -146,6 +162,11 @@ class Batch:
                 "Move it away, or give -o another name."
             )
         return {key: line for key, line in lines.items() if "error" not in line}
+
+
+async def _result(program: Any, inputs: dict[str, Any]) -> Line:
+    out = await call_module(program, inputs)
+    return {"outputs": jsonable(dict(out))} | (_ending(out.run) if hasattr(out, "run") else {})
 
 
 def _ending(run: RunRecord) -> Line:

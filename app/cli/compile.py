@@ -30,7 +30,7 @@ from stratagem.optimizers.proposing.structure_search import StructureSearch
 from stratagem.optimizers.search.base import Search
 from stratagem.report.page import write_report
 from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.tools.toolbox import Toolbox
 
 
@@ -102,6 +102,7 @@ def compile_command(
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
+    scheduler: options.Scheduler = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Search for the best program, report a held-out score, and write it."""
@@ -172,6 +173,7 @@ def compile_command(
     if max_calls is None:
         tell(f"Spending at most {search.default_calls} calls. Change that with --max-calls.")
 
+    search.executor = options.executor_at(command, scheduler)
     with dspy.context(lm=(opened := choice.open())):
         if teacher:
             search.teacher = choice.teacher(teacher, teacher_url, teacher_rates).open()
@@ -181,6 +183,9 @@ def compile_command(
                 spent += models.check_costs_are_known(search.teacher, "--teacher-prices")
             search.budget = replace(search.budget, cost=max(max_cost - spent, 0))
         _compile(search, student, sets, output)
+    if search.report and not search.report.finished:
+        _write(search, _place_for_unfinished(output), report, as_json=as_json)
+        raise StratagemError("Failures have starved the search, so its program may be a poor one.")
     _write(search, output, report, as_json=as_json)
 
 

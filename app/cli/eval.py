@@ -45,6 +45,7 @@ def eval_command(
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
+    scheduler: options.Scheduler = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Score a compiled program on labelled examples, by default with the metric of its search."""
@@ -66,6 +67,7 @@ def eval_command(
             budget=Budget(calls=max_calls),
             concurrency=concurrency,
             progress=True,
+            executor=options.executor_at(command, scheduler),
         )
     failures = [
         {"example": number, "error": str(outcome.error), "scored": outcome.score is not None}

@@ -45,19 +45,19 @@ Prices = Annotated[
 ]
 
 
-def prices_from(text: str | None, flag: str) -> tuple[float, float] | None:
+def prices_from(text: str | None, flag: str) -> tuple[float, ...] | None:
     if text is None:
         return None
     try:
-        prompt, completion = map(float, text.split(","))
+        prices = tuple(map(float, text.split(",")))
     except ValueError:
-        prompt = completion = math.nan
-    if not (0 <= prompt < math.inf and 0 <= completion < math.inf):
+        prices = ()
+    if len(prices) not in (2, 3) or not all(0 <= price < math.inf for price in prices):
         raise InputError(
             f"Can't use {flag} {text[:40]!r}. Give the dollars for a million prompt tokens and "
-            "for a million completion tokens, as in 0.15,0.6."
+            "for a million completion tokens, as in 0.15,0.6. A third is for cached tokens."
         )
-    return prompt, completion
+    return prices
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class ModelChoice:
     lm: str | None
     temperature: float | None
     max_tokens: int | None
-    prices: tuple[float, float] | None = None
+    prices: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.name and self.lm:
@@ -80,7 +80,7 @@ class ModelChoice:
         return not (self.base_url or self.lm)
 
     def teacher(
-        self, name: str, base_url: str | None, prices: tuple[float, float] | None
+        self, name: str, base_url: str | None, prices: tuple[float, ...] | None
     ) -> "ModelChoice":
         """It is reached as this model is, unless it has a server of its own."""
         by_dspy = bool(self.lm and not base_url)

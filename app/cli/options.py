@@ -11,6 +11,7 @@ import typer
 from stratagem.artifact.loading import load
 from stratagem.cli.user_code import function_in_file, run_file, tools_in_file
 from stratagem.data.reading import read_examples
+from stratagem.runtime.cluster.opening import client_at
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.models.embedded.embedder import local_embedder
 from stratagem.runtime.tools.provided import provide
@@ -62,6 +63,10 @@ Columns = Annotated[
     typer.Option("--column", metavar="FIELD=TITLE", help="A field's column, by title or from 1."),
 ]
 Encoding = Annotated[str | None, typer.Option(help="Of the data, if it is detected wrongly.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers run the examples."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -94,6 +99,11 @@ def provide_for(command: typer.Context, pairs: list[str] | None, tools: Iterable
         except (pydantic.ValidationError, pydantic.PydanticUserError):
             raise InputError(f"The value of --provide {name} doesn't fit its type.") from None
     command.with_resource(provide(**values))
+
+
+def executor_at(command: typer.Context, scheduler: str | None) -> Any:
+    """A Dask client until the command ends, if there is a scheduler."""
+    return None if scheduler is None else command.with_resource(client_at(scheduler))
 
 
 def open_program(

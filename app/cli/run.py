@@ -13,6 +13,7 @@ from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.trace import traced
 from stratagem.data.cells import habits_of, typed
 from stratagem.data.reading import read_rows
+from stratagem.runtime.cluster.opening import open_cluster
 from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.common.task import checked_inputs
@@ -48,14 +49,17 @@ def run_command(
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
+    scheduler: options.Scheduler = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a compiled program on one input, or on every row of a file."""
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
     program = options.open_program(file, tools, evaluator, pattern, embedder)
     options.provide_for(command, provided, tools_within(program))
-    if (rows and (inputs or trace)) or (output and not rows):
-        raise InputError("Give either NAME=VALUE inputs and --trace, or --input and -o.")
+    if (rows and (inputs or trace)) or ((output or scheduler) and not rows):
+        raise InputError(
+            "Give either NAME=VALUE inputs and --trace, or --input with -o and --scheduler."
+        )
     if rows:
         if output and output.suffix.lower() in (".xlsx", ".tsv"):
             raise InputError(f"Can't write {output.suffix}. Give -o a .csv or a .jsonl.")
@@ -65,9 +69,12 @@ def run_command(
         table = read_rows(rows, fields, {}, titles, encoding, "test")
         if not table:
             raise InputError(f"{rows} holds no rows. Add one for each run, below the header.")
-        with dspy.context(lm=(opened := choice.open_for(program))):
+        with (
+            open_cluster(options.executor_at(command, scheduler)) as cluster,
+            dspy.context(lm=(opened := choice.open_for(program))),
+        ):
             mark = digest(file.read_bytes().hex(), opened and opened.model)[:8]
-            if failed := Batch(program, mark, table, output).run(concurrency):
+            if failed := Batch(program, mark, table, output, cluster).run(concurrency):
                 again = " Run this again to retry them." if output else ""
                 raise StratagemError(f"{failed} of {len(table)} rows failed.{again}")
         return

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import dspy
 
 from stratagem.cli.output import tell
@@ -94,4 +95,5 @@ def run_file(file: str) -> dict[str, Any]:
         spec.loader.exec_module(module)
     except Exception as error:
         raise InputError(f"Can't run {file}: {type(error).__name__}: {error}") from None
+    cloudpickle.register_pickle_by_value(module)  # A cluster's workers can't import it.
     return vars(module)

@@ -1,4 +1,4 @@
-"""Making one run of a search in this process."""
+"""Making one run of a search, in this process or on a worker."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -16,6 +16,7 @@ from stratagem.runtime.context.context import current, using
 
 if TYPE_CHECKING:
     from stratagem.optimizers.storage.store import Store
+    from stratagem.runtime.cluster.driver import Cluster
 
 
 class Purpose(StrEnum):
@@ -48,9 +49,12 @@ class JobResult:
     refusal: BudgetExceededError | None
 
 
-class LocalExecutor:
-    def __init__(self, metric: Metric, store: "Store", spending: Spending) -> None:
-        self._runner = Runner(metric)
+class Executor:
+    def __init__(
+        self, metric: Metric, store: "Store", spending: Spending, cluster: "Cluster | None"
+    ) -> None:
+        self.cluster = cluster
+        self._runner = Runner(metric, cluster)
         self._store = store
         self._spending = spending
 

@@ -2,12 +2,12 @@
 
 Every newcomer runs one lap, and goes on at once only while it is clearly ahead. What is left at the
 end goes lap by lap to whichever could still turn out best (an upper confidence bound), and paired
-tests against the leader drop the rest.
+tests against the leader drop the rest. A race on many examples runs eight laps at a time.
 """
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,9 +15,11 @@ import dspy
 
 from stratagem.optimizers.racing.candidate import Candidate, mean_score
 from stratagem.optimizers.racing.standings import standings
-from stratagem.optimizers.scoring.running import Outcome
+from stratagem.optimizers.scoring.running import Outcome, all_of
+from stratagem.runtime.common.errors import BudgetExceededError
 
 _LAP = 8  # Examples between looks at the standings, whatever the concurrency.
+_LAPS_AT_ONCE, _FEWEST_FOR_A_WIDE_RACE = 8, 96
 _OPTIMISM = 1.5  # In standard errors.
 _TINY = 1e-9
 
@@ -53,6 +55,9 @@ class Measurer(Protocol):
 class Race:
     """A candidate runs in long stretches, which keeps the server's prefix cache warm.
 
+    Args:
+        may_widen: False for a search that began before races were wide.
+
     Attributes:
         candidates: In the order in which they entered. The first is the program as given.
         examples: More may be added at the end.
@@ -60,14 +65,27 @@ class Race:
     """
 
     def __init__(
-        self, measurer: Measurer, examples: Sequence[dspy.Example], start: Candidate, rules: Rules
+        self,
+        measurer: Measurer,
+        examples: Sequence[dspy.Example],
+        start: Candidate,
+        rules: Rules,
+        *,
+        may_widen: bool = True,
     ) -> None:
         self.candidates = [start]
         self.examples = examples
         self.rules = rules
         self.ran_out_of_budget = False
         self._measurer = measurer
+        self._may_widen = may_widen
         self._leaders: dict[object, Candidate] = {}  # Each holds until the next run.
+
+    @property
+    def width(self) -> int:
+        """How many laps run at once. Like every decision, it ignores the concurrency."""
+        is_wide = self._may_widen and len(self.examples) >= _FEWEST_FOR_A_WIDE_RACE
+        return _LAPS_AT_ONCE if is_wide else 1
 
     @property
     def is_unbeatable(self) -> bool:
@@ -125,36 +143,58 @@ class Race:
         """Whether a newcomer that costs as much as the leader could be seen through, and with it
         one of those that wait."""
         waiting = [self.left(each) for each in self.candidates if len(each.outcomes) > 1]
-        return self._measurer.affords(self.leader, len(self.examples) + max(waiting, default=0))
+        runs = len(self.examples) + max(waiting, default=0) + (self.width - 1) * _LAP
+        return self._measurer.affords(self.leader, runs)
 
-    async def enter(self, candidate: Candidate, *, promote: bool = True) -> None:
-        """Run a newcomer for one lap, and with `promote` for as long as it stands out.
+    async def enter(self, *newcomers: Candidate, promote: bool = True, probe: bool = True) -> None:
+        """Run each for one lap. With `promote`, one alone goes on for as long as it stands out, and
+        several are followed by laps for the most promising of all.
 
-        One run goes ahead. It warms the cache, and shows whether the rest could be paid for.
+        With `probe`, one run goes ahead. It warms the cache, and shows whether the rest could be
+        paid for.
         """
-        self.candidates.append(candidate)
-        await self._advance(candidate, self.examples[:1])
-        if not self.is_too_long(candidate) and self._can_finish(candidate):
-            await self._lap(candidate)
-            while promote and self._stands_out(candidate) and self._can_finish(candidate):
-                await self._lap(candidate)
+        self.candidates += newcomers
+        fit = list(newcomers)
+        if probe:
+            await self._advance(dict.fromkeys(fit, 1))
+            fit = [each for each in fit if not self.is_too_long(each) and self._can_finish(each)]
+        await self._advance(dict.fromkeys(fit, _LAP))
+        if promote and len(fit) > 1:
+            await self.promote()
+        elif promote and fit:
+            while self._stands_out(fit[0]) and self._can_finish(fit[0]):
+                await self._stretch(fit[0])
 
     async def promote(self) -> bool:
-        """Give a lap to the most promising candidate. Return whether any was worth one."""
+        """Give the next laps to the most promising candidates. Return whether any was worth one."""
         leader = self.leader
         hopefuls = [c for c in self.candidates if self._may_win(c, leader) and self._can_finish(c)]
         if not hopefuls:
             return False
         scores = [[outcome.score for outcome in each.outcomes] for each in self.candidates]
         table = dict(zip(self.candidates, standings(scores, len(self.examples)), strict=True))
-        # Of equals, `max` takes the first to have entered, which was proposed as the likelier.
-        likeliest = max(hopefuls, key=lambda each: table[each].strength)
-        boldest = max(hopefuls, key=lambda c: table[c].strength + _OPTIMISM * table[c].error)
-        # Only a finisher can win, so a gamble must leave enough to see the likeliest through.
-        must_finish = table[likeliest].strength > table[leader].strength and not (
-            self._measurer.affords(likeliest, self.left(likeliest) + _LAP)
-        )
-        await self._lap(likeliest if must_finish else boldest)
+        goals = {each: len(each.outcomes) for each in hopefuls}
+
+        def can_finish(candidate: Candidate, more: int = 0) -> bool:
+            others = sum(goals[c] - len(c.outcomes) for c in goals if c is not candidate)
+            return self._measurer.affords(candidate, self.left(candidate) + others + more)
+
+        def upper_bound(candidate: Candidate) -> float:
+            """The laps that it has been given already will narrow its error."""
+            narrowing = math.sqrt(len(candidate.outcomes) / goals[candidate])
+            return table[candidate].strength + _OPTIMISM * table[candidate].error * narrowing
+
+        for _ in range(self.width):
+            if not (able := [c for c in goals if goals[c] < len(self.examples) and can_finish(c)]):
+                break
+            # Of equals, `max` takes the first to have entered, which was proposed as the likelier.
+            likeliest = max(able, key=lambda each: table[each].strength)
+            # Only a finisher can win, so a gamble must leave enough to see the likeliest through.
+            is_ahead = table[likeliest].strength > table[leader].strength
+            must_finish = is_ahead and not can_finish(likeliest, more=_LAP)
+            chosen = likeliest if must_finish else max(able, key=upper_bound)
+            goals[chosen] = min(_end_of_lap(goals[chosen]), len(self.examples))
+        await self._advance({c: goal for c, goal in goals.items() if goal > len(c.outcomes)})
         return True
 
     async def finish(self) -> None:
@@ -165,20 +205,38 @@ class Race:
     async def see_through(self, candidate: Candidate) -> None:
         """Run it lap by lap for as long as it may win."""
         while self._may_win(candidate, self.leader) and self._can_finish(candidate):
-            await self._lap(candidate)
+            await self._stretch(candidate)
 
     async def complete(self, candidate: Candidate) -> None:
         """Run it on all the examples, whatever its chances, if the budget allows."""
         if self._measurer.affords(candidate, self.left(candidate)):
-            await self._advance(candidate, self.examples[len(candidate.outcomes) :])
+            await self._advance({candidate: len(self.examples)})
 
-    async def _advance(self, candidate: Candidate, examples: Sequence[dspy.Example]) -> None:
-        candidate.outcomes += await self._measurer.measure(candidate, examples)
-        self._measurer.note_standing(leader=self.leader, winner=self.winner)
+    async def _advance(self, goals: Mapping[Candidate, int]) -> None:
+        """Run each up to so many examples. If the budget cuts one off, none of this counts."""
 
-    async def _lap(self, candidate: Candidate) -> None:
+        async def measured(candidate: Candidate) -> list[Outcome] | BudgetExceededError:
+            examples = self.examples[len(candidate.outcomes) : goals[candidate]]
+            try:
+                return await self._measurer.measure(candidate, examples)
+            except BudgetExceededError as refusal:
+                return refusal  # The others' requests are paid for, and are let finish.
+
+        found: dict[Candidate, list[Outcome]] = {}
+        for candidate, result in zip(goals, await all_of(map(measured, goals)), strict=True):
+            if isinstance(result, BudgetExceededError):
+                raise result
+            found[candidate] = result
+        for candidate, outcomes in found.items():
+            candidate.outcomes += outcomes
+        if found:
+            self._measurer.note_standing(leader=self.leader, winner=self.winner)
+
+    async def _stretch(self, candidate: Candidate) -> None:
+        """A lap, or in a wide race as many as its runs so far give reason for."""
         done = len(candidate.outcomes)
-        await self._advance(candidate, self.examples[done : (done // _LAP + 1) * _LAP])
+        more_laps = min(self.width, max(4 * done // _LAP, 1)) - 1
+        await self._advance({candidate: _end_of_lap(done) + more_laps * _LAP})
 
     def _can_finish(self, candidate: Candidate) -> bool:
         affordable = self._measurer.affords(candidate, self.left(candidate))
@@ -224,6 +282,10 @@ def front(candidates: Sequence[Candidate], quality: dict[Candidate, float]) -> l
         if not points or quality[each] > quality[points[-1]] + _TINY:
             points.append(each)
     return points
+
+
+def _end_of_lap(done: int) -> int:
+    return (done // _LAP + 1) * _LAP
 
 
 def _changes(candidate: Candidate, other: Candidate) -> list[float]:

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import dspy
 
-from stratagem.optimizers.racing.execution import Job, JobResult, LocalExecutor, Purpose
+from stratagem.optimizers.racing.execution import Executor, Job, JobResult, Purpose
 from stratagem.optimizers.scoring.running import Outcome, all_of, concurrency_for
 from stratagem.optimizers.storage.fingerprints import program_fingerprint
 from stratagem.optimizers.storage.outcomes import outcome_as_json, outcome_from_json
@@ -32,7 +33,7 @@ class Runs:
 
     def __init__(
         self,
-        executor: LocalExecutor,
+        executor: Executor,
         store: "Store",
         spending: Spending,
         *,
@@ -47,9 +48,21 @@ class Runs:
         self._concurrency = concurrency
         self._show = show
         self._outcomes: dict[str, Outcome] = {}
+        self._slots: dict[object, asyncio.Semaphore] = {}
 
     def at_once(self, program: dspy.Module) -> int:
-        return concurrency_for(program, self._concurrency)
+        return concurrency_for(program, self._concurrency, self._executor.cluster)
+
+    def _slots_for(self, program: dspy.Module) -> asyncio.Semaphore:
+        """Candidates that run side by side share them."""
+        at_once = self.at_once(program)
+        key = asyncio.get_running_loop(), at_once
+        return self._slots.setdefault(key, asyncio.Semaphore(at_once))
+
+    @property
+    def share_failed(self) -> float:
+        """Of the runs so far, those that failed requests left unmeasured."""
+        return fmean([outcome.score is None for outcome in self._outcomes.values()] or [0])
 
     async def run(
         self,
@@ -60,7 +73,7 @@ class Runs:
         sample: str | None = None,
     ) -> list[Outcome]:
         """Raises `BudgetExceededError` unless the budget paid for them all, or it is the test."""
-        fingerprint, slots = program_fingerprint(program), asyncio.Semaphore(self.at_once(program))
+        fingerprint, slots = program_fingerprint(program), self._slots_for(program)
         results = await all_of(
             self._result_of(
                 Job(program, example, purpose, sample),

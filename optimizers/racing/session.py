@@ -43,6 +43,7 @@ class Session:
         lasting_notes: Those that still hold when the search goes on with a raised budget.
         frozen: The paths of the parts that were tuned before the race, and stay as they are in it.
         may_find_chains: False for a search that began before chains of tool calls were looked for.
+        may_widen: False for one that began before races were wide.
         tunes_instructions: Whether the report is to show them.
         tool_results: Of the calls that were made in looking for chains, so that each is made once.
     """
@@ -61,6 +62,7 @@ class Session:
         self.promise: Promise | None = None
         self.frozen: list[str] = []
         self.may_find_chains = False
+        self.may_widen = True
         self.tunes_instructions = False
         self.tool_results: dict[str, Any] = {}
         self.before: list[Outcome] = []
@@ -85,7 +87,7 @@ class Session:
             )
         self.parts = replace(self.parts, selection=self.parts.selection[:2], test=[])
         await self._measure_start(start, runs)
-        self.race = Race(self.planner, self.parts.selection, start, rules)
+        self.race = Race(self.planner, self.parts.selection, start, rules, may_widen=self.may_widen)
         self.planner.note_standing(leader=start, winner=start)
         self.has_begun = True
         logger.info("The program as given scores %.0f%% in selection.", 100 * start.mean)
@@ -131,17 +133,30 @@ class Session:
 
     async def enter(self, program: dspy.Module, summary: str, *, promote: bool = True) -> Candidate:
         """Race a program, unless it has entered before."""
-        if (fingerprint := program_fingerprint(program)) in self._entered:
-            return self._entered[fingerprint]
-        candidate = Candidate(program, summary, number=len(self.race.candidates) + 1)
-        self._entered[fingerprint] = candidate
-        await self.race.enter(candidate, promote=promote)
-        logger.info(
-            "Candidate %d, %s, scores %.0f%% on %d%s.",
-            *(candidate.number, summary, 100 * candidate.mean, len(candidate.outcomes)),
-            ": the best so far" if candidate is self.race.leader else "",
-        )
+        (candidate,) = await self.enter_all([(program, summary)], promote=promote)
         return candidate
+
+    async def enter_all(
+        self, programs: list[tuple[dspy.Module, str]], *, promote: bool = True
+    ) -> list[Candidate]:
+        """The same for several at once, each with its summary. They are `race.width` at most."""
+        candidates, newcomers = [], list[Candidate]()
+        for program, summary in programs:
+            if (fingerprint := program_fingerprint(program)) not in self._entered:
+                number = len(self.race.candidates) + len(newcomers) + 1
+                newcomers.append(Candidate(program, summary, number=number))
+                self._entered[fingerprint] = newcomers[-1]
+            candidates.append(self._entered[fingerprint])
+        # Several at once are sets of demos, which differ in tokens but hardly in calls.
+        probe = len(newcomers) == 1 or not self.spending.counts_only_calls
+        await self.race.enter(*newcomers, promote=promote, probe=probe)
+        for each in newcomers:
+            logger.info(
+                "Candidate %d, %s, scores %.0f%% on %d%s.",
+                *(each.number, each.summary, 100 * each.mean, len(each.outcomes)),
+                ": the best so far" if each is self.race.leader else "",
+            )
+        return candidates
 
     def add_measured(self, program: dspy.Module, summary: str, outcomes: list[Outcome]) -> None:
         """Add a candidate whose outcomes on all the examples are known without running it."""

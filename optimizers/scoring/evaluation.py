@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import dspy
 
@@ -20,6 +21,7 @@ from stratagem.optimizers.scoring.running import (
 from stratagem.optimizers.scoring.statistics import Score, summarize
 from stratagem.runtime.budget.budget import Budget, check_budget
 from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.cluster.opening import open_cluster
 from stratagem.runtime.common.record import Usage
 
 logger = logging.getLogger(__name__)
@@ -54,6 +56,7 @@ def evaluate(
     budget: Budget | None = None,
     concurrency: int | None = None,
     progress: bool = False,
+    executor: Any = None,
 ) -> Evaluation:
     """Score any DSPy module.
 
@@ -64,12 +67,17 @@ def evaluate(
         budget: For the whole evaluation, the metric's own calls included.
         concurrency: Examples in flight. By default 8, and never more than the model takes.
         progress: Whether to draw a bar on stderr.
+        executor: A Dask client, whose workers then run the examples.
     """
     check_budget(budget)
     checked = checked_examples(examples, "examples")
-    runner, at_once = Runner(metric), concurrency_for(program, concurrency)
     done: dict[int, Outcome] = {}
-    with spending(budget) as ledger, progress_bar(progress, len(checked)) as show:
+    with (
+        open_cluster(executor) as cluster,
+        spending(budget) as ledger,
+        progress_bar(progress, len(checked)) as show,
+    ):
+        runner, at_once = Runner(metric, cluster), concurrency_for(program, concurrency, cluster)
 
         async def work(position: int) -> None:
             done[position] = await runner.one(program, checked[position])

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from stratagem.runtime.requests.pace import waiting_in_words
+
 
 @contextmanager
 def progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[str, int], None]]:
@@ -12,12 +14,18 @@ def progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[str, int]
         return
     from rich import progress
     from rich.console import Console
+    from rich.text import Text
+
+    class Waiting(progress.ProgressColumn):
+        def render(self, task: progress.Task) -> Text:
+            return Text(waiting_in_words())
 
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
+        Waiting(),
         console=Console(stderr=True),
         redirect_stdout=False,
         transient=True,

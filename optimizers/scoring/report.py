@@ -70,7 +70,8 @@ class SearchReport(pydantic.BaseModel, frozen=True):
 
     Attributes:
         embedded: Whether the models ran in the process, not on a server.
-        finished: False for the best so far of a search that was cut off, which has no scores.
+        finished: False for the best so far of a search that was cut off, which has no scores, and
+            for a search that failures have starved.
         chosen: The winning candidate, in words.
         examples: How many served as a source of demos, for selection, and for the test.
         tokens_per_input: What a call of the program takes, before and after.

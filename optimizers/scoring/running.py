@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import dspy
 from dspy.utils.exceptions import AdapterParseError
@@ -21,6 +21,9 @@ from stratagem.runtime.common.messages import PromptMessage
 from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.common.record import Result, Usage
 from stratagem.runtime.context.context import current
+
+if TYPE_CHECKING:
+    from stratagem.runtime.cluster.driver import Cluster
 
 Metric = Callable[..., Any]
 T = TypeVar("T")
@@ -80,8 +83,9 @@ class Outcome:
 class Runner:
     """Runs a program on an example, and scores it."""
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: Metric, cluster: "Cluster | None" = None) -> None:
         check_metric(metric)
+        self._cluster = cluster
         self._metric = metric
         self._failures_in_a_row = 0
 
@@ -95,6 +99,9 @@ class Runner:
         scored: bool = True,
     ) -> Outcome:
         """With `traced`, keep each role's fields. With `as_demo`, the metric gets the trace too."""
+        if self._cluster:
+            options = {"traced": traced, "as_demo": as_demo, "scored": scored}
+            return await self._on(self._cluster, program, example, options)
         prediction, error, trace, started = None, None, list[Any](), time.monotonic()
         with spending(context=current().but(unattended=True), trace=trace) as ledger:
             try:
@@ -147,6 +154,19 @@ class Runner:
         fields = verdict.get("fields", []) if isinstance(verdict, Grade) else []
         return replace(outcome, score=score, demos=demos, feedback=feedback, fields=fields)
 
+    async def _on(
+        self, cluster: "Cluster", program: dspy.Module, example: dspy.Example, options: Any
+    ) -> Outcome:
+        """The worker knows neither the budgets around the run nor how the last runs ended."""
+        with spending() as ledger:
+            outcome = await cluster.run(_one, (self._metric, program), example, options)
+        outcome = replace(outcome, example=example)
+        if ledger.hit_outer_limit:
+            error = outcome.error or BudgetExceededError("The budget is spent.")
+            return replace(outcome, score=None, error=error)
+        self._request_failed(outcome.error)
+        return outcome
+
     def _request_failed(self, error: Exception | None) -> bool:
         """Also ends the evaluation when it is the server or the code that keeps failing."""
         # A program's own budget can be used up by retries, which is no fault of the program's.
@@ -179,6 +199,10 @@ class Runner:
         raise InputError(
             f"The metric returned {verdict!r}. Return a bool, a number or Prediction(score=...)."
         )
+
+
+async def _one(metric: Metric, program: dspy.Module, example: dspy.Example, options: Any) -> Any:
+    return await Runner(metric).one(program, example, **options)
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -238,12 +262,18 @@ def models_of(program: dspy.Module) -> list[dspy.BaseLM]:
     return [lm for lm in models if isinstance(lm, dspy.BaseLM)]
 
 
-def concurrency_for(program: dspy.Module, asked: int | None) -> int:
+def concurrency_for(
+    program: dspy.Module, asked: int | None, cluster: "Cluster | None" = None
+) -> int:
     """No more than the models take, or a run would spend its deadline waiting for its turn."""
     if asked is not None:
         check_count("concurrency", asked)
-    limits = [getattr(lm, "concurrency", None) for lm in models_of(program)]
-    return min([asked or DEFAULT_CONCURRENCY, *filter(None, limits)])
+    threads = cluster.threads if cluster else [1]
+    limits = [  # Each worker has an embedded model of its own.
+        len(threads) if getattr(lm, "embedded", False) else getattr(lm, "concurrency", None)
+        for lm in models_of(program)
+    ]
+    return min([asked or max(DEFAULT_CONCURRENCY, sum(threads)), *filter(None, limits)])
 
 
 def caveats(outcomes: Sequence[Outcome]) -> list[str]:

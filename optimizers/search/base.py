@@ -13,7 +13,7 @@ from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.classifying.parts import tune_parts
 from stratagem.optimizers.classifying.tuning import Options
-from stratagem.optimizers.racing.execution import LocalExecutor
+from stratagem.optimizers.racing.execution import Executor
 from stratagem.optimizers.racing.race import Race, Rules
 from stratagem.optimizers.racing.runs import Runs
 from stratagem.optimizers.racing.session import Session
@@ -25,6 +25,7 @@ from stratagem.optimizers.search.earlier_program import carry_over, with_earlier
 from stratagem.optimizers.search.estimating import Estimate, estimate
 from stratagem.optimizers.search.findings import Findings, FrontPoint, Origin, findings_of
 from stratagem.optimizers.search.preparing import prepare, without_memory
+from stratagem.optimizers.search.starvation import with_starvation_told
 from stratagem.optimizers.storage.fingerprints import (
     code_fingerprint,
     embedder_fingerprint,
@@ -38,6 +39,7 @@ from stratagem.optimizers.storage.vectors import SearchVectors
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.budget.budget import Budget, check_budget
 from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.cluster.opening import check_executor, open_cluster
 from stratagem.runtime.common.checks import check_count, check_number
 from stratagem.runtime.common.errors import BudgetExceededError, InputError
 from stratagem.runtime.common.loops import run_sync
@@ -51,7 +53,7 @@ from stratagem.runtime.tools.tool import Tool, tools_within
 logger = logging.getLogger(__name__)
 
 _FEWEST_CALLS = 25
-_NO_BEARING = frozenset({"budget", "concurrency", "progress", "storage", "_findings"})
+_NO_BEARING = frozenset({"budget", "concurrency", "executor", "progress", "storage", "_findings"})
 # Options that the first release lacked. At their defaults, they must not change a fingerprint.
 _ADDED_LATER = frozenset({"embedder", "max_tool_calls", "min_accuracy"})
 
@@ -71,6 +73,7 @@ class Search:
         storage: A file, or a postgresql:// URL for several workers. By default, the user's cache.
         concurrency: Examples in flight. By default 8, and never more than the model takes.
         progress: Whether to draw a bar on stderr.
+        executor: A Dask client, whose workers then run the examples.
     """
 
     default_calls: ClassVar[int] = 300
@@ -87,11 +90,13 @@ class Search:
     storage: str | os.PathLike[str] | None = None
     concurrency: int | None = None
     progress: bool = False
+    executor: Any = None
     _findings: Findings | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         check_metric(self.metric)
         check_budget(self.budget)
+        check_executor(self.executor)
         check_count("seed", self.seed, least=0)
         check_number("margin", self.margin, least=0)
         for name in ("max_tokens_per_input", "max_calls_per_input", "concurrency"):
@@ -148,18 +153,21 @@ class Search:
         embedders = self._embedders(program, parts)
         fingerprint = self._fingerprint(program, parts, worked, [name for _, name in embedders])
         with (
+            open_cluster(self.executor) as cluster,
             open_store(self.storage, fingerprint) as store,
             using(current().but(stored_vectors=SearchVectors(store, dict(embedders)))),
             spending(budget) as ledger,
             progress_bar(self.progress, budget.calls) as show,
         ):
             spent = Spending(budget, ledger, store)
-            executor = LocalExecutor(self.metric, store, spent)
+            executor = Executor(self.metric, store, spent, cluster)
             runs = Runs(executor, store, spent, concurrency=self.concurrency, show=show)
             session = Session(runs, spent, parts)
             has_tools = taker_of_worked_examples(program) or getattr(self, "tools", None)
             session.may_find_chains = bool(has_tools) and store.began_with("chains")
+            session.may_widen = store.began_with("wide races")
             store.publish(self._search(session, program, given, worked))
+            self._findings = self._findings and with_starvation_told(self._findings, session)
         return self.best
 
     def _prepared(

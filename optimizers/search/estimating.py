@@ -36,7 +36,7 @@ class Estimate:
     def tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
-    def dollars(self, prices: tuple[float, float]) -> float:
+    def dollars(self, prices: tuple[float, ...]) -> float:
         return (self.prompt_tokens * prices[0] + self.completion_tokens * prices[1]) / 1e6
 
 

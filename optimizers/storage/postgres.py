@@ -22,6 +22,8 @@ from stratagem.runtime.common.text import digest
 
 # A machine that vanishes closes no socket. With these, the server notices within a minute.
 _KEEPALIVES = {"idle": 20, "interval": 10, "count": 3}
+_HAS_IDLE_TIMEOUT = 140000
+_OWN_SCHEMA = "stratagem_optuna"
 
 
 class SharedStore(Store):
@@ -38,13 +40,16 @@ class SharedStore(Store):
     def open(self) -> None:
         for name, value in _KEEPALIVES.items():
             self._execute(f"SET tcp_keepalives_{name} = {value}")
+        self._has_idle_timeout = int(self._value("SHOW server_version_num")) >= _HAS_IDLE_TIMEOUT
+        if self._has_idle_timeout:
+            self._execute("SET idle_session_timeout = 0")  # Our locks end with the connection.
         with self._alone("tables"), self._failing(), quiet_optuna():
             super().open()
             self._execute(
                 """CREATE TABLE IF NOT EXISTS stratagem_outcomes
                 (search TEXT, run TEXT, outcome TEXT NOT NULL, PRIMARY KEY (search, run))"""
             )
-            self._optuna = optuna.storages.RDBStorage(self._url.render_as_string(False))
+            self._optuna = self._open_optuna()
             self._study = optuna.create_study(
                 storage=self._optuna,
                 study_name=f"stratagem-{self._search}",
@@ -56,6 +61,29 @@ class SharedStore(Store):
                 if first:
                     self._execute("DELETE FROM stratagem_outcomes WHERE search = :search")
             self._execute("SELECT pg_advisory_lock_shared(:key)", key=_key(self._search, "workers"))
+
+    def _open_optuna(self) -> optuna.storages.RDBStorage:
+        """Optuna notes its version in `alembic_version`, and so do the user's own migrations.
+
+        Its tables therefore get a schema of their own, unless an earlier release has made them.
+        """
+        settings = ["idle_session_timeout=0"] if self._has_idle_timeout else []
+        if self._value("SELECT to_regclass('trial_intermediate_values')") is None:
+            may_create = "SELECT has_database_privilege(current_database(), 'CREATE')"
+            if self._value(may_create):
+                self._execute(f"CREATE SCHEMA IF NOT EXISTS {_OWN_SCHEMA}")
+            if self._value(f"SELECT to_regnamespace('{_OWN_SCHEMA}')"):
+                settings.append(f"search_path={_OWN_SCHEMA}")
+        given = self._url.normalized_query.get("options", ())
+        options = " ".join([*given, *(f"-c {setting}" for setting in settings)])
+        url = self._url.update_query_dict({"options": options}) if options else self._url
+        try:
+            return optuna.storages.RDBStorage(url.render_as_string(False))
+        except RuntimeError:
+            raise StorageError(
+                f"{self._where} has a table alembic_version that is not this Optuna's. "
+                f"Create the schema {_OWN_SCHEMA} for this user, or name another database."
+            ) from None
 
     def close(self) -> None:
         if self._optuna:

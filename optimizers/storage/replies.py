@@ -34,6 +34,9 @@ class RunReplies:
     def __init__(self, store: "Store", spending: Spending) -> None:
         self.store = store
         self.spending = spending
+        self.restart()
+
+    def restart(self) -> None:
         self.received: list[StoredReply] = []
         self.replayed_seconds = 0.0
         self.refusal: BudgetExceededError | None = None
@@ -68,10 +71,14 @@ class _Entry:
         return reply
 
     def reserve(self) -> bool:
-        return self._run.spending.reserve(self, self._call)
+        spending = self._run.spending
+        is_first = spending.in_flight.setdefault(self._key, self) is self
+        return is_first and spending.reserve(self, self._call)
 
     def release(self) -> None:
         self._run.spending.reservations.release(self)
+        if self._run.spending.in_flight.get(self._key) is self:
+            del self._run.spending.in_flight[self._key]
 
     def admit(self) -> None:
         try:
@@ -80,6 +87,9 @@ class _Entry:
             self._run.refusal = refusal
             raise
         self._sent_at = time.monotonic()
+
+    def refund(self) -> None:
+        self._run.spending.refund()
 
     def save(self, reply: StoredReply) -> None:
         seconds = round(time.monotonic() - self._sent_at, 3)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # It brings in SQLAlchemy, which loading a program must not p
     from stratagem.optimizers.storage.store import Store
 
 _MOST_OVER_MEAN = 6
+_NEAR_THE_END = 0.7
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,14 @@ class Spending:
         ledger: This process's share, by which the deadline and the budgets around the search bind.
         kept_back: What requests must leave for the final measurement.
         was_refused: Whether a request was refused because `paid` had reached the budget.
+        in_flight: Who is fetching each reply. Others that want it wait, and so never pay for it.
     """
 
     def __init__(self, budget: Budget, ledger: Ledger, store: "Store") -> None:
         self.used = Usage()
         self.kept_back = Forecast()
         self.was_refused = False
+        self.in_flight: dict[str, object] = {}
         self.ledger = ledger
         self.reservations = Reservations()
         self._store = store
@@ -54,6 +57,16 @@ class Spending:
     @property
     def paid(self) -> Usage:
         return self._store.usage()
+
+    @property
+    def counts_only_calls(self) -> bool:
+        return self._budget == Budget(calls=self._budget.calls)
+
+    @property
+    def calls_lost(self) -> int:
+        """Those paid for that brought the search no reply, if the budget is near its end."""
+        paid, most = self.paid.calls, self._budget.calls
+        return paid - self.used.calls if most and paid >= _NEAR_THE_END * most else 0
 
     @property
     def share_used(self) -> float:
@@ -103,6 +116,10 @@ class Spending:
                 "or name a new storage to start afresh."
             )
         self.ledger.admit()
+
+    def refund(self) -> None:
+        self._store.refund()
+        self.ledger.refund()
 
     def count_reply(self, reply: StoredReply, *, is_new: bool) -> None:
         """Pay for a reply that has just arrived. A stored one, or a cache hit, is free."""

@@ -74,13 +74,16 @@ class Store:
     def admit(self, *, calls: float | None, tokens: float | None, cost: float | None) -> bool:
         """Count a request before it is sent, unless the search has reached one of these limits."""
         limits = {"calls": calls, "tokens": tokens, "cost": cost and round(cost * 1e9)}
-        admitted = self._value(
+        admitted = self._changed_rows(
             """UPDATE stratagem_spending SET calls = calls + 1 WHERE search = :search
             AND calls < :calls AND prompt_tokens + completion_tokens < :tokens
-            AND nanodollars < :cost RETURNING calls""",
+            AND nanodollars < :cost""",
             **{name: _UNLIMITED if limit is None else limit for name, limit in limits.items()},
         )
-        return admitted is not None
+        return admitted > 0
+
+    def refund(self) -> None:
+        self._execute("UPDATE stratagem_spending SET calls = calls - 1 WHERE search = :search")
 
     def add_usage(self, usage: Usage) -> None:
         self._execute(
@@ -152,6 +155,11 @@ class Store:
 
     def _value(self, statement: str, **values: Any) -> Any:
         return next((row[0] for row in self._execute(statement, **values)), None)
+
+    def _changed_rows(self, statement: str, **values: Any) -> int:
+        with self._lock, self._failing():
+            values["search"] = self._search
+            return self._connection.execute(_parsed(statement), values).rowcount
 
     def _execute(self, statement: str, **values: Any) -> Sequence[Any]:
         with self._lock, self._failing():

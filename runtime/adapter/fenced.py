@@ -4,7 +4,9 @@ A signature's field carries a mark for it. Loading sets the mark either way, so 
 the form that it was tuned in.
 """
 
+import ast
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,6 +92,18 @@ class FencedForm:
             return None
         prose = {self.prose: text[: opening.start()].strip()} if self.prose else {}
         return prose | {self.code: rest[: closing.start()].rstrip().lstrip("\r\n")}
+
+    def read_bare(self, text: str) -> dict[str, str] | None:
+        """A reply that is a Python definition and nothing else needs no fence, and no repair."""
+        if self.prose or self.language != "python":
+            return None
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                statements = ast.parse(code := text.strip()).body
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+        kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+        return {self.code: code} if any(isinstance(each, kinds) for each in statements) else None
 
     def read_so_far(self, text: str) -> dict[str, str]:
         """Of a reply that is still being written, less what may turn out to be its fence."""

@@ -201,7 +201,8 @@ def _advance(dialogue: _Dialogue, outcome: Any) -> _Outgoing | None:
 
 def _sent(lm: dspy.BaseLM, request: Request, options: Fields) -> Generator[Any, Response, Response]:
     """The response, if need be without the schema. Our own models step down by themselves."""
-    if (reply_format := request.config.response_format) and isinstance(lm.engine, str):
+    is_stock = isinstance(lm.engine, str) or getattr(lm.engine, "is_stock", False)
+    if (reply_format := request.config.response_format) and is_stock:
         key = lm.model, lm.kwargs.get("api_base"), json.dumps(reply_format)
         if key not in _refused:
             try:

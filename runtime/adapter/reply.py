@@ -137,7 +137,7 @@ class ReplyForm:
     def _as_json(self, text: str) -> str:
         if not self.fenced or (_JSON_REPLY.match(text) and self.fenced.language != "json"):
             return _find_object(text, self._fields)
-        if (fields := self.fenced.read(text)) is None:
+        if (fields := self.fenced.read(text) or self.fenced.read_bare(text)) is None:
             raise UnreadableError("it holds no fenced block of code")
         return json.dumps(fields)
 

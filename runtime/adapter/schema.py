@@ -29,6 +29,7 @@ _STRICT_FORMATS = {
     "uuid",
 }
 _MOST_LABELS = 1000
+_MOST_CHARACTERS, _LARGE_ENUM, _MOST_IN_A_LARGE_ENUM = 120_000, 250, 15_000
 _MOST_PROPERTIES = 5000
 _DEEPEST = 10
 
@@ -156,6 +157,19 @@ def _is_strict(schema: Schema) -> bool:
         and sum(len(node.get("properties", ())) for node in nodes) <= _MOST_PROPERTIES
         and not any(_is_ambiguous(node["anyOf"], schema) for node in nodes if "anyOf" in node)
         and _depth(schema) <= _DEEPEST
+        and _is_short_enough(nodes)
+    )
+
+
+def _is_short_enough(nodes: list[Schema]) -> bool:
+    def length(values: Any) -> int:
+        return sum(len(value) for value in values if isinstance(value, str))
+
+    enums = [node.get("enum", ()) for node in nodes]
+    names = [node.get(key, ()) for node in nodes for key in ("properties", "$defs")]
+    constants = [node.get("const") for node in nodes]
+    return sum(map(length, [*enums, *names, constants])) <= _MOST_CHARACTERS and all(
+        len(labels) <= _LARGE_ENUM or length(labels) <= _MOST_IN_A_LARGE_ENUM for labels in enums
     )
 
 

@@ -3,13 +3,13 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dspy
 from dspy.clients.call_result import usage_dict
 from dspy.clients.execution import IGNORED_CACHE_KEYS, prepare
-from dspy.lm15 import Response
+from dspy.lm15 import Request, Response
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,17 @@ class Exchange:
         usage: dict[str, Any] = self.entry["usage"]
         if not usage and isinstance(self.entry["response"], Response):
             usage = usage_dict(self.entry["response"])
-        return usage
+        if usage.get("completion_tokens") is None:  # DSPy also blanks counts that don't add up.
+            usage = with_thinking_counted(self._raw("usage")) or usage
+        return with_thinking_counted(usage) or usage
+
+    @property
+    def response_id(self) -> str | None:
+        return getattr(self.entry["response"], "id", None)
+
+    def _raw(self, key: str) -> Any:
+        body = getattr(self.entry["response"], "provider_data", None)
+        return body.get(key) if isinstance(body, dict) else None
 
     @property
     def request(self) -> Any:
@@ -49,8 +59,7 @@ class Exchange:
     @property
     def cost(self) -> float | None:
         """What the server reports, as OpenRouter does, or else what DSPy makes of its prices."""
-        body = getattr(self.entry["response"], "provider_data", None)
-        reported = (body.get("usage") or {}).get("cost") if isinstance(body, dict) else None
+        reported = (self._raw("usage") or {}).get("cost")
         is_sound = isinstance(reported, int | float) and 0 <= reported < math.inf
         return reported if is_sound else self.entry.get("cost")
 
@@ -108,6 +117,15 @@ class ModelCall:
         note_key(dspy.cache.cache_key(request, IGNORED_CACHE_KEYS))
         return prepared.cache and dspy.cache.get(request, IGNORED_CACHE_KEYS) is not None
 
+    def drop_temperature(self) -> bool:
+        """Return whether there was one to drop."""
+        if isinstance(request := self.prompt, Request):
+            self.prompt = replace(request, config=replace(request.config, temperature=None))
+            return request.config.temperature is not None
+        had_one = (self.lm.kwargs | self._options_sent).get("temperature") is not None
+        self._options_sent["temperature"] = None
+        return had_one
+
     def send(self) -> ModelReply:
         exchanges: list[Exchange] = []
         lm = self._methods_of(self._copy(exchanges))
@@ -130,6 +148,17 @@ class ModelCall:
         # This is the only place where DSPy tells a request's cost.
         lm.update_history = lambda entry: exchanges.append(Exchange(entry))
         return lm
+
+
+def with_thinking_counted(usage: Any) -> dict[str, Any] | None:
+    """xAI and Gemini bill thinking, but count it in the total alone. None if there is no total."""
+    counts = (
+        [usage.get(f"{k}_tokens") for k in ("prompt", "total")] if isinstance(usage, dict) else []
+    )
+    if not counts or not all(isinstance(count, int) for count in counts):
+        return None
+    written = max(counts[1] - counts[0], usage.get("completion_tokens") or 0)
+    return {**usage, "completion_tokens": written, "total_tokens": counts[0] + written}
 
 
 def is_streamified() -> bool:

@@ -82,12 +82,25 @@ def with_mixin(original: T, mixin: type) -> T:
     return copied
 
 
+def without_mixin(mixed: T) -> T:
+    """A shallow copy of the class that it had at first."""
+    copied = copy.copy(mixed)
+    copied.__class__ = vars(type(mixed)).get("_unmixed", type(mixed))
+    return copied
+
+
+def with_async_engine(lm: dspy.BaseLM, engine: Any) -> dspy.BaseLM:
+    copied = copy.copy(lm)
+    copied._async_engine_spec = engine
+    return copied
+
+
 @functools.cache
 def _mixed(mixin: type, base: type) -> type:
     # DSPy goes by the class's name, in stream listeners and in saved state.
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     bases = (mixin,) if issubclass(mixin, base) else (mixin, base)
-    return type(base.__name__, bases, names)
+    return type(base.__name__, bases, names | {"_unmixed": base})
 
 
 def default_adapter() -> dspy.Adapter:

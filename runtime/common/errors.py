@@ -96,6 +96,8 @@ class ModelError(StratagemError, dspy.LMError):
     `except dspy.ContextWindowExceededError` work too.
     """
 
+    should_retry: bool | None = None  # If the server has said so.
+
     def __reduce__(self) -> tuple[Any, ...]:
         state = {**vars(self), "args": self.args}
         if kind := vars(type(self)).get("_dspy_class"):  # `model_error` made its class.
@@ -111,11 +113,17 @@ def model_error(kind: Any, message: str, **details: Any) -> ModelError:
 
 @functools.cache
 def _both(kind: Any) -> Any:
+    if issubclass(kind, ModelError):
+        return kind
     return type("ModelError", (ModelError, kind), {"__module__": __name__, "_dspy_class": kind})
 
 
 class ResendError(ModelError):
     """The server refused an option that is now left out, so the request is sent again at once."""
+
+
+class FlaggedError(ModelError, dspy.LMInvalidRequestError):
+    """The server refuses this one text. Inside a program, that counts as a refusal to reply."""
 
 
 def missing_extra(extra: str, need: str) -> InputError:

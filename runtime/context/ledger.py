@@ -134,6 +134,12 @@ class Ledger:
             for ledger in self._chain:
                 ledger.usage += _ONE_CALL
 
+    def refund(self) -> None:
+        """Take back the count of a request that the server never took."""
+        with _LOCK:
+            for ledger in self._chain:
+                ledger.usage += Usage(calls=-1)
+
     def charge(self, reply: Usage, *, cached: bool, cut_off: bool) -> None:
         """Add the tokens and cost of an admitted request, or note a cache hit."""
         usage = Usage(cache_hits=1) if cached else reply

@@ -8,7 +8,7 @@ from dspy.lm15 import Response
 
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.bridge.converters import response_from_dict, response_to_dict
-from stratagem.runtime.common.errors import model_error
+from stratagem.runtime.common.errors import FlaggedError, model_error
 from stratagem.runtime.common.record import Usage
 from stratagem.runtime.common.text import text_of
 
@@ -28,6 +28,8 @@ class StoredReply:
             return data | {"response": response_to_dict(self.value)}
         if isinstance(self.value, dspy.ContextWindowExceededError):
             return data | {"overflow": str(self.value)}
+        if isinstance(self.value, FlaggedError):
+            return data | {"flagged": True}
         if isinstance(self.value, Exception):
             return data | {"failed": True}  # Its message may name the server.
         return data | {"outputs": [x if isinstance(x, str) else text_of(x) for x in self.value]}
@@ -39,6 +41,8 @@ class StoredReply:
             value = response_from_dict(data["response"])
         elif "overflow" in data:
             value = model_error(dspy.ContextWindowExceededError, data["overflow"])
+        elif "flagged" in data:
+            value = FlaggedError("The server refuses this text.")
         elif "failed" in data:
             value = model_error(dspy.LMServerError, "A request failed before the run paused.")
         return cls(value, Usage(**data["usage"]), data["cached"], data["cut_off"])
@@ -50,7 +54,8 @@ class StoreEntry(Protocol):
     def find(self) -> StoredReply | None: ...
 
     def reserve(self) -> bool:
-        """Set aside the most that the request may cost. False if others must end first."""
+        """Set aside the most that the request may cost. False if others must end first, such
+        as one for the same reply."""
 
     def release(self) -> None:
         """Give back what was set aside."""
@@ -58,8 +63,14 @@ class StoreEntry(Protocol):
     def admit(self) -> None:
         """Count the request against the search's budget, or raise `BudgetExceededError`."""
 
+    def refund(self) -> None:
+        """Take that count back."""
+
     def save(self, reply: StoredReply) -> None: ...
 
 
 class StoredReplies(Protocol):
     def entry_for(self, call: ModelCall) -> StoreEntry: ...
+
+    def restart(self) -> None:
+        """The run is about to begin anew, since its worker was lost."""

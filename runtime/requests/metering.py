@@ -22,7 +22,7 @@ from stratagem.runtime.bridge.mixins import (
     default_adapter,
     with_mixin,
 )
-from stratagem.runtime.common.errors import ReplyError
+from stratagem.runtime.common.errors import FlaggedError, ReplyError
 from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.context.context import current, using
 from stratagem.runtime.context.ledger import Ledger
@@ -41,7 +41,7 @@ class MeteredLM(InterceptedLM):
 
     async def _intercept_async(self, call: ModelCall) -> Any:
         if self._is_sync_only():
-            return await off_loop(lambda: pipeline.send(call))
+            return await off_loop(lambda: self._intercept(call))
         return await pipeline.send_async(call)
 
 
@@ -61,7 +61,10 @@ class _MeteredAdapter(InterceptedAdapter):
             _whole_reply(call.signature, may_be_cut=may_be_cut),
             _streamed(call.signature) if is_lean else nullcontext(),
         ):
-            yield AdapterCall(metered(call.lm), options, signature, call.demos, inputs)
+            try:
+                yield AdapterCall(metered(call.lm), options, signature, call.demos, inputs)
+            except FlaggedError as error:
+                raise ReplyError(f"The model gave no reply. {error}", call.signature) from None
 
 
 _STOCK_ADAPTER = with_mixin(default_adapter(), _MeteredAdapter)

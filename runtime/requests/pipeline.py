@@ -3,16 +3,20 @@
 1. A resumed run or a search that has the reply already gets it back, and nothing is sent.
 2. The budgets admit the request, unless DSPy's cache holds the reply. Near a search's limit in
    dollars, it first waits for those in flight.
-3. A span is opened for tracing.
-4. The request is sent within the deadline, and streamed if somebody listens.
-5. Its tokens are charged to the budgets, and a search stores the reply.
-6. After a failure that may pass, it waits and goes back to step 2.
+3. It waits for its turn, if the model has a rate limit.
+4. A span is opened for tracing.
+5. The request is sent within the deadline, and streamed if somebody listens.
+6. Its tokens are charged to the budgets, and a search stores the reply.
+7. After a failure that may pass, it waits and goes back to step 2. If it was turned away for its
+   rate, that was no call, and it goes back to step 3.
 """
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dspy
@@ -21,32 +25,48 @@ from dspy.lm15 import Request
 from stratagem.runtime.bridge.calls import ModelCall, ModelReply
 from stratagem.runtime.bridge.converters import request_to_dict
 from stratagem.runtime.bridge.retention import add_to_history
-from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.common.errors import BudgetExceededError, FlaggedError
 from stratagem.runtime.common.loops import in_event_loop, in_thread
 from stratagem.runtime.common.record import Usage
 from stratagem.runtime.context.context import current
-from stratagem.runtime.context.ledger import Ledger
+from stratagem.runtime.context.ledger import Ledger, Limits
 from stratagem.runtime.context.stored_replies import StoredReply
 from stratagem.runtime.requests.caching import note_cache_key
 from stratagem.runtime.requests.retries import Retries
+from stratagem.runtime.requests.servers import server_of
 from stratagem.runtime.requests.streaming import CountedChunks
 from stratagem.runtime.requests.telemetry import Span, chat_span, describe_chat
 from stratagem.runtime.requests.usage import usage_of, usage_of_broken_stream
+from stratagem.runtime.requests.waiting import Waiting
 
 _SECONDS_BETWEEN_LOOKS = 0.02
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """What a call returned or raised on a cluster's driver, and what it spent there."""
+
+    value: Any
+    usage: Usage
+    uncached: Usage
+    cut_off: bool
 
 
 def send(call: ModelCall) -> Any:
     request = _Request(call)
     if stored := request.find_stored():
         return request.replay(stored)
-    # A call that blocks an event loop can't wait for the requests of that loop.
-    while not request.reserve() and not in_event_loop():
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
     with closing(request):
+        # A call that blocks an event loop can't wait for the requests of that loop.
+        while not request.reserve() and not in_event_loop():
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if stored := request.find_stored():
+                return request.replay(stored)
         while True:
             request.admit(cached=call.look_in_cache(asynchronous=False, note_key=note_cache_key))
-            with chat_span(call.lm, cached=request.cached) as span:
+            while seconds := request.seconds_until_its_turn():
+                time.sleep(seconds)
+            with chat_span(call, cached=request.cached) as span:
                 try:
                     return request.charge(request.send(), span)
                 except dspy.LMError as error:
@@ -59,17 +79,27 @@ async def send_async(call: ModelCall) -> Any:
     request = _Request(call)
     if stored := request.find_stored():
         return request.replay(stored)
-    while not request.reserve():  # noqa: ASYNC110 (The others may be in any thread.)
-        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
     with closing(request):
+        while not request.reserve():
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            if stored := request.find_stored():
+                return request.replay(stored)
         while True:
             request.admit(cached=await request.is_cached_async())
-            with chat_span(call.lm, cached=request.cached) as span:
+            while seconds := request.seconds_until_its_turn():  # noqa: ASYNC110 (Threads share it.)
+                await asyncio.sleep(seconds)
+            with chat_span(call, cached=request.cached) as span:
                 try:
                     return request.charge(await request.send_async(), span)
                 except dspy.LMError as error:
                     delay = request.delay_after(error, span)
             await asyncio.sleep(delay)
+
+
+def relay(call: ModelCall, ask: Callable[[ModelCall, Limits], Relayed]) -> Any:
+    """On a cluster's worker: only the run's own limits are here, and `ask` has the driver do the
+    rest within them."""
+    return _Request(call).relay(ask)
 
 
 class _Request:
@@ -83,6 +113,10 @@ class _Request:
         self._retries = Retries(call.lm.num_retries, self._ledger)
         self._entry = context.stored_replies.entry_for(call) if context.stored_replies else None
         self._journal_entry = context.journal.begin(self._identity) if context.journal else None
+        self._server = server_of(call.lm)
+        self._server.fit(call)
+        self._waiting = Waiting(self._server.pace, self._ledger)
+        self._is_counted_but_not_sent = False
 
     def _identity(self) -> Any:
         """Without the model and its options: a run may be resumed on another server."""
@@ -108,12 +142,36 @@ class _Request:
             raise stored.value
         return self._delivered(stored.value)
 
+    def relay(self, ask: Callable[[ModelCall, Limits], Relayed]) -> Any:
+        ledger = self._ledger
+        ledger.admit()
+        retries = ledger.calls_left
+        calls = None if retries is None else retries + 1
+        answer = ask(self._call, Limits(calls=calls, seconds=ledger.seconds_left))
+        ledger.refund()
+        if answer.usage.cache_hits:
+            ledger.charge(replace(answer.uncached, calls=0), cached=True, cut_off=answer.cut_off)
+        else:
+            ledger.charge(answer.usage, cached=False, cut_off=answer.cut_off)
+        if isinstance(answer.value, Exception):
+            raise ledger.out_of_time() if ledger.seconds_left == 0 else answer.value
+        return self._delivered(answer.value)
+
     def reserve(self) -> bool:
         return self._entry is None or self._entry.reserve()
 
     def close(self) -> None:
+        self._waiting.close()
+        self._refund()
         if self._entry:
             self._entry.release()
+
+    def _refund(self) -> None:
+        if self._is_counted_but_not_sent:
+            self._is_counted_but_not_sent = False
+            self._ledger.refund()
+            if self._entry:
+                self._entry.refund()
 
     async def is_cached_async(self) -> bool:
         return self._call.may_be_cached and await asyncio.to_thread(
@@ -123,6 +181,8 @@ class _Request:
     def admit(self, *, cached: bool) -> None:
         self.cached = cached
         if cached:
+            self._refund()
+        if cached or self._is_counted_but_not_sent:
             return
         try:
             self._ledger.admit()
@@ -133,6 +193,12 @@ class _Request:
                 raise
             message = f"{refusal} Its last request failed: {failure}"
             raise BudgetExceededError(message, refusal.reason) from failure
+        self._is_counted_but_not_sent = True
+
+    def seconds_until_its_turn(self) -> float:
+        seconds = 0.0 if self.cached else self._waiting.seconds_to_sleep()
+        self._is_counted_but_not_sent = bool(seconds)
+        return seconds
 
     def send(self) -> ModelReply:
         if (seconds := self._ledger.seconds_left) is None:
@@ -156,6 +222,8 @@ class _Request:
 
     def charge(self, reply: ModelReply, span: Span) -> Any:
         lm, total, cut_off = self._call.lm, Usage(), False
+        if not self.cached:
+            self._server.pace.note_reply()
         for exchange in reply.exchanges:
             usage, cut_off = usage_of(exchange, lm), exchange.finish_reason == "length"
             total += usage
@@ -181,8 +249,13 @@ class _Request:
 
     def delay_after(self, error: dspy.LMError, span: Span) -> float:
         """The seconds to wait before the next try. If there is to be none, this raises."""
-        span.fail(error)
-        if self._entry and isinstance(error, dspy.ContextWindowExceededError):
-            self._entry.save(StoredReply(error, Usage()))  # It would only overflow again.
+        span.fail(error := self._server.understood(error, self._call))
+        if self._entry and isinstance(error, dspy.ContextWindowExceededError | FlaggedError):
+            self._entry.save(StoredReply(error, Usage()))  # It would only be refused again.
         self._note_outcome(error)  # Unless a retry does better.
+        if isinstance(error, dspy.LMRateLimitError):
+            self._is_counted_but_not_sent = not self.cached
+            if getattr(error, "should_retry", None) is not False:
+                self._waiting.note_refusal(error)
+                return 0.0
         return self._retries.delay_after(error)

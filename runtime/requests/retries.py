@@ -12,6 +12,7 @@ from stratagem.runtime.context.ledger import Ledger
 
 FIRST_WAIT = 0.5
 LONGEST_WAIT = 30.0
+LONGEST_NAMED_WAIT = 120.0
 _jitter = random.Random()
 
 
@@ -31,18 +32,20 @@ class Retries:
             return 0.0
         # Part of a stream may have reached its listener, who can't take it back.
         broke_off = is_streamified() and error.status is None
-        if broke_off or self._made >= self._most or not is_retryable_lm_error(error):
+        if (may_pass := getattr(error, "should_retry", None)) is None:
+            may_pass = is_retryable_lm_error(error)
+        if broke_off or self._made >= self._most or not may_pass:
             if isinstance(error, ModelError):
                 raise error
             ours: Any = model_error(type(error), str(error))
             vars(ours).update(vars(error))
             raise ours from error
-        wait = error.retry_after
+        wait, longest = error.retry_after, LONGEST_NAMED_WAIT
         if wait is None:
-            wait = FIRST_WAIT * 2 ** min(self._made, 10)
+            wait, longest = FIRST_WAIT * 2 ** min(self._made, 10), LONGEST_WAIT
         self._made += 1
         if self._ledger.calls_left == 0:
             return 0.0  # The budget will refuse the retry.
-        delay: float = min(max(wait, 0) * _jitter.uniform(1, 1.5), LONGEST_WAIT)
+        delay: float = min(max(wait, 0) * _jitter.uniform(1, 1.5), longest)
         seconds_left = self._ledger.seconds_left
         return delay if seconds_left is None else min(delay, seconds_left)

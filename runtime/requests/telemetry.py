@@ -6,20 +6,25 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
-import dspy
 from dspy.lm15 import Request
 
-from stratagem.runtime.bridge.calls import Exchange
+from stratagem.runtime.bridge.calls import Exchange, ModelCall
 from stratagem.runtime.common.record import Usage
 from stratagem.runtime.common.text import text_of
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+_OPTIONS = ("temperature", "max_tokens", "top_p", "seed")
 
 
 class Span:
     def __init__(self, span: Any = None) -> None:
         self._span = span if span and span.is_recording() else None
+
+    @property
+    def is_recording(self) -> bool:
+        return self._span is not None
 
     def set(self, attributes: dict[str, Any]) -> None:
         if self._span:
@@ -68,12 +73,32 @@ def span(operation: str, name_attribute: str, name: str) -> Iterator[Span]:
 
 
 @contextmanager
-def chat_span(lm: dspy.BaseLM, *, cached: bool) -> Iterator[Span]:
+def chat_span(call: ModelCall, *, cached: bool) -> Iterator[Span]:
+    lm = call.lm
     # The conventions name a compatible server by the API that it speaks.
     provider = "openai" if getattr(lm, "server_id", None) else lm.model.partition("/")[0]
     with span("chat", "gen_ai.request.model", lm.model) as chat:
         chat.set({"gen_ai.provider.name": provider, "stratagem.cache_hit": cached})
+        if chat.is_recording:
+            chat.set(_about_the_server(lm) | _about_the_options(call))
         yield chat
+
+
+def _about_the_server(lm: Any) -> dict[str, Any]:
+    endpoint = getattr(getattr(lm, "engine", None), "endpoint", None)
+    parts = urlsplit(getattr(endpoint, "url", None) or lm.kwargs.get("api_base") or "")
+    port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+    return {"server.address": parts.hostname, "server.port": port}
+
+
+def _about_the_options(call: ModelCall) -> dict[str, Any]:
+    options = call.lm.kwargs | call.options
+    if isinstance(call.prompt, Request):
+        options = {
+            name: getattr(call.prompt.config, name) for name in (*_OPTIONS, "response_format")
+        }
+    known = {f"gen_ai.request.{name}": options.get(name) for name in _OPTIONS}
+    return known | {"gen_ai.output.type": "json" if options.get("response_format") else "text"}
 
 
 def describe_chat(chat: Span, exchange: Exchange, usage: Usage) -> None:
@@ -81,12 +106,12 @@ def describe_chat(chat: Span, exchange: Exchange, usage: Usage) -> None:
     chat.set_usage(usage)
     chat.set(
         {
+            "gen_ai.response.id": exchange.response_id,
             "gen_ai.response.model": exchange.response_model,
             "gen_ai.response.finish_reasons": ending and [ending],
         }
     )
     if isinstance(request := exchange.request, Request):
-        chat.set({"gen_ai.request.temperature": request.config.temperature})
         chat.set_content(
             lambda: {
                 "gen_ai.system_instructions": _parts(request.system or ""),

@@ -20,12 +20,13 @@ def usage_of(exchange: Exchange, lm: dspy.BaseLM) -> Usage:
     if prompt is None or completion is None:
         prompt, completion = guess_tokens(exchange.prompt_texts), guess_tokens(exchange.outputs)
         estimated = True
-    if (cost := _price(lm, prompt, completion)) is not None:
+    cached = (reported.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    if (cost := _price(lm, prompt, completion, min(cached, prompt))) is not None:
         exchange.set_cost(cost)
     return Usage(
         prompt_tokens=prompt,
         completion_tokens=completion,
-        cached_tokens=(reported.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        cached_tokens=cached,
         cost=exchange.cost if cost is None else cost,
         estimated=estimated,
     )
@@ -59,9 +60,12 @@ def most_for_the_reply(call: ModelCall, unless_limited: int) -> float:
     return _price(call.lm, 0, limit or unless_limited) or 0.0
 
 
-def _price(lm: dspy.BaseLM, prompt: int, completion: int) -> float | None:
-    prices: tuple[float, float] | None = getattr(lm, "prices", None)
-    return (prompt * prices[0] + completion * prices[1]) / 1e6 if prices else None
+def _price(lm: dspy.BaseLM, prompt: int, completion: int, cached: int = 0) -> float | None:
+    prices: tuple[float, ...] | None = getattr(lm, "prices", None)
+    if not prices:
+        return None
+    saved = cached * (prices[0] - prices[2]) if len(prices) > 2 else 0
+    return (prompt * prices[0] + completion * prices[1] - saved) / 1e6
 
 
 def guess_tokens(texts: list[Any]) -> int:

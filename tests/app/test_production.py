@@ -120,3 +120,18 @@ def test_text_is_in_spans_when_asked_for(spans, monkeypatch):
     chat = run_with_spans(spans)[1][1]
     (message,) = json.loads(chat.attributes["gen_ai.input.messages"])
     assert message == {"role": "user", "parts": [{"type": "text", "content": "private"}]}
+
+
+def test_a_chat_span_names_the_server_and_the_options(spans, server):
+    options = {"max_tokens": 9, "top_p": 0.5, "seed": 3}
+    ask(sg.ZeroShot("question -> answer"), sg.connect("m", base_url=server.url, **options))
+    assert (
+        dict(spans.get_finished_spans()[0].attributes).items()
+        >= {
+            "server.address": "127.0.0.1",
+            "server.port": server.server_port,
+            "gen_ai.response.id": "1",
+            "gen_ai.output.type": "json",
+            **{f"gen_ai.request.{name}": value for name, value in options.items()},
+        }.items()
+    )

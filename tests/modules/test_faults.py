@@ -42,7 +42,7 @@ FAULTS = {
 
 
 def connect(server, **options):
-    return sg.connect("m", base_url=server.url, api_key=KEY, retries=1, **options)
+    return sg.connect("m", base_url=server.url, api_key=KEY, retries=1, max_wait=0.05, **options)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -64,7 +64,7 @@ def test_a_passing_fault_costs_no_answer(name, server):
         server.bodies.clear()
         out = ask(program, connect(server))
         assert (out.answer, out.run.stop_reason) == (42, "finished"), fault
-        assert out.run.usage.calls == len(server.bodies), fault
+        assert out.run.usage.calls == len(server.bodies) - (fault == "429") * len(failed), fault
         if fault != "halfway":  # There it depends on whether the request was streamed.
             assert out.run.usage.estimated == (fault == "no usage")
 

@@ -78,44 +78,63 @@ async def search_demos(
     label_of, attempts = Labelling(session.parts.pool, session.parts.declared), Counter[Candidate]()
     longest = math.inf  # The size of demos that may still fit the context window.
 
-    async def estimate(sets: _Sets) -> float:
-        nonlocal longest
+    def fitted(sets: _Sets) -> _Sets | None:
+        """None if it could at best tie, at a higher price."""
         while _size(sets) > longest:
             sets = {name: demos.shortened() for name, demos in sets.items()}
         leader = race.leader
-        if race.is_unbeatable and leader in family and _size(sets) >= _size(family[leader]):
-            return 0.0  # It could at best tie, at a higher price.
-        candidate = await session.enter(_with(base.program, sets), prefix + _in_words(sets))
-        if race.is_too_long(candidate):
-            longest = _size(sets) * _AFTER_AN_OVERFLOW
-            return await estimate(sets) if longest and session.is_open(until) else 0.0
-        family.setdefault(candidate, sets)
-        return race.estimate(candidate)
+        is_futile = race.is_unbeatable and leader in family and _size(sets) >= _size(family[leader])
+        return None if is_futile else sets
+
+    async def estimates(proposed: list[_Sets]) -> list[float]:
+        nonlocal longest
+        entering = {at: sets for at, sets in enumerate(map(fitted, proposed)) if sets is not None}
+        entered = await session.enter_all(
+            [(_with(base.program, sets), prefix + _in_words(sets)) for sets in entering.values()]
+        )
+        found = [0.0] * len(proposed)
+        for (at, sets), candidate in zip(entering.items(), entered, strict=True):
+            if not race.is_too_long(candidate):
+                family.setdefault(candidate, sets)
+                found[at] = race.estimate(candidate)
+                continue
+            longest = min(longest, _size(sets) * _AFTER_AN_OVERFLOW)
+            if longest and session.is_open(until):
+                (found[at],) = await estimates([sets])
+        return found
 
     if has_demos and pools and session.is_open(until):
-        await estimate({pool.role: completed(pool) for pool in pools})
+        await estimates([{pool.role: completed(pool) for pool in pools}])
     opening = [
         {k: v for p in pools for k, v in p.opening(turn).items()} for turn in range(_OPENING)
     ]
     patience = _AFTER_A_PERFECT_SCORE
     with study(search.seed, opening) as proposals:
-        for turn in range(_MOST_PROPOSALS if pools else 0):
+        for first in range(0, _MOST_PROPOSALS if pools else 0, race.width):
             if race.is_unbeatable:
-                patience -= 1
+                patience -= 1 if race.width == 1 else _AFTER_A_PERFECT_SCORE
             probed = [each for each in family if len(each.outcomes) == 1]
             unaffordable = sum(not session.affords(each, race.left(each)) for each in probed)
             if patience < 0 or unaffordable >= _MOST_UNAFFORDABLE or not session.is_open(until):
                 break
             best, failures = _best_fixed_set(race, family, good_enough)
-            if failures and turn >= _BEFORE_LEARNING_FROM_ERRORS and turn % 2 == 0:
-                sets, attempt = family[best], attempts[best]
-                attempts[best] += 1
-                await estimate(
-                    {p.role: improved(p, sets[p.role], failures, label_of, attempt) for p in pools}
-                )
-            else:
-                trial = proposals.ask()
-                proposals.tell(trial, await estimate({p.role: p.propose(trial) for p in pools}))
+            proposed, trials = [], {}
+            for at, turn in enumerate(range(first, first + race.width)):
+                if failures and turn >= _BEFORE_LEARNING_FROM_ERRORS and turn % 2 == 0:
+                    sets, attempt = family[best], attempts[best]
+                    attempts[best] += 1
+                    proposed.append(
+                        {
+                            p.role: improved(p, sets[p.role], failures, label_of, attempt)
+                            for p in pools
+                        }
+                    )
+                else:
+                    trials[at] = proposals.ask()
+                    proposed.append({p.role: p.propose(trials[at]) for p in pools})
+            for at, estimate in enumerate(await estimates(proposed)):
+                if at in trials:
+                    proposals.tell(trials[at], estimate)
 
 
 def _best_fixed_set(

@@ -77,12 +77,13 @@ async def gather_pools(
         if attempt and successes >= min(most, _ENOUGH_TO_STOP_SAMPLING):
             break
         tried, left = left, []
-        for start in range(0, len(tried), _BATCH):
-            if successes >= most or not session.is_open(until):
-                break
+        while tried and successes < most and session.is_open(until):
+            # The first batch is small in any race, since its successes help the others.
+            size = _BATCH * (session.race.width if successes or failures else 1)
+            batch, tried = tried[:size], tried[size:]
             for outcome in await session.runs.run(
                 _maker(program, {name: found[name] for name in lacking}, teacher),
-                tried[start : start + _BATCH],
+                batch,
                 purpose=Purpose.DEMOS,
                 sample=f"demos {attempt}" if attempt else None,
             ):

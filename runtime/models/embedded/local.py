@@ -71,6 +71,9 @@ def local(
         **options,
     )
     lm.prices, lm.embedded = (0.0, 0.0), True
+    source = str(Path(model).absolute()) if Path(model).exists() else os.fspath(model)
+    sizes = {"quantization": quantization, "context": context, "threads": threads}
+    lm.opened_with = {"model": source, **sizes}
     return lm
 
 

@@ -15,6 +15,8 @@ from stratagem.runtime.models.embedded.hub import REPOSITORY_PATTERN, downloadin
 
 _HUB_NAME = re.compile(rf"({REPOSITORY_PATTERN})(?:/(.+\.gguf))?")
 _PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")
+# Projectors, importance matrices, and the drafts that go with a model.
+_NO_MODEL = re.compile("mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-", re.I)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _BESIDE_WEIGHTS = re.compile(
     r"model.*\.safetensors|chat_template\.(jinja|json)|tokenizer(_config)?\.json"
@@ -77,7 +79,9 @@ def _from_folder(folder: Path, quantization: str | None) -> Path:
 
 
 def _choose(files: list[str], quantization: str | None) -> str | None:
-    ggufs = [name for name in files if name.endswith(".gguf") and "mmproj" not in name]
+    ggufs = [
+        name for name in files if name.endswith(".gguf") and not _NO_MODEL.search(Path(name).name)
+    ]
     for wanted in [quantization] if quantization else _PREFERRED:
         if matches := [name for name in ggufs if re.search(f"(?i)(?<![a-z]){wanted}", name)]:
             return min(matches)

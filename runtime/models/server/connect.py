@@ -11,9 +11,11 @@ import dspy
 
 from stratagem.runtime.bridge.converters import build_request
 from stratagem.runtime.bridge.plain_text import PlainTextLM
-from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.checks import check_count, check_number
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.requests.metering import MeteredLM
+from stratagem.runtime.requests.pace import Pace
+from stratagem.runtime.requests.servers import Server
 
 _OPENAI = "https://api.openai.com/v1"
 
@@ -24,14 +26,16 @@ class Model(MeteredLM, PlainTextLM):
     Attributes:
         server_id: Tells this server's cache entries from another's.
         embedded: Whether it runs in this process.
+        opened_with: If so, the arguments with which a cluster's workers open it too.
         concurrency: How many requests it takes at once.
-        prices: Dollars for a million prompt tokens, and for a million completion tokens.
+        prices: As `connect` takes them.
     """
 
     server_id: str = ""
     embedded: bool = False
+    opened_with: Mapping[str, Any] | None = None
     concurrency: int | None = None
-    prices: tuple[float, float] | None = None
+    prices: tuple[float, ...] | None = None
 
     def dump_state(self) -> Any:
         """Nothing: DSPy's `save` must write neither the address nor the key."""
@@ -59,7 +63,9 @@ def connect(
     retries: int = 3,
     concurrency: int = 64,
     cache: bool = False,
-    prices: tuple[float, float] | None = None,
+    prices: tuple[float, ...] | None = None,
+    requests_per_minute: float | None = None,
+    max_wait: float | None = None,
     temperature: float | None = 0.0,
     max_tokens: int | None = None,
     **options: Any,
@@ -73,10 +79,14 @@ def connect(
         headers: Added to every request.
         extra_body: Merged into every request's body, for options of the server's own.
         timeout: Seconds for one whole request, not counting its wait for a free slot.
-        retries: Further attempts after a 429, a 5xx, a timeout or a lost connection.
+        retries: Further attempts after a 5xx, a timeout or a lost connection.
         concurrency: The most requests in flight, over all threads and tasks.
         cache: Whether to keep replies in DSPy's cache.
-        prices: Dollars for a million prompt tokens and for a million completion tokens.
+        prices: Dollars for a million prompt tokens and for a million completion tokens. A third
+            is for prompt tokens that the server had cached.
+        requests_per_minute: The fastest pace. Without it, the pace is learnt from refusals.
+        max_wait: The seconds for which a request waits out a rate limit while the server admits
+            nothing. By default 120.
         **options: Further generation options, as for `dspy.LM`.
     """
     from stratagem.runtime.models.server.engine import Endpoint
@@ -89,11 +99,16 @@ def connect(
         raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
     if prices is not None and not (
         isinstance(prices, tuple | list)
-        and [isinstance(price, int | float) and price >= 0 for price in prices] == [True, True]
+        and len(prices) in (2, 3)
+        and all(isinstance(price, int | float) and price >= 0 for price in prices)
     ):
         raise InputError(
             f"prices must be dollars for a million (prompt, completion) tokens, not {prices!r}."
         )
+    if requests_per_minute is not None:
+        check_number("requests_per_minute", requests_per_minute, least=0.01)
+    if max_wait is not None:
+        check_number("max_wait", max_wait, least=0)
     endpoint = Endpoint(
         url=_checked_url(base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI),
         key=_header("The API key", os.getenv("OPENAI_API_KEY", "") if api_key is None else api_key),
@@ -103,6 +118,7 @@ def connect(
         extra_body=dict(extra_body or {}),
         timeout=timeout,
         concurrency=concurrency,
+        server=Server(Pace(requests_per_minute, max_wait)),
     )
     lm = on_endpoint(
         model,

@@ -8,25 +8,14 @@ from typing import Any
 import dspy
 from dspy.lm15 import Request
 
-from stratagem.runtime.common.errors import ModelError, ResendError
+from stratagem.runtime.common.errors import FlaggedError, ModelError, ResendError
 from stratagem.runtime.common.logprobs import after_refusal, is_about_logprobs
 from stratagem.runtime.common.quoting import servers_own_words
+from stratagem.runtime.requests.wordings import Meaning, says
 
 logger = logging.getLogger(__name__)
 
 _FORMATS = ("json_schema", "json_object", "text")
-_ABOUT_FORMAT = re.compile(
-    r"response.format|json.(schema|object|mode)|structured.output|grammar|guided", re.I
-)
-# A server that says this takes schemas, but not this one.
-_ABOUT_THIS_SCHEMA = re.compile(
-    r"invalid (json )?schema|schema conversion|parse grammar|json schema contains"
-    r"|grammar error",
-    re.I,
-)
-_UNSUPPORTED = re.compile(
-    r"unsupported|not support|must be verified|unrecognized|unknown|not permitted", re.I
-)
 _OPTIONAL = re.compile(r"\b(max_tokens|temperature|stream_options|stream)(?:ing)?\b", re.I)
 
 
@@ -64,7 +53,7 @@ class Dialect:
     def learn(self, request: Request, body: dict[str, Any], failure: ModelError) -> ModelError:
         """Return the error to raise: a request to resend, if `fit` would now change the body."""
         if failure.status not in (400, 403, 415, 422, 500, 501) or isinstance(
-            failure, dspy.ContextWindowExceededError
+            failure, dspy.ContextWindowExceededError | dspy.LMBillingError | FlaggedError
         ):
             return failure
         _, _, quoted = failure.message.partition(f"answered {failure.status}")
@@ -75,11 +64,11 @@ class Dialect:
             self._most_alternatives = 0 if self._most_alternatives == 0 else fewer
         elif failure.status == 403:  # OpenAI answers so for a model without log probabilities.
             return failure
-        elif level == 0 and _ABOUT_THIS_SCHEMA.search(said):
+        elif level == 0 and says(said, Meaning.THIS_SCHEMA):
             self._refused_schemas.add(_schema(body))
-        elif _FORMATS[level] != "text" and _ABOUT_FORMAT.search(said):
+        elif _FORMATS[level] != "text" and says(said, Meaning.ANY_SCHEMA):
             self._format = max(self._format, level + 1)
-        elif _UNSUPPORTED.search(said):
+        elif says(said, Meaning.AN_OPTION):
             self._refused_options.update(map(str.lower, _OPTIONAL.findall(said)))
         if self.fit(dict(body)) == body:
             return failure

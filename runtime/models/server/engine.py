@@ -7,6 +7,7 @@ connection pool, one limit on requests in flight, and one implementation.
 import asyncio
 import functools
 import ipaddress
+import os
 import queue
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing
@@ -14,14 +15,19 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+import dspy
 import httpx2
 import openai
 from dspy.lm15 import Request, Response, response_to_events
 
-from stratagem.runtime.common.errors import ModelError
+from stratagem.runtime.common.errors import ModelError, model_error
 from stratagem.runtime.common.loops import on_io_loop
 from stratagem.runtime.models.server import failures, wire
 from stratagem.runtime.models.server.dialect import Dialect
+from stratagem.runtime.models.server.prefix_cache import PrefixHints
+from stratagem.runtime.models.server.rate_headers import seconds_until_more
+from stratagem.runtime.requests.servers import Server
+from stratagem.runtime.requests.wordings import Meaning, says
 
 _PATH = "/chat/completions"
 
@@ -36,8 +42,10 @@ class Endpoint:
     concurrency: int
     headers: dict[str, str] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict)
+    server: Server = field(default_factory=Server)
 
     def __post_init__(self) -> None:
+        self._hints = PrefixHints(urlsplit(self.url).hostname or "")
         self._dialect = Dialect()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -52,7 +60,7 @@ class Endpoint:
             body = self.body(request)
             if emit:
                 body |= {"stream": True, "stream_options": {"include_usage": True}}
-            body = self._dialect.fit(body | self.extra_body)
+            body = self._dialect.fit(self._hints.add_to(body | self.extra_body))
             try:
                 async with asyncio.timeout(self.timeout):
                     return await (self._stream(body, emit) if emit else self._complete(body))
@@ -84,11 +92,17 @@ class Endpoint:
         request = httpx2.Request("POST", self._address, headers=self._headers, json=body)
         reply = await self._pool.send(request, stream=stream)
         if reply.is_success:
+            if seconds := seconds_until_more(reply.headers):
+                self.server.pace.note_nothing_left(seconds)
             return reply
         async with aclosing(reply):
             await reply.aread()
-        said = _parsed(reply)
-        said = said.get("error", said) if isinstance(said, dict) else said
+        said = failures.error_in(_parsed(reply))
+        if isinstance(said, dict) and says(str(said.get("code")), Meaning.BAD_REPLY):
+            # Groq refuses a reply that doesn't fit the schema. We can ask for a repair.
+            message = {"role": "assistant", "content": said.get("failed_generation") or ""}
+            choice = {"message": message, "finish_reason": "stop"}
+            return httpx2.Response(200, json={"choices": [choice]}, request=request)
         raise openai.APIStatusError(reply.reason_phrase, response=reply, body=said)
 
     def _open(self) -> None:
@@ -121,7 +135,12 @@ def _parsed(reply: httpx2.Response) -> Any:
 @functools.cache
 def _http_client(loop: asyncio.AbstractEventLoop, loopback: bool) -> httpx2.AsyncClient:
     """One pool for all endpoints. Requests to this machine never go through a proxy."""
-    return openai.DefaultAsyncHttpxClient(trust_env=not loopback, timeout=None)
+    try:
+        return openai.DefaultAsyncHttpxClient(trust_env=not loopback, timeout=None)
+    except OSError as error:
+        name = "SSL_CERT_FILE" if os.environ.get("SSL_CERT_FILE") else "SSL_CERT_DIR"
+        message = f"Can't read the certificates that {name} names ({error}). Correct or unset it."
+        raise model_error(dspy.LMConfigurationError, message) from None
 
 
 def is_loopback(url: str) -> bool:

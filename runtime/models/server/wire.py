@@ -7,6 +7,7 @@ from typing import Any
 import dspy
 from dspy import lm15
 
+from stratagem.runtime.bridge.calls import with_thinking_counted
 from stratagem.runtime.bridge.converters import request_kwargs
 from stratagem.runtime.bridge.plain_text import is_text
 from stratagem.runtime.common.errors import model_error
@@ -22,7 +23,11 @@ _OTHER_OPTIONS = {k: v for k, v in asdict(lm15.Config()).items() if k not in _OP
 
 
 class BadReplyError(Exception):
-    """A reply with status 200 that isn't a chat completion."""
+    """A reply with status 200 that isn't a chat completion. `body` is the error that it holds."""
+
+    def __init__(self, problem: str, body: Any = None) -> None:
+        super().__init__(problem)
+        self.body = body
 
 
 def request_body(request: lm15.Request) -> dict[str, Any]:
@@ -58,14 +63,16 @@ def response(body: Any, model: str, *, streamed: bool = False) -> lm15.Response:
     if not isinstance(body, dict):
         raise BadReplyError("its reply is not JSON")
     if not body.get("choices"):
-        raise BadReplyError(str(body.get("error") or "its reply has no choices"))
+        raise BadReplyError("its reply has no choices", body.get("error"))
     # vLLM ends a reply so when it has given up on it.
     if (ending := body["choices"][0].get("finish_reason")) in ("abort", "error"):
-        raise BadReplyError(f"its reply ended in {ending!r}")
+        raise BadReplyError(f"its reply ended in {ending!r}", body["choices"][0].get("error"))
     if streamed and (body["choices"][0].get("message") or {}).get("refusal"):
         # DSPy's stream events have no refusal, so it is passed on as the filter's.
         message = {"role": "assistant", "content": ""}
         body = body | {"choices": [{"message": message, "finish_reason": "content_filter"}]}
+    if usage := with_thinking_counted(body.get("usage")):
+        body = body | {"usage": usage}
     whole = lm15.response_from_openai_chat(body, model=model)
     return with_signatures(whole, body["choices"][0].get("message") or {})
 
@@ -86,7 +93,9 @@ async def stream_events(chunks: AsyncIterable[Any], model: str) -> AsyncIterator
     message = {"role": "assistant", "content": "", "refusal": refusal}
     last = {"choices": [{"message": message, "finish_reason": ending}], "usage": usage}
     summary = response(last, model, streamed=True)
-    yield lm15.StreamEndEvent(finish_reason=summary.finish_reason, usage=summary.usage)
+    yield lm15.StreamEndEvent(
+        finish_reason=summary.finish_reason, usage=summary.usage, provider_data={"usage": usage}
+    )
 
 
 class _Deltas:

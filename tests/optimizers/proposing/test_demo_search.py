@@ -252,3 +252,17 @@ def test_reasoning_that_breaks_off_is_not_shown_where_other_reasoning_is_whole()
         demos = search.compile(sg.ChainOfThought(SIGNATURE), trainset=examples()).predict.demos
     assert demos
     assert all(str(demo.reasoning).endswith(".") for demo in demos)
+
+
+def test_a_wide_race_is_the_same_at_any_concurrency_and_within_its_budget():
+    def report(concurrency):
+        options = {"budget": sg.Budget(calls=900), "storage": ":memory:"}
+        search = sg.DemoSearch(sg.metrics.exact_match, concurrency=concurrency, **options)
+        with dspy.context(lm=(lm := ScriptedModel(noisy))):
+            search.compile(sg.FewShot(SIGNATURE), trainset=examples(400))
+        assert len(lm.calls) == search.report.usage.calls <= 900
+        return search.report
+
+    assert (alone := report(1)) == report(64)
+    assert alone.examples["selection"] >= 96
+    assert alone.candidates > 8

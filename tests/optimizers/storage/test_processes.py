@@ -13,8 +13,10 @@ from pathlib import Path
 
 import optuna
 import pytest
+import sqlalchemy
 
 import stratagem as sg
+from stratagem.optimizers.storage.opening import open_store
 from support.tasks import LABELS, examples
 
 CALLS, AT_ONCE = 240, 2
@@ -114,7 +116,11 @@ def test_three_workers_share_a_search_and_a_budget_and_one_is_killed(workers, se
     assert workers.artifact(1) == workers.artifact(2)
     report = workers.artifact(1)["report"]
     assert len(server.bodies) <= report["usage"]["calls"] <= CALLS
-    (study,) = optuna.get_all_study_summaries(database.replace("://", "+psycopg://"))
+    (study,) = optuna.get_all_study_summaries(
+        sqlalchemy.make_url(database.replace("://", "+psycopg://"))
+        .update_query_dict({"options": "-c search_path=stratagem_optuna"})
+        .render_as_string(False)
+    )
     assert study.n_trials == report["candidates"]
 
     paid = len(server.bodies)
@@ -138,3 +144,15 @@ def test_a_database_that_refuses_is_named_without_its_password(database):
     with pytest.raises(sg.InputError, match="does not exist") as caught:
         search.compile(sg.FewShot("text -> label"), trainset=examples())
     assert "hunter22" not in str(caught.value)
+
+
+def test_the_users_own_migrations_and_idle_timeout_do_no_harm(database):
+    url = database.replace("://", "+psycopg://")
+    engine = sqlalchemy.create_engine(url, isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
+        connection.exec_driver_sql("CREATE TABLE alembic_version AS SELECT 'theirs' AS version_num")
+        connection.exec_driver_sql("ALTER ROLE CURRENT_USER SET idle_session_timeout = '1h'")
+    engine.dispose()
+    with open_store(database, "a search") as store:
+        assert store._value("SHOW idle_session_timeout") == "0"
+        assert store._value("SELECT version_num FROM alembic_version") == "theirs"

@@ -27,7 +27,16 @@ def test_the_first_block_is_the_code(reply):
     assert ask(sg.ZeroShot(TASK), ScriptedModel([reply]), task="Set x.").code.code == "x = 1"
 
 
-@pytest.mark.parametrize("reply", ["No idea.", Reply("```python\nx =", cut_off=True)])
+def test_a_bare_definition_costs_no_repair():
+    code = "import re\n\ndef f():\n    return 1"
+    out = ask(sg.ZeroShot(TASK), ScriptedModel([f"{code}\n"]), task="Write f.")
+    assert (out.code.code, out.run.usage.calls) == (code, 1)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["No idea.", "Sorry", *(Reply(text, cut_off=True) for text in ("```\nx =", "def f(): x"))],
+)
 def test_a_reply_without_a_whole_block_is_sent_back(reply):
     lm = ScriptedModel([reply, "```python\nx = 1\n```"])
     assert ask(sg.ZeroShot(TASK), lm, task="Set x.").code.code == "x = 1"

@@ -165,6 +165,7 @@ def test_a_gguf_on_the_hub_is_chosen_fetched_again_after_a_failure_and_then_need
     tmp_path, monkeypatch
 ):
     files = ["m-Q8_0.gguf", "m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M-00002-of-00002.gguf"]
+    files += [f"{kind}-m-Q4_K_M.gguf" for kind in ("dflash", "dspark", "eagle3", "imatrix")]
     info = SimpleNamespace(sha="1", siblings=[SimpleNamespace(rfilename=name) for name in files])
     faults = [None, ConnectionError(), None, None]
 
