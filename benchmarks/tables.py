@@ -7,47 +7,12 @@ from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, median
 
+import pattern_tables
+from cells import accuracy, code, gain, scores, table, tally
 from common import LARGER_MODEL, RESULTS, SMALL_MODEL, Journal
-
-from stratagem.optimizers.scoring.statistics import compare, summarize
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 OURS = "DemoSearch"
-
-
-def table(header, body):
-    lines = [header, ["---"] * len(header), *body]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
-
-
-def code(name):
-    """Names of classes are set as code, and any words after them are not."""
-    first, comma, rest = name.partition(", ")
-    is_prose = " " in first or first in ("LangChain", "smolagents")
-    return name if is_prose else f"`{first}`{comma}{rest}"
-
-
-def scores(*lines):
-    return [int(score) for line in lines for score in line["scores"]]
-
-
-def tally(line):
-    """Scores in any order. Some lines hold only how many were right."""
-    return (
-        scores(line) if "scores" in line else [int(at < line["right"]) for at in range(line["n"])]
-    )
-
-
-def accuracy(scores):
-    score = summarize(scores)
-    return "{:.0%} ({:.0f} to {:.0f})".format(score.mean, *(100 * end for end in score.interval))
-
-
-def gain(before, after):
-    change = compare(before, after)
-    return "{:+.1f} ({:+.0f} to {:+.0f})".format(
-        *(100 * x for x in (change.mean, *change.interval))
-    )
 
 
 def costs(line):
@@ -219,6 +184,16 @@ def compiling_tools():
     return table(["Agent", "Stage", "Right", "Gain, in points", "Calls", "Tokens", "Seconds"], body)
 
 
+def estimates():
+    body = []
+    for name, found in json.loads((RESULTS / "estimates.json").read_text()).items():
+        body.append([code(name)])
+        for expected, spent in found.values():
+            body[-1] += [f"{expected:,} and {spent:,}", f"{expected / spent:.2f}"]
+    header = ["Compile", "Calls expected and made", "Ratio", "Tokens expected and spent", "Ratio"]
+    return table(header, body)
+
+
 TABLES = (
     compiling,
     compiling_means,
@@ -231,6 +206,8 @@ TABLES = (
     imports,
     patterns,
     compiling_tools,
+    estimates,
+    *pattern_tables.TABLES,
 )
 
 

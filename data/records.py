@@ -96,7 +96,7 @@ class _Reader:
         labels = next(filter(None, answers), {})
         if wanted.outputs and any(each != labels for each in filter(None, answers)):
             raise InputError(f"{where} has annotations that disagree. Keep one of them.")
-        record = {}
+        record: Cells = {}
         for names, values in ((wanted.inputs, task["data"]), (wanted.outputs, labels)):
             if len(names) == len(values) == 1:
                 values = {wanted.titles[names[0]]: next(iter(values.values()))}

@@ -201,7 +201,9 @@ class Runner:
         )
 
 
-async def _one(metric: Metric, program: dspy.Module, example: dspy.Example, options: Any) -> Any:
+async def _one(
+    metric: Metric, program: dspy.Module, example: dspy.Example, options: Any
+) -> Outcome:
     return await Runner(metric).one(program, example, **options)
 
 

@@ -152,13 +152,13 @@ class ModelCall:
 
 def with_thinking_counted(usage: Any) -> dict[str, Any] | None:
     """xAI and Gemini bill thinking, but count it in the total alone. None if there is no total."""
-    counts = (
-        [usage.get(f"{k}_tokens") for k in ("prompt", "total")] if isinstance(usage, dict) else []
-    )
-    if not counts or not all(isinstance(count, int) for count in counts):
+    if not isinstance(usage, dict):
         return None
-    written = max(counts[1] - counts[0], usage.get("completion_tokens") or 0)
-    return {**usage, "completion_tokens": written, "total_tokens": counts[0] + written}
+    prompt, total = usage.get("prompt_tokens"), usage.get("total_tokens")
+    if not (isinstance(prompt, int) and isinstance(total, int)):
+        return None
+    written = max(total - prompt, usage.get("completion_tokens") or 0)
+    return {**usage, "completion_tokens": written, "total_tokens": prompt + written}
 
 
 def is_streamified() -> bool:

@@ -98,7 +98,8 @@ class _RemoteModel(MeteredLM):
         super().__init__(facts.name, cache=False, engine=engine)
         self.facts = facts
         self.kwargs = dict(facts.options)
-        vars(self).update(facts.attributes)
+        for name, value in facts.attributes.items():
+            setattr(self, name, value)
         if facts.is_stock:
             self._build_adapter_request = self._build  # The hook that DSPy has for proxies.
 

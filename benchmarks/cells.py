@@ -1,0 +1,38 @@
+"""How the manual's tables show names, scores and gains."""
+
+from stratagem.optimizers.scoring.statistics import compare, summarize
+
+
+def table(header, body):
+    lines = [header, ["---"] * len(header), *body]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def code(name):
+    """Names of classes are set as code, and any words after them are not."""
+    first, comma, rest = name.partition(", ")
+    is_prose = " " in first or first in ("LangChain", "smolagents")
+    return name if is_prose else f"`{first}`{comma}{rest}"
+
+
+def scores(*lines):
+    return [int(score) for line in lines for score in line["scores"]]
+
+
+def tally(line):
+    """Scores in any order. Some lines hold only how many were right."""
+    return (
+        scores(line) if "scores" in line else [int(at < line["right"]) for at in range(line["n"])]
+    )
+
+
+def accuracy(scores):
+    score = summarize(scores)
+    return "{:.0%} ({:.0f} to {:.0f})".format(score.mean, *(100 * end for end in score.interval))
+
+
+def gain(before, after):
+    change = compare(before, after)
+    return "{:+.1f} ({:+.0f} to {:+.0f})".format(
+        *(100 * x for x in (change.mean, *change.interval))
+    )

@@ -1,0 +1,75 @@
+"""The manual's tables on where each pattern pays."""
+
+from cells import accuracy, code, gain, scores, table
+from common import Journal
+
+COSTS = ["Calls", "Tokens"]
+
+
+def costs(line):
+    to_compile = line.get("calls_to_compile", "")
+    return [line["calls"], f"{line['tokens']:,}", to_compile]
+
+
+def against(baseline, line):
+    """On the rows that both have run on."""
+    if baseline is None or baseline is line:
+        return ""
+    pairs = list(zip(scores(baseline), scores(line), strict=False))
+    return gain([old for old, _ in pairs], [new for _, new in pairs])
+
+
+def cold_start():
+    journal, body = Journal("cold_start"), []
+    order = list(dict.fromkeys(line["program"] for line in journal.lines))
+    for line in sorted(
+        journal.lines, key=lambda line: (order.index(line["program"]), line["stage"])
+    ):
+        given = next(iter(journal.find(program=line["program"], stage="as given")), None)
+        body.append([code(line["program"]), line["stage"].capitalize(), len(scores(line))])
+        body[-1] += [accuracy(scores(line)), against(given, line), *costs(line)]
+    header = ["Agent", "Stage", "n", "Right", "Gain, in points"]
+    return table([*header, *COSTS, "Calls to compile"], body)
+
+
+def word_problems():
+    journal = Journal("word_problems")
+    (baseline,) = journal.find(program="ChainOfThought", stage="compiled")
+    return table(
+        ["Program, compiled", "Right", "Gain, in points", *COSTS, "Calls to compile"],
+        [
+            [code(line["program"]), accuracy(scores(line)), against(baseline, line), *costs(line)]
+            for line in reversed(journal.find(stage="compiled"))
+        ],
+    )
+
+
+def coding():
+    journal = Journal("coding")
+    baselines = [*journal.find(program="One attempt"), *journal.find(program="Plain retries")]
+    lines = [*baselines, *(line for line in journal.lines if line not in baselines)]
+    header = ["Program", "Passed", *(f"Less {line['program'].lower()}" for line in baselines)]
+    return table(
+        [*header, *COSTS, "Calls to compile"],
+        [
+            [
+                code(line["program"]),
+                accuracy(scores(line)),
+                *(against(baseline, line) for baseline in baselines),
+                *costs(line),
+            ]
+            for line in lines
+        ],
+    )
+
+
+def structures():
+    journal, body = Journal("structures"), []
+    for line in sorted((each for each in journal.lines if "task" in each), key=lambda x: x["task"]):
+        (baseline,) = journal.find(task=line["task"], program="ChainOfThought")
+        body.append([line["task"].replace("_", " ").capitalize(), code(line["program"])])
+        body[-1] += [accuracy(scores(line)), against(baseline, line), *costs(line)]
+    return table(["Task", "Program", "Right", "Gain, in points", *COSTS, "Calls to compile"], body)
+
+
+TABLES = (cold_start, word_problems, coding, structures)
