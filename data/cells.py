@@ -36,7 +36,7 @@ _NUMBERS = {
 
 
 _BETWEEN_ITEMS = "\n;；|,，、"
-_ISO_OR_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|\d{9,}(\.\d+)?")
+_ISO_OR_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|(\d{9,11}|\d{13})(\.\d+)?")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 _ORDERS = ("day month year", "month day year", "year month day")
-_THREE_NUMBERS = re.compile(r"(\d{1,4}) ?[-/.] ?(\d{1,2}) ?[-/.] ?(\d{1,4})(?!\d)")
+_THREE_NUMBERS = re.compile(r"(?<![\d:])(\d{1,4})[-/. ]+(\d{1,2})[-/. ]+(\d{1,4})(?![\d:])")
 _ANY_ORDER = ""
 _DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 3))
 
@@ -18,8 +18,9 @@ def readings(text: str) -> dict[str, datetime]:
     """What the text means under each order of day, month and year that it can be read in."""
     text = unicodedata.normalize("NFKC", text).strip()
     text = re.sub(r"^(\d{4}) ?年 ?(\d+) ?月 ?(\d+) ?[日号號]?", r"\1-\2-\3 ", text)
-    text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
-    if not (numbers := _THREE_NUMBERS.match(text)):
+    text = re.sub(r"^(\d{4})(\d\d)(\d\d)(\d{4}|\d{6}|)$", r"\1-\2-\3 \4", text)
+    text = re.sub(r"(?:GMT|UTC)(?=[+-])", "", text)  # The parser would turn the sign round.
+    if not (numbers := _THREE_NUMBERS.search(text)):
         # If the defaults show in the result, then a part of the date is missing.
         first, second = (_parse(text, default) for default in _DEFAULTS)
         return {_ANY_ORDER: first} if first and first == second and not text.isdigit() else {}

@@ -1,6 +1,7 @@
 """A file's bytes as text."""
 
 import logging
+import re
 from pathlib import Path
 
 from stratagem.runtime.common.errors import InputError
@@ -35,5 +36,7 @@ def _detect(path: Path, content: bytes) -> str:
     )
     encoding = found["encoding"] or "utf-8"
     if not (content.isascii() or encoding.lower().startswith("utf")):
-        logger.warning("Reading %s as %s. If that is wrong, name its encoding.", path, encoding)
+        sample = re.search(r"[^\0-\x7f].{0,20}", content.decode(encoding, "replace"))
+        said = "Reading %s as %s, which gives %r. If that is wrong, name its encoding."
+        logger.warning(said, path, encoding, sample[0] if sample else "")
     return encoding

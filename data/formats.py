@@ -20,6 +20,7 @@ from stratagem.runtime.common.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is
 
 logger = logging.getLogger(__name__)
 
+_SPLITS = ("train", "test", "validation", "val", "dev")
 # A formula's cell as libraries write it. One whose result is empty text has the type "str".
 _UNCOMPUTED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
@@ -124,11 +125,16 @@ def json_items(path: Path, text: str, splits: Sequence[str]) -> Iterator[tuple[s
 def _list_to_read(path: Path, whole: dict[str, Any], splits: Sequence[str]) -> str | None:
     """None if the object is itself the one example."""
     names = [name for name, value in whole.items() if not _is_flat(value)]
-    if len(names) == 1:
+    if len(names) == 1 and names[0] not in _SPLITS:
         return None if names[0] in ("messages", "annotations") and _is_one(whole) else names[0]
     if (name := next((name for name in splits if name in names), None)) is not None:
-        others = ", ".join(repr(other) for other in names if other != name)
-        logger.warning("Reading the rows under %r of %s, and not %s.", name, path, others)
+        if others := ", ".join(repr(other) for other in names if other != name):
+            logger.warning("Reading the rows under %r of %s, and not %s.", name, path, others)
+    elif len(names) == 1:
+        name = names[0]
+        logger.warning(
+            "%s has no rows under %r, so those under %r are read.", path, splits[0], name
+        )
     elif "train" in names:
         have = ", ".join(map(repr, names))
         raise InputError(f"{path} has no split {splits[0]!r}, only {have}.")

@@ -20,7 +20,9 @@ def json_rows(path: Path, text: str, wanted: Wanted) -> Iterator[Row]:
     reader = _Reader(wanted)
     for where, item in formats.json_items(path, text, wanted.splits):
         try:
-            if item != {}:
+            if isinstance(item, list) and wanted.is_all_in(item) and not wanted.numbered:
+                reader.header = item
+            elif item != {}:
                 yield Row(where, reader.cells(f"{where},", item))
         except InputError as error:
             yield Row(where, error)
@@ -31,6 +33,7 @@ def json_rows(path: Path, text: str, wanted: Wanted) -> Iterator[Row]:
 class _Reader:
     def __init__(self, wanted: Wanted) -> None:
         self.saw_system_message = False
+        self.header: list[Any] | None = None
         self._wanted = wanted
         self._positions: dict[tuple[str, ...], dict[str, int]] = {}
 
@@ -56,7 +59,9 @@ class _Reader:
         return {name: formats.as_cell(item[keys[at]]) for name, at in self._positions[keys].items()}
 
     def _of_array(self, where: str, item: list[Any]) -> Cells:
-        """The values stand in the order of the signature's fields, unless those are numbered."""
+        """The values stand in the order of the signature's fields, or of a header."""
+        if self.header:
+            return self._of_object(where, dict(zip(map(str, self.header), item, strict=False)))
         names = list(self._wanted.titles)
         if not self._wanted.numbered and len(item) != len(names):
             raise InputError(

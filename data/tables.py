@@ -53,7 +53,9 @@ def _separated(path: Path, text: str, wanted: Wanted) -> Table:
     fit = {each: (wanted.found_in(cells), len(cells)) for each, (_, cells) in headers.items()}
     separator = max(fit, key=fit.__getitem__)
     if wanted.numbered and not wanted.is_all_in(headers[separator].cells):
-        separator = max(openings, key=lambda each: _evenness(openings[each], wanted))
+        # Of equals the first is taken, and a comma is the likeliest to be a part of the text.
+        in_order = (*"\t;|,", _NO_SEPARATOR)
+        separator = max(in_order, key=lambda each: _evenness(openings[each], wanted))
     line, header = headers[separator]
     text = "\n" * (line - 1) + text.split("\n", max(line - 1, 0))[-1]  # A title needn't be CSV.
     # A space after each separator in the header is the writer's habit, and no part of the cells.
@@ -64,11 +66,11 @@ def _separated(path: Path, text: str, wanted: Wanted) -> Table:
     return Table(list(_below(f"{path}", "line", grid, line, header, wanted)), separator)
 
 
-def _evenness(rows: list[formats.GridRow], wanted: Wanted) -> tuple[bool, bool, int]:
+def _evenness(rows: list[formats.GridRow], wanted: Wanted) -> tuple[bool, bool]:
     """With no header to go by, the right separator gives the rows the same number of cells."""
     widths = Counter(len(cells) for _, cells in rows)
     width, count = widths.most_common(1)[0] if rows else (0, 0)
-    return width > max(wanted.numbered.values()), width > 1 and count > 0.9 * len(rows), count
+    return width > max(wanted.numbered.values()), width > 1 and count > 0.9 * len(rows)
 
 
 def _parquet(path: Path, content: bytes, wanted: Wanted) -> Iterator[Row]:
@@ -136,7 +138,10 @@ def _below(
     columns = _columns(file, start, header, wanted)
     titles = list(map(title_key, header))
     filled = [row for row in grid if row.number > start and not _is_empty(row.cells)]
-    titled, narrowest = _titled_width(header, filled), min((len(c) for _, c in filled), default=0)
+    titled, narrowest = (
+        max((at for at, title in enumerate(titles, 1) if title), default=0),
+        min((len(c) for _, c in filled), default=0),
+    )
     usual = max(len(header), median_low([len(cells) for _, cells in filled] or [0]))
     # A stray separator pushes a cell into a spare last column, and an empty one out of it.
     has_spare, doubtful = len(header) - 1 not in columns.values(), []
@@ -154,12 +159,13 @@ def _below(
             problem = f"{where}, has {len(cells)} cells under {titled} columns. {remedy}"
             yield Row(where, InputError(problem))
         else:
-            if unit == "line" and has_spare and len(cells) > usual and cells[len(header) - 1]:
+            is_longer = unit == "line" and len(cells) > usual and cells[len(header) - 1]
+            if (has_spare and is_longer) or (has_more and titled - 1 in columns.values()):
                 doubtful.append(where)
             yield Row(where, {name: cells[at] for name, at in columns.items() if at < len(cells)})
     if doubtful:
         logger.warning(
-            "%s, has more cells than other rows (%d such in all). "
+            "%s, has more cells than other rows or than titles (%d such in all). "
             "If a cell holds the separator, put quotes around it.",
             *(doubtful[0], len(doubtful)),
         )
@@ -181,23 +187,13 @@ def _columns(file: str, start: int, header: list[Any], wanted: Wanted) -> dict[s
         ) from None
 
 
-def _titled_width(header: list[Any], rows: list[formats.GridRow]) -> int:
-    """The header's width, less the untitled columns at its end that most rows leave empty."""
-    width = len(header)
-    while width and _is_empty(header[width - 1 : width]):
-        if 2 * sum(not _is_empty(cells[width - 1 : width]) for _, cells in rows) > len(rows) > 1:
-            break
-        width -= 1
-    return width
-
-
 def _is_a_note(cells: list[Any], header: list[Any], narrowest: int) -> bool:
     """A spreadsheet writes a note beside a row as a cell under no title, and pads the other rows.
 
     A comma in a text without quotes makes the row longer, and is mostly followed by a space.
     """
     is_padded = len(cells) == len(header) == narrowest
-    return is_padded and not any(cell.startswith(" ") for cell in cells)
+    return is_padded and not any(cell.startswith(" ") for cell in cells[1:])
 
 
 def _width(cells: Sequence[Any]) -> int:

@@ -189,11 +189,16 @@ def _picklable(built: Any, definitions_json: str, name: str) -> Any:
         return _unpickled, (definitions_json, name, state)
 
     built.__reduce_ex__ = reduce
+    built.__rebuilt_by__ = _rebuilt, (definitions_json, name)  # For sending the class to a worker.
     return built
 
 
+def _rebuilt(definitions_json: str, name: str) -> Any:
+    return builder_for(definitions_json).build({"$ref": f"#/$defs/{name}"})
+
+
 def _unpickled(definitions_json: str, name: str, state: Any) -> Any:
-    built = builder_for(definitions_json).build({"$ref": f"#/$defs/{name}"})
+    built = _rebuilt(definitions_json, name)
     if issubclass(built, enum.Enum):
         return built(state)
     if issubclass(built, tuple):

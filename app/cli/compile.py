@@ -15,7 +15,7 @@ from stratagem.artifact.saving import save
 from stratagem.cli import models, options
 from stratagem.cli.dry_run import show_the_bill
 from stratagem.cli.output import check_writable, show, tell
-from stratagem.cli.scoring import MetricName, fitting_metric, metric_named
+from stratagem.cli.scoring import MetricName, fitting_metric, judges_models, metric_named
 from stratagem.cli.student import default_pattern, student_of, with_label_sets
 from stratagem.cli.user_code import function_in_file, pattern_from, signature_from, tools_in_file
 from stratagem.data.splitting import split
@@ -181,6 +181,8 @@ def compile_command(
             spent = models.check_costs_are_known(opened, "--prices")
             if search.teacher:
                 spent += models.check_costs_are_known(search.teacher, "--teacher-prices")
+            for judge in judges_models(search.metric):
+                spent += models.check_costs_are_known(judge, "prices= on the judge's model")
             search.budget = replace(search.budget, cost=max(max_cost - spent, 0))
         _compile(search, student, sets, output)
     if search.report and not search.report.finished:

@@ -11,6 +11,8 @@ import typer
 from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file
 from stratagem.optimizers.scoring import metrics
+from stratagem.optimizers.scoring.metrics.judging import Judge
+from stratagem.optimizers.scoring.metrics.records import Fields
 from stratagem.optimizers.scoring.report import report_of
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.text import text_of, words
@@ -90,3 +92,11 @@ def metric_of(program: dspy.Module, examples: Sequence[dspy.Example]) -> str:
     if not _built_in(report.metric):
         raise InputError(f"The program was compiled for {report.metric!r}. Name it with --metric.")
     return report.metric
+
+
+def judges_models(metric: Any) -> list[dspy.LM]:
+    """The models of their own that the judges in a metric have."""
+    if isinstance(metric, Fields):
+        return [lm for each in metric.metrics.values() for lm in judges_models(each)]
+    roles = metric.program.predictors() if isinstance(metric, Judge) else []
+    return [role.lm for role in roles if role.lm]

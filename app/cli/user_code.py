@@ -1,5 +1,6 @@
 """Tools, functions and patterns from the Python files that the user names on the command line."""
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -85,12 +86,21 @@ def function_in_file(reference: str) -> Any:
 
 
 def run_file(file: str) -> dict[str, Any]:
-    """Run a Python file that the user named on the command line."""
+    """Run a Python file that the user named on the command line.
+
+    It is run once, so that a signature and a metric from one file have the same classes.
+    """
+    path = Path(file).absolute()
+    return _run(file, path, path.read_bytes() if path.is_file() else None)
+
+
+@functools.cache
+def _run(file: str, path: Path, content: bytes | None) -> dict[str, Any]:
     spec = importlib.util.spec_from_file_location(f"_user_{Path(file).stem}", file)
     if spec is None or spec.loader is None:
         raise InputError(f"{file} is not a Python file. Give one whose name ends in .py.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(file).absolute().parent))  # It may import the files beside it.
+    sys.path.append(str(path.parent))  # It may import the files beside it.
     try:
         spec.loader.exec_module(module)
     except Exception as error:

@@ -20,6 +20,7 @@ from stratagem.runtime.common.loops import off_loop, run_sync
 from stratagem.runtime.common.messages import PromptMessage
 from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.common.record import Result, Usage
+from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.context.context import current
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ T = TypeVar("T")
 DEFAULT_CONCURRENCY = 8
 _FAILURES_IN_A_ROW = 5
 _SAW_GOLD = "The program's evaluator saw the gold answers, so this score is an upper bound."
+_LATE = "The program's own time ran out after it had waited for a rate limit."
 # No other example would fare better after one of these.
 FATAL_ERRORS = (
     InputError,
@@ -125,6 +127,8 @@ class Runner:
         )
         if ledger.hit_outer_limit:  # Even an answer would be less than the program can do.
             return replace(outcome, error=error or BudgetExceededError("The budget is spent."))
+        if ledger.waited_for_rate and _ran_out_of_time(outcome):
+            return replace(outcome, error=BudgetExceededError(_LATE, StopReason.TIME_LIMIT))
         if ledger.failed_request and not failed_request(error):  # The same holds then.
             outcome = replace(outcome, error=ledger.failed_request)
         if self._request_failed(outcome.error):
@@ -164,6 +168,9 @@ class Runner:
         if ledger.hit_outer_limit:
             error = outcome.error or BudgetExceededError("The budget is spent.")
             return replace(outcome, score=None, error=error)
+        if ledger.waited_for_rate and _ran_out_of_time(outcome):
+            late = BudgetExceededError(_LATE, StopReason.TIME_LIMIT)
+            return replace(outcome, score=None, error=late)
         self._request_failed(outcome.error)
         return outcome
 
@@ -199,6 +206,12 @@ class Runner:
         raise InputError(
             f"The metric returned {verdict!r}. Return a bool, a number or Prediction(score=...)."
         )
+
+
+def _ran_out_of_time(outcome: Outcome) -> bool:
+    if isinstance(outcome.prediction, Result):
+        return outcome.prediction.run.stop_reason == StopReason.TIME_LIMIT
+    return getattr(outcome.error, "reason", None) == StopReason.TIME_LIMIT
 
 
 async def _one(

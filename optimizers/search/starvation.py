@@ -16,7 +16,7 @@ def with_starvation_told(findings: Findings, session: Session) -> Findings:
     """The report of a starved search says why, and is not marked as finished."""
     lost, paid = session.spending.calls_lost, findings.report.usage.calls
     if lost > _MOST_LOST * paid:
-        cause = f"{lost} of its {paid} calls brought no reply that it could use"
+        cause = f"{lost} of its {paid} calls brought no reply"
         remedy = "Raise the budget and run it again"
     elif (share := session.runs.share_failed) > _MOST_LOST:
         cause, remedy = f"{share:.0%} of its runs could not be measured", "Run it again"

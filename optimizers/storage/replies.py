@@ -59,6 +59,7 @@ class _Entry:
         self._run = run
         self._call = call
         self._key = key
+        self._unanswered = 0
         self._sent_at = time.monotonic()
 
     def find(self) -> StoredReply | None:
@@ -76,6 +77,8 @@ class _Entry:
         return is_first and spending.reserve(self, self._call)
 
     def release(self) -> None:
+        if self._unanswered > 0:
+            self._run.store.add_failures(self._unanswered)
         self._run.spending.reservations.release(self)
         if self._run.spending.in_flight.get(self._key) is self:
             del self._run.spending.in_flight[self._key]
@@ -86,12 +89,15 @@ class _Entry:
         except BudgetExceededError as refusal:
             self._run.refusal = refusal
             raise
+        self._unanswered += 1
         self._sent_at = time.monotonic()
 
     def refund(self) -> None:
+        self._unanswered -= 1
         self._run.spending.refund()
 
     def save(self, reply: StoredReply) -> None:
+        self._unanswered -= 1
         seconds = round(time.monotonic() - self._sent_at, 3)
         self._run.spending.count_reply(reply, is_new=True)
         self._run.store.save_reply(self._key, reply.as_json() | {"seconds": seconds})

@@ -64,9 +64,9 @@ class Spending:
 
     @property
     def calls_lost(self) -> int:
-        """Those paid for that brought the search no reply, if the budget is near its end."""
+        """Those that failed, if the budget is near its end."""
         paid, most = self.paid.calls, self._budget.calls
-        return paid - self.used.calls if most and paid >= _NEAR_THE_END * most else 0
+        return self._store.failures() if most and paid >= _NEAR_THE_END * most else 0
 
     @property
     def share_used(self) -> float:

@@ -23,6 +23,7 @@ _TABLES = (
     "stratagem_format (format INTEGER PRIMARY KEY)",
     "stratagem_replies (request TEXT PRIMARY KEY, reply TEXT NOT NULL)",
     "stratagem_budgets (search TEXT, budget TEXT, PRIMARY KEY (search, budget))",
+    "stratagem_failures (search TEXT PRIMARY KEY, calls BIGINT NOT NULL)",
     """stratagem_spending (search TEXT PRIMARY KEY, calls BIGINT DEFAULT 0,
     prompt_tokens BIGINT DEFAULT 0, completion_tokens BIGINT DEFAULT 0,
     cached_tokens BIGINT DEFAULT 0, nanodollars BIGINT DEFAULT 0,
@@ -84,6 +85,17 @@ class Store:
 
     def refund(self) -> None:
         self._execute("UPDATE stratagem_spending SET calls = calls - 1 WHERE search = :search")
+
+    def add_failures(self, calls: int) -> None:
+        self._execute(
+            """INSERT INTO stratagem_failures VALUES (:search, :calls) ON CONFLICT (search)
+            DO UPDATE SET calls = stratagem_failures.calls + :calls""",
+            calls=calls,
+        )
+
+    def failures(self) -> int:
+        """The calls that were counted and brought no reply."""
+        return self._value("SELECT calls FROM stratagem_failures WHERE search = :search") or 0
 
     def add_usage(self, usage: Usage) -> None:
         self._execute(

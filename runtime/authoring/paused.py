@@ -4,7 +4,6 @@ import json
 import secrets
 from collections.abc import Mapping
 from typing import Any, Literal
-from uuid import UUID
 
 import dspy
 import pydantic
@@ -16,6 +15,7 @@ from stratagem.runtime.common.parts import parts_of, roles_of
 from stratagem.runtime.common.text import digest
 from stratagem.runtime.context.context import current
 from stratagem.runtime.context.journal import Journal, SavedEntry, waiting_in
+from stratagem.runtime.tools.provided import IDENTIFIERS
 from stratagem.runtime.tools.tool import tools_within
 
 FORMAT = 1
@@ -80,8 +80,9 @@ def read_paused(program: dspy.Module, state: str | bytes) -> PausedRun:
             "This state is from another program, or from this one before its prompts, options or "
             "tools changed. Resume it with the pattern that paused, as it was then."
         )
-    for name, now in _provided_digests(program, paused.salt).items():
-        if paused.provided.get(name, now) != now:
+    now = _provided_digests(program, paused.salt)
+    for name in sorted(now.keys() | paused.provided.keys()):
+        if paused.provided.get(name) != now.get(name):
             raise InputError(
                 f"The run paused with another value for {name!r}. Provide the one that it had."
             )
@@ -106,7 +107,8 @@ def _program_digest(program: dspy.Module) -> str:
     names = [
         getattr(part, "pattern_name", None) for part in parts_of(program, dspy.Module).values()
     ]
-    return digest(roles, names, sorted({tool.name for tool in tools_within(program)}))
+    tools = {digest(tool.name, tool.description, tool.parameters) for tool in tools_within(program)}
+    return digest(roles, names, sorted(tools))
 
 
 def _demos(role: dspy.Predict) -> list[Any]:
@@ -115,10 +117,9 @@ def _demos(role: dspy.Predict) -> list[Any]:
 
 
 def _provided_digests(program: dspy.Module, salt: str) -> dict[str, str]:
-    """Other values, such as a connection, can't be the same in another process."""
     needed = {name for tool in tools_within(program) for name in tool._parameters.provided}
     return {
         name: digest(salt, value)
         for name, value in current().provided.items()
-        if name in needed and isinstance(value, str | int | UUID)
+        if name in needed and isinstance(value, IDENTIFIERS)
     }

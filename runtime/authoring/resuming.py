@@ -1,8 +1,8 @@
 """Going on with a run that paused for approval."""
 
+import json
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import pydantic
@@ -14,6 +14,7 @@ from stratagem.runtime.common.loops import run_sync
 from stratagem.runtime.common.media import from_data
 from stratagem.runtime.common.record import Result
 from stratagem.runtime.common.task import validator
+from stratagem.runtime.common.text import is_data
 from stratagem.runtime.context.context import Resumed, current, using
 from stratagem.runtime.context.journal import Journal, waiting_in
 
@@ -66,7 +67,13 @@ def _typed(program: Pattern, inputs: dict[str, Any]) -> dict[str, Any]:
     """The inputs with their classes again, where JSON has taken those."""
     typed = from_data(inputs)
     for name, field in program.signature.input_fields.items():
-        if field.annotation not in (str, int, float, bool):
-            with suppress(pydantic.ValidationError):
-                typed[name] = validator(field).validate_python(typed[name])
+        if field.annotation in (str, int, float, bool):
+            continue
+        try:
+            value = validator(field).validate_python(typed[name], strict=False)
+        except pydantic.ValidationError:
+            continue
+        # The first run took its inputs as they were, and 5 must not become 5.0 in the prompt.
+        if not is_data(value) or json.dumps(value) == json.dumps(inputs[name]):
+            typed[name] = value
     return dict(typed)

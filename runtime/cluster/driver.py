@@ -17,7 +17,7 @@ import cachetools
 import distributed
 import dspy
 
-from stratagem.runtime.bridge.converters import CLIENT_KEYS, build_request
+from stratagem.runtime.bridge.converters import build_request
 from stratagem.runtime.bridge.mixins import with_async_engine, without_mixin
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.cluster import messages, worker
@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _SECONDS_FOR_A_WORKER = 60
 _PROGRAMS_KEPT = 32
+_STOCK_OPTIONS = ("temperature", "max_tokens", "max_completion_tokens", "seed", "n", "rollout_id")
 _ATTRIBUTES = ("model_type", "embedded", "prices", "server_id", "concurrency")
 
 
@@ -64,7 +65,11 @@ class Cluster:
         """`await work(*shared, *own)` on a worker. What is `shared` is sent to it only once."""
         number, context = next(self._numbers), current()
         adapter = chosen_adapter()
-        settings = {"lm": dspy.settings.lm, "adapter": adapter and without_mixin(adapter)}
+        settings = {
+            "lm": dspy.settings.lm,
+            "rm": dspy.settings.rm,
+            "adapter": adapter and without_mixin(adapter),
+        }
         ours = {name: getattr(context, name) for name in ("sample", "provided", "notes")}
         task = messages.Task(number, self._inbox.name, work, own, settings, ours)
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Any]()
@@ -123,7 +128,8 @@ class Cluster:
         return self._shared[key][1]
 
     def _facts_of(self, lm: dspy.BaseLM) -> messages.ModelFacts:
-        options = {name: value for name, value in lm.kwargs.items() if name not in CLIENT_KEYS}
+        is_stock = isinstance(lm.engine, str)  # Any other of its options may be a secret.
+        options = {k: v for k, v in lm.kwargs.items() if k in _STOCK_OPTIONS or not is_stock}
         # A model's metered copies share its options, and the copies of a program have equal ones.
         key = lm.model, id(lm.engine) if lm.engine else id(lm.history), repr(lm.kwargs), lm.cache
         with self._lock:
@@ -134,7 +140,7 @@ class Cluster:
                     options=options,
                     capabilities={name: getattr(lm, name) for name in messages.CAPABILITIES},
                     attributes={k: getattr(lm, k) for k in _ATTRIBUTES if hasattr(lm, k)},
-                    is_stock=isinstance(lm.engine, str),
+                    is_stock=is_stock,
                 )
                 self.models.append(lm)
             return self._facts[key]

@@ -86,10 +86,21 @@ def pack(value: Any, facts_of: Callable[[dspy.BaseLM], ModelFacts]) -> bytes:
         def reducer_override(self, item: Any) -> Any:
             if type(item) is TypeAliasType:  # Ours are made at run time, and can't be imported.
                 return TypeAliasType, (item.__name__, item.__value__)
+            if isinstance(item, type) and "__rebuilt_by__" in vars(item):
+                return vars(item)["__rebuilt_by__"]
+            if isinstance(item, Exception) and type(item).__reduce__ is Exception.__reduce__:
+                return _error, (type(item), item.args), vars(item)
             return super().reducer_override(item)
 
     Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
+
+
+def _error(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
+    """Without its `__init__`, which may take other arguments than it passed on."""
+    error = kind.__new__(kind)
+    error.args = args
+    return error
 
 
 def unpack(content: bytes, model_for: Callable[[ModelFacts], dspy.BaseLM]) -> Any:

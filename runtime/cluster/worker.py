@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import threading
+from concurrent.futures import wait
 from contextlib import closing
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +15,7 @@ import dspy
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.cluster import messages
 from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.loops import run_sync
+from stratagem.runtime.common.loops import in_thread, run_sync
 from stratagem.runtime.context.context import Context, using
 from stratagem.runtime.context.ledger import Limits
 from stratagem.runtime.models.embedded.local import local
@@ -82,14 +83,15 @@ class _Line:
         return _unpack(self._answers.pop(number))
 
     def _read(self) -> None:
-        try:
-            number, answer = self._own.get(timeout=_SECONDS_BETWEEN_LOOKS)
-            self._answers[number] = answer
-        except TimeoutError:
+        arrival = in_thread(self._own.get)  # The scheduler would log each timeout as an error.
+        while not wait([arrival], _SECONDS_BETWEEN_LOOKS).done:
             # Dask cancels the tasks of a driver that has died, but can't end their threads.
             task = self._worker.state.tasks.get(self._key)
             if task is None or task.state == "cancelled":
-                raise InputError("The driver no longer wants this run.") from None
+                self._own.put(None)
+                raise InputError("The driver no longer wants this run.")
+        number, answer = arrival.result()
+        self._answers[number] = answer
 
 
 class _RemoteModel(MeteredLM):

@@ -27,6 +27,7 @@ class SavedEntry(pydantic.BaseModel, extra="forbid"):
         inner: What unfinished work had done so far, as a sub-agent may have.
         call: Set while a tool call waits for a person.
         decision: True if the person approved it, and otherwise the reason why not.
+        for_whom: A salted digest of the provided values that the call was to get.
     """
 
     key: str
@@ -34,6 +35,7 @@ class SavedEntry(pydantic.BaseModel, extra="forbid"):
     inner: list["SavedEntry"] = []
     call: PendingCall | None = None
     decision: bool | str | None = None
+    for_whom: str = ""
 
 
 class Entry:
@@ -49,6 +51,7 @@ class Entry:
     ) -> None:
         self.earlier = saved.outcome if saved else None
         self.decision = saved.decision if saved else None
+        self.for_whom = saved.for_whom if saved else ""
         self.inner = inner
         self._identity = identity
         self._outcome: Callable[[], Outcome | None] = lambda: self.earlier
@@ -57,9 +60,10 @@ class Entry:
     def end(self, outcome: Callable[[], Outcome]) -> None:
         self._outcome = outcome
 
-    def wait(self, tool: str, args: dict[str, Any]) -> None:
+    def wait(self, tool: str, args: dict[str, Any], for_whom: str) -> None:
         """Its id is new at each pause, so that an old decision fits no later call."""
         self._call = PendingCall(f"call_{secrets.token_hex(6)}", tool, args)
+        self.for_whom = for_whom
 
     def saved(self) -> SavedEntry:
         outcome = self._outcome()
@@ -69,6 +73,7 @@ class Entry:
             inner=self.inner.saved() if outcome is None else [],
             call=self._call,
             decision=self.decision,
+            for_whom=self.for_whom,
         )
 
 

@@ -44,6 +44,7 @@ class Ledger:
         failed_request: A request that failed in the block, if a pattern went on without it.
         cut_off: Whether the last reply charged to it ended at the token limit.
         saw_gold: Whether an evaluator in the block knew the right answer.
+        waited_for_rate: Whether a request in the block waited for a rate limit.
     """
 
     def __init__(self, parent: Ledger | None, budget: Limits | None = None) -> None:
@@ -52,6 +53,7 @@ class Ledger:
         self.failed_request: dspy.LMError | None = None
         self.cut_off = False
         self.saw_gold = False
+        self.waited_for_rate = False
         self._budget = budget
         self._saved_by_cache = Usage()
         self._outer: tuple[Ledger, ...] = parent._chain if parent else ()
@@ -171,6 +173,10 @@ class Ledger:
     def note_gold(self) -> None:
         for ledger in self._chain:
             ledger.saw_gold = True
+
+    def note_wait_for_rate(self) -> None:
+        for ledger in self._chain:
+            ledger.waited_for_rate = True
 
     def note_survived(self, error: BaseException) -> None:
         """Note that a run goes on after this error, so that no score blames a server on it."""

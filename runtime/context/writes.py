@@ -26,11 +26,11 @@ class WriteLog:
         self.unsettled: list[str] = undone.unsettled if undone else []
         self._made: dict[str, ToolResult] = {}
 
-    def find(self, tool: str, args: dict[str, Any]) -> ToolResult | None:
-        return self._made.get(call_key(tool, args))
+    def find(self, key: str) -> ToolResult | None:
+        return self._made.get(key)
 
-    def add(self, args: dict[str, Any], made: ToolResult) -> None:
-        self._made[call_key(made.step.role, args)] = made
+    def add(self, key: str, made: ToolResult) -> None:
+        self._made[key] = made
 
 
 def call_key(tool: str, args: dict[str, Any]) -> str:

@@ -22,7 +22,7 @@ from stratagem.runtime.bridge.mixins import (
     default_adapter,
     with_mixin,
 )
-from stratagem.runtime.common.errors import FlaggedError, ReplyError
+from stratagem.runtime.common.errors import FlaggedError, InputError, ReplyError
 from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.context.context import current, using
 from stratagem.runtime.context.ledger import Ledger
@@ -37,12 +37,22 @@ class MeteredLM(InterceptedLM):
     """Sends each request through the pipeline."""
 
     def _intercept(self, call: ModelCall) -> Any:
+        _check_not_on_a_worker(call.lm)
         return pipeline.send(call)
 
     async def _intercept_async(self, call: ModelCall) -> Any:
         if self._is_sync_only():
             return await off_loop(lambda: self._intercept(call))
+        _check_not_on_a_worker(call.lm)
         return await pipeline.send_async(call)
+
+
+def _check_not_on_a_worker(lm: dspy.BaseLM) -> None:
+    if dspy.settings.get("driver"):
+        raise InputError(
+            f"The model {lm.model} was opened on a worker, where no budget would count it. Open it "
+            "on the driver, and give it to the program or to the metric, as judge(lm=) does."
+        )
 
 
 class _MeteredAdapter(InterceptedAdapter):

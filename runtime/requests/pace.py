@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Turn:
     number: int
     at: float
     was_refused: bool = False
+    refusal: Any = None
 
 
 class Pace:
@@ -111,10 +113,10 @@ class Pace:
         with self._lock:
             self._pause(min(seconds, _LONGEST_PAUSE * WINDOW))
 
-    def note_refusal(self, turn: Turn, retry_after: float | None) -> float:
+    def note_refusal(self, turn: Turn, retry_after: float | None, refusal: Any = None) -> float:
         """Return the seconds for which this request is to wait before it asks for a turn."""
         with self._lock:
-            turn.was_refused = True
+            turn.was_refused, turn.refusal = True, refusal
             gap = turn.number - self._last_refused
             self._last_refused = max(self._last_refused, turn.number)
             if self._rate == math.inf and gap > (1 if retry_after == 0 else _ISOLATED):
@@ -126,6 +128,12 @@ class Pace:
                 self._refusals_in_a_row = self._refusals_in_a_row + 1 if gap == 1 else 1
                 self._slow_down(retry_after)
             return retry_after or 0.0
+
+    @property
+    def standing_refusal(self) -> Any:
+        """The error for the latest request, if that was turned away."""
+        with self._lock:
+            return self._recent[-1].refusal if self._recent else None
 
     @property
     def in_words(self) -> str:

@@ -2,7 +2,7 @@
 
 import dspy
 
-from stratagem.runtime.common.errors import model_error
+from stratagem.runtime.common.errors import ModelError, model_error
 from stratagem.runtime.context.ledger import Ledger
 from stratagem.runtime.requests.pace import Pace, Turn
 
@@ -19,7 +19,7 @@ class Waiting:
         self._ticket = pace.ticket()
         self._turn: Turn | None = None
         self._refusals = 0
-        self._first_refusal = self._not_before = 0.0
+        self._began = self._not_before = pace.now()
 
     def seconds_to_sleep(self) -> float:
         """0 when it is this request's turn. At the budget's deadline, this raises."""
@@ -34,27 +34,36 @@ class Waiting:
                 self._turn = turn
                 return 0.0
             wait = turn
+        self._ledger.note_wait_for_rate()
+        since = max(self._began, self._pace.last_reply)
+        if (refusal := self._pace.standing_refusal) and self._is_too_long(self._pace.now() - since):
+            raise self._giving_up(refusal)
         return wait if seconds_left is None else min(wait, seconds_left)
 
     def note_refusal(self, error: dspy.LMError) -> None:
         """Raise it, if the request is to wait no longer."""
-        pace, now = self._pace, self._pace.now()
-        self._first_refusal = self._first_refusal if self._refusals else now
+        pace = self._pace
         self.refusal, self._refusals = error, self._refusals + 1
         hint = None if error.retry_after is None else max(error.retry_after, 0)
-        self._not_before = now + (pace.note_refusal(self._turn, hint) if self._turn else 0)
-        since = self._first_refusal
-        if self._refusals < _MOST_REFUSALS:
-            since = max(since, pace.last_reply)
-        if self._not_before - since >= pace.max_wait:
-            asked = f" It asks for a wait of {hint:.0f} s." if hint else ""
-            message = (
-                f"{error}{asked} The most that a request waits is {pace.max_wait:g} s. "
-                "Try again later, or raise max_wait= in connect."
-            )
-            raise model_error(
-                dspy.LMRateLimitError, message, status=error.status, retry_after=error.retry_after
-            ) from None
+        if self._turn is None or self._is_too_long(hint or 0):
+            raise self._giving_up(error) from None
+        self._not_before = pace.now() + pace.note_refusal(self._turn, hint, error)
+        is_singled_out = self._refusals >= _MOST_REFUSALS
+        since = self._began if is_singled_out else max(self._began, pace.last_reply)
+        if self._is_too_long(self._not_before - since):
+            raise self._giving_up(error) from None
+
+    def _is_too_long(self, seconds: float) -> bool:
+        return seconds >= self._pace.max_wait
+
+    def _giving_up(self, error: dspy.LMError) -> ModelError:
+        asked = f" It asks for a wait of {error.retry_after:.0f} s." if error.retry_after else ""
+        message = (
+            f"{error}{asked} The most that a request waits is {self._pace.max_wait:g} s. "
+            "Try again later, or raise max_wait= in connect."
+        )
+        details = {"status": error.status, "retry_after": error.retry_after}
+        return model_error(dspy.LMRateLimitError, message, **details)
 
     def close(self) -> None:
         self._pace.leave(self._ticket)

@@ -1,5 +1,6 @@
 """A run's conversation: fitting its history to the context window, and making the next turn's."""
 
+from itertools import accumulate
 from typing import Any
 
 import dspy
@@ -12,8 +13,10 @@ from stratagem.runtime.common.history import (
     role_of,
 )
 from stratagem.runtime.common.media import data_or_text
-from stratagem.runtime.common.record import RunRecord, calls_behind
+from stratagem.runtime.common.record import RunRecord, ToolStep, calls_behind
 from stratagem.runtime.common.text import text_of
+
+_MOST_CHARACTERS_KEPT = 20_000
 
 
 class Conversation:
@@ -58,7 +61,7 @@ class Conversation:
         if calls := {(s.role, text_of(s.args), s.result): s for s in calls_behind(run)}.values():
             turn[TOOL_RESULTS] = [
                 {"purpose": s.purpose, "tool": s.role, "args": s.args, "result": s.result}
-                for s in calls
+                for s in _latest(list(calls))
             ]
         return dspy.History(messages=data_or_text([*self._entries, turn]))
 
@@ -76,3 +79,9 @@ class Conversation:
         """A user's message at the very end is still to be answered."""
         entries = self._entries
         return len(entries) - bool(entries and role_of(entries[-1], self._fields) == "user")
+
+
+def _latest(calls: list[ToolStep]) -> list[ToolStep]:
+    """Code may make hundreds of calls, which no later prompt could hold."""
+    sizes = accumulate(len(each.observation) + len(text_of(each.args)) for each in reversed(calls))
+    return calls[-max(sum(size <= _MOST_CHARACTERS_KEPT for size in sizes), 1) :]

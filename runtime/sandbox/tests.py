@@ -15,6 +15,7 @@ from stratagem.runtime.sandbox.session import Session
 _SECONDS_A_TEST = 2.0
 _MOST_RESETS = 3  # After so many limits, the other tests would very likely meet them too.
 _LONGEST_TEST, _LONGEST_VALUE = 300, 200
+_NO_CLASSES = "A class of tests can't be run. Write asserts or test functions."
 _UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
@@ -133,9 +134,17 @@ def _as_code(example: doctest.Example) -> str:
         attempt = f"try:\n{textwrap.indent(source, '    ')}\nexcept {raised[0]}:\n    pass"
         return f"{attempt}\nelse:\n    assert False, 'It raised no {raised[0]}.'"
     if wanted and source.startswith("print("):
-        return f"assert str{source.removeprefix('print')} == {wanted!r}"
+        return f"assert {_as_printed(source)} == {wanted!r}"
     result = wanted if _parsed(f"_ = {wanted}") else wanted.partition("\n")[0]
     return f"assert ({source}\n) == ({result}\n)" if result else source
+
+
+def _as_printed(source: str) -> str:
+    """An expression for the line that this call of `print` writes."""
+    match (module := _parsed(source)) and module.body:
+        case [ast.Expr(value=ast.Call(args=[_, _, *_] as args))]:
+            return " + ' ' + ".join(f"str({ast.unparse(each)})" for each in args)
+    return f"str{source.removeprefix('print')}"
 
 
 def _statement(node: ast.stmt) -> Statement:
@@ -150,6 +159,8 @@ def _statement(node: ast.stmt) -> Statement:
             return Statement(f"{name}()", f"{text}\n{name}()\nNone", is_test=True)
         case ast.Expr(value=ast.Call(func=ast.Name(id=name))) if name != "print":
             return Statement(text, f"{text}\nNone", is_test=name.startswith("check"))
+        case ast.ClassDef(name=name) if name.startswith("Test"):
+            return Statement(f"class {name}", repr(_NO_CLASSES), is_test=True)
         case ast.FunctionDef() | ast.ClassDef():
             return Statement(text, text, is_test=False)
     has_assert = any(isinstance(each, ast.Assert) for each in ast.walk(node))
@@ -176,11 +187,13 @@ def _checking(test: ast.expr) -> str:
 
     class Keeping(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> ast.AST:
-            return ast.Name("_got") if node is subject_or_whole else self.generic_visit(node)
+            if node is subject_or_whole:  # In its place, since it may change what others read.
+                return ast.NamedExpr(ast.Name("_got"), subject_or_whole)
+            return self.generic_visit(node)
 
     condition = ast.unparse(Keeping().visit(test))
     said = f"{shorten(source, _LONGEST_VALUE)} {'returned' if subject else 'is'} "
-    return f"_got = {source}\nNone if ({condition}) else {said!r} + repr(_got)[:{_LONGEST_VALUE}]"
+    return f"None if ({condition}) else {said!r} + repr(_got)[:{_LONGEST_VALUE}]"
 
 
 def _always_evaluated(node: ast.expr) -> Iterable[ast.expr]:

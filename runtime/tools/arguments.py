@@ -14,13 +14,13 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
-from stratagem.runtime.adapter.schema import Schema, self_contained
+from stratagem.runtime.adapter.schema import Schema, self_contained, walk
 from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.text import jsonable
-from stratagem.runtime.tools.provided import is_provided
+from stratagem.runtime.tools.provided import IN_A_SCHEMA, is_provided
 from stratagem.runtime.tools.schemas import closed, in_latest_draft, tidy, without_nulls
 
-_CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+_CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 _MARKED_REQUIRED = " (Required)"  # How DSPy's conversion of an MCP tool ends a description.
 _UNDESCRIBED = "No description provided."
 
@@ -52,7 +52,10 @@ class Parameters:
         fields = {k: NotRequired[v] if k in optional else v for k, v in own.items()}
         whole = pydantic.with_config(_CONFIG)(TypedDict("Arguments", fields))  # type: ignore[operator]
         self._reader: pydantic.TypeAdapter[dict[str, Any]] = pydantic.TypeAdapter(whole)
-        self.schema = tidy(self._reader.json_schema(schema_generator=_WithEnumNames))
+        schema = self._reader.json_schema(schema_generator=_WithEnumNames)
+        if any(IN_A_SCHEMA in node for node in walk(schema)):
+            raise InputError("Provided marks a tool's own parameter, and not a field of a record")
+        self.schema = tidy(schema)
         for name, node in self.schema["properties"].items():
             if said := _said_of(own[name]):
                 node["description"] = "; ".join(filter(None, [said, node.get("description")]))

@@ -1,19 +1,21 @@
 """Making one tool call: once, on time, and only with the approval that it needs."""
 
 import asyncio
+import secrets
 from dataclasses import asdict, replace
 from typing import Any
 
 from stratagem.runtime.common.errors import ApprovalNeeded
 from stratagem.runtime.common.media import data_or_text, from_data
 from stratagem.runtime.common.record import ToolStep, Usage
-from stratagem.runtime.common.text import shorten, text_of
+from stratagem.runtime.common.text import digest, is_data, shorten, text_of
 from stratagem.runtime.context.context import current
 from stratagem.runtime.context.journal import Entry, Outcome
-from stratagem.runtime.context.writes import ToolResult
+from stratagem.runtime.context.writes import ToolResult, call_key
 from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.watching import inside
 from stratagem.runtime.tools.approval import needs_approval
+from stratagem.runtime.tools.provided import IDENTIFIERS
 from stratagem.runtime.tools.tool import Tool
 from stratagem.signatures.turns import ToolCall
 
@@ -38,14 +40,21 @@ async def check_approved(tool: Tool, call: ToolCall, args: dict[str, Any], entry
     A decision is kept under the call's tool and arguments, so it can apply to no other call.
     """
     if entry.decision is True:
+        if entry.for_whom != _for_whom(tool, entry.for_whom.partition("/")[0]):
+            raise CallError("Not run, since it was approved with other provided values.")
         return
     if entry.decision is not None:
         raise CallError(f"Not run, since a person refused it. {entry.decision or ''}".strip())
     if await needs_approval(tool.approval, tool._parameters, args):
         if current().unattended:
             raise CallError(_NOBODY_TO_ASK)
-        entry.wait(tool.name, data_or_text(call.args))
+        entry.wait(tool.name, data_or_text(call.args), _for_whom(tool, secrets.token_hex(16)))
         raise ApprovalNeeded
+
+
+def _for_whom(tool: Tool, salt: str) -> str:
+    values = {k: v for k, v in tool._provided().items() if isinstance(v, IDENTIFIERS)}
+    return f"{salt}/{digest(salt, values)}"
 
 
 def as_outcome(made: ToolResult, *, written: bool) -> Outcome:
@@ -65,9 +74,16 @@ def from_outcome(step: ToolStep, outcome: Outcome) -> ToolResult:
     return ToolResult(step, from_data(outcome["value"]))
 
 
-def earlier_write(tool: Tool, args: dict[str, Any]) -> ToolResult | None:
+def write_key(tool: Tool, args: dict[str, Any]) -> str:
+    """Ask before the call, which may change its arguments. A provided object is not looked into."""
+    provided = {k: v if isinstance(v, IDENTIFIERS) else id(v) for k, v in tool._provided().items()}
+    defaults = {k: v for k, v in tool._parameters.defaults.items() if is_data(v)}
+    return call_key(tool.name, defaults | args | provided)
+
+
+def earlier_write(tool: Tool, key: str) -> ToolResult | None:
     """The outcome of this same call, if it has been made. Raises if it must not be made now."""
-    earlier = None if tool.repeatable else write_log().find(tool.name, args)
+    earlier = None if tool.repeatable else write_log().find(key)
     if earlier and earlier.step.error is not None:
         raise CallError(f"Not run again. It failed: {earlier.step.error}")
     if not earlier and (unsettled := write_log().unsettled):

@@ -2,14 +2,21 @@
 
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
+from uuid import UUID
 
 from stratagem.runtime.context.context import current, using
 
 T = TypeVar("T")
+IN_A_SCHEMA = "x-provided"
+IDENTIFIERS = (str, int, UUID)  # Other values, such as a connection, differ between processes.
 
 
 class _FromTheCaller:
-    """The mark that `Provided` puts on a type."""
+    """The mark that `Provided` puts on a type. Within a record, it shows in the schema."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> Any:
+        return handler(core) | {IN_A_SCHEMA: True}
 
 
 Provided: TypeAlias = Annotated[T, _FromTheCaller]
@@ -30,5 +37,12 @@ def provide(**values: Any) -> AbstractContextManager[None]:
 
 
 def is_provided(annotation: Any) -> bool:
-    """Also where the mark is on a part of the type, as in `Provided[str] | None`."""
-    return annotation is _FromTheCaller or any(map(is_provided, get_args(annotation)))
+    """Also where the mark is on a part of the type, as in `Provided[str] | None`, or an alias's."""
+    parts, seen = [annotation], []
+    while parts:
+        if (part := parts.pop()) is _FromTheCaller:
+            return True
+        if not any(part is each for each in seen):  # An alias may name itself.
+            seen.append(part)
+            parts += [*get_args(part), *filter(None, [getattr(part, "__value__", None)])]
+    return False

@@ -182,6 +182,11 @@ class Tool:
             {name: field.rebuild_annotation() for name, field in inputs.items()},
             {name for name, field in inputs.items() if is_optional(field)},
         )
+        if provided := list(self._parameters.provided):
+            raise InputError(
+                f"The input {provided[0]!r} of a module can't be Provided. "
+                "Put that mark on the tool that needs the value."
+            )
 
 
 def tools_within(module: dspy.Module) -> list[Tool]:

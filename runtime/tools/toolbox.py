@@ -35,6 +35,7 @@ from stratagem.runtime.tools.calling import (
     from_outcome,
     given_up,
     journal_entry,
+    write_key,
 )
 from stratagem.runtime.tools.python import CodeError
 from stratagem.runtime.tools.schemas import offered
@@ -124,11 +125,12 @@ class Toolbox:
                 args = self._arguments(call)
                 tool = self[call.tool]
                 whole = args | tool._provided()
-                if tool.side_effects and (earlier := earlier_write(tool, whole)):
+                key = write_key(tool, args) if tool.side_effects else None
+                if key and (earlier := earlier_write(tool, key)):
                     value = earlier.value
                     step = replace(step, result=f"Not run again. It gave: {earlier.step.result}")
                 else:
-                    written = whole if tool.side_effects else None
+                    written = key
                     await check_approved(tool, call, whole, entry)
                     value = await (function(**args) if function else call_on_time(tool, args))
                     step = _with_result(run, step, value, tool.max_chars)
@@ -162,16 +164,16 @@ class Toolbox:
         if call.tool in self and self[call.tool].approval:
             with suppress(ApprovalNeeded, ValueError):
                 tool = self[call.tool]
-                whole = self._arguments(call) | tool._provided()
-                if not (tool.side_effects and earlier_write(tool, whole)):
-                    await check_approved(tool, call, whole, journal_entry(call))
+                args = self._arguments(call)
+                if not (tool.side_effects and earlier_write(tool, write_key(tool, args))):
+                    await check_approved(tool, call, args | tool._provided(), journal_entry(call))
 
     def may_pause(self, call: ToolCall) -> bool:
         tools = [self[call.tool]] if call.tool in self else []
         tools += tools_within(tools[0]._module) if tools and tools[0]._module else []
         return any(tool.approval for tool in tools)
 
-    def _end(self, run: Run, made: ToolResult, written: dict[str, Any] | None) -> None:
+    def _end(self, run: Run, made: ToolResult, written: str | None) -> None:
         run.record(made.step)
         if written is not None:
             write_log().add(written, made)
@@ -183,9 +185,7 @@ class Toolbox:
         Ledger(current().ledger).charge_again(step.usage)
         if outcome["unsettled"]:
             write_log().unsettled.append(call.tool)
-        written = (
-            self._arguments(call) | self[call.tool]._provided() if outcome["written"] else None
-        )
+        written = write_key(self[call.tool], self._arguments(call)) if outcome["written"] else None
         self._end(run, made, written)
         return made
 

@@ -93,3 +93,9 @@ def test_splits_are_never_mixed(tmp_path, caplog):
         read(tmp_path, "a.json", splits, split="dev")
     with pytest.raises(sg.InputError, match="'train', item 1, has 2 values for the fields a, b, c"):
         read(tmp_path, "a.json", splits, "a, b -> c")
+
+
+def test_a_missing_split_is_told_and_a_header_is_no_row(tmp_path, caplog):
+    rows = [["label", "text"], *([row["label"], row["text"]] for row in CLEAN)]
+    assert read(tmp_path, "a.json", {"train": rows, "test": []}, split="test") == CLEAN
+    assert "no rows under 'test'" in caplog.text

@@ -190,6 +190,7 @@ def test_a_guessed_encoding_is_named_and_a_wrong_one_refused(tmp_path, caplog):
     [
         "late,a,\nhello, world,b,\nbill,c,",
         "late,a\nhello,world,b\nbill,c",
+        "late,a\nhello, world,b\nhi, there,c\nso, well,c",
         "late,a,\nhello, world,b\nbill,c,",
     ],
 )
@@ -231,6 +232,8 @@ def test_a_date_is_read_however_it_is_written(cell, tmp_path):
         (["04/03/2024", "25/03/2024"], DAY),
         (["04.03.2024", "2024-05-01", "25.03.2024"], DAY),
         (["03/04/2024", "03/25/2024"], DAY),
+        (["Mon 04/03/2024", "Mon 25/03/2024"], DAY),
+        (["04 03 2024", "25 03 2024"], DAY),
         (["3/4/24", "3/25/24"], DAY),
         (["03/04/2024", "2024-05-25"], "line 2, .* may be 2024-03-04 or 2024-04-03"),
         (["03/04/2024", "25/03/2024", "03/25/2024"], "line 2, .* may be"),
@@ -268,6 +271,17 @@ def test_a_file_with_no_header_is_read_by_position(name, tmp_path):
         read(tmp_path, name, content, "text -> label")
     found = read(tmp_path, name, content, "text -> label", columns={"text": 1, "label": "2"})
     assert [[row["text"], row["label"]] for row in found] == rows
+
+
+@pytest.mark.parametrize("cell", ["Mon Mar 04 2024 10:30:00 GMT+0800", "20240304103000"])
+def test_a_moment_keeps_its_time_and_its_offset(cell, tmp_path):
+    (row,) = read(tmp_path, "a.csv", f"text,at\na,{cell}", "text -> at: datetime")
+    assert row["at"].isoformat() == "2024-03-04T10:30:00" + "+08:00" * ("GMT" in cell)
+
+
+def test_a_comma_in_every_text_is_no_separator(tmp_path):
+    found = read(tmp_path, "a.tsv", "Hi, you\ta\nOh, no\tb", "q -> a", columns={"q": 1, "a": 2})
+    assert [row["q"] for row in found] == ["Hi, you", "Oh, no"]
 
 
 def test_titles_that_are_numbers_are_still_titles(tmp_path):

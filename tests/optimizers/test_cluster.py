@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import dspy
+import pydantic
 import pytest
 
 import stratagem as sg
@@ -113,6 +114,39 @@ def test_what_cannot_be_sent_is_named(client, lm):
         sg.evaluate(sg.ZeroShot(SIGNATURE), examples(), metric=lambda *_: lock, executor=client)
     with pytest.raises(sg.InputError, match="Client"):
         sg.DemoSearch(METRIC, executor="tcp://127.0.0.1:1")
+
+
+def test_a_model_that_a_worker_opens_is_refused(client, server, lm):
+    url = server.url
+
+    def metric(example, prediction):
+        return bool(sg.connect("judge", base_url=url)("Right?"))
+
+    with dspy.context(lm=lm), pytest.raises(sg.InputError, match="opened on a worker"):
+        sg.evaluate(sg.ZeroShot(SIGNATURE), examples(1), metric=metric, executor=client)
+
+
+def test_a_loaded_programs_types_and_a_users_errors_survive_the_way(client, tmp_path):
+    class Total(pydantic.BaseModel):
+        value: int
+
+    class Refused(Exception):
+        def __init__(self, code, why):
+            super().__init__(why)
+
+    class Crashing(dspy.Module):
+        def forward(self, text):
+            raise Refused(1, "No.")
+
+    task = dspy.Signature("text -> total").with_updated_fields("total", Total)
+    sg.save(sg.ZeroShot(task), tmp_path / "a.json")
+    loaded = sg.load(tmp_path / "a.json")
+    rebuilt = loaded.signature.output_fields["total"].annotation
+    rows = [dspy.Example(text="a", total=rebuilt(value=1)).with_inputs("text")]
+    options = {"metric": lambda example, out: example.total == out.total, "executor": client}
+    with dspy.context(lm=ScriptedModel([{"total": {"value": 1}}])):
+        assert sg.evaluate(loaded, rows, **options).score.mean == 1
+        assert str(sg.evaluate(Crashing(), rows, **options).failures[0].error) == "No."
 
 
 def flags(server, client, folder):

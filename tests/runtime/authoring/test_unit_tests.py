@@ -151,3 +151,16 @@ def test_the_codes_part_for_main_is_not_run():
 
 def test_feedback_quotes_no_code_of_ours():
     assert "_got" not in judged(RIGHT, "assert len(double(1)) == 2").feedback
+
+
+@pytest.mark.parametrize(
+    ("code", "tests", "score"),
+    [
+        ("def f(x):\n    x.clear()\n    return x", "xs = [3, 1]\nassert sorted(xs) == f(xs)", 0),
+        ("def f(x): return x.pop()", "xs = [1, 2]\nassert xs[-1] == f(xs)", 1),
+        ("def f(x): return x", ">>> print(f(1), f(2))\n1 2", 1),
+        ("def f(x): return x", "assert f(1)\nclass TestF:\n    def test(self): assert 0", 0.5),
+    ],
+)
+def test_a_test_means_what_it_would_in_python(code, tests, score):
+    assert sg.unit_tests()({"tests": tests}, dspy.Prediction(code=code)).score == score

@@ -124,3 +124,18 @@ def test_waiting_ends_at_a_deadline_and_is_shown(server, monkeypatch):
 def test_the_headers_say_when_there_is_more(remaining, reset, seconds):
     headers = {"x-ratelimit-remaining-tokens": remaining, "x-ratelimit-reset-tokens": reset}
     assert seconds_until_more(headers) == pytest.approx(seconds)
+
+
+def test_a_deadline_that_the_wait_used_up_is_no_wrong_answer(server):
+    server.reply = lambda body: learner(body) if "thing 0 " in str(body) else failure(429, "No.")
+    program = sg.ZeroShot(SIGNATURE, budget=sg.Budget(seconds=1))
+    with dspy.context(lm=ours(server)):
+        result = sg.evaluate(program, examples(3), metric=sg.metrics.exact_match)
+    assert (result.score.n, result.score.mean) == (1, 1)
+    assert "rate limit" in str(result.failures[0].error)
+
+
+def test_a_smaller_budget_on_a_healthy_search_is_no_starvation(server, command):
+    server.reply = learner
+    arguments = ["compile", "data.csv", "--signature", SIGNATURE, "--pattern", "few-shot", "-o"]
+    assert [command(*arguments, "a.json", "--max-calls", most) for most in ("200", "60")] == [0, 0]

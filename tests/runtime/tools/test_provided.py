@@ -1,10 +1,14 @@
 import asyncio
+import contextlib
 
 import dspy
+import pydantic
 import pytest
+from typing_extensions import TypeAliasType
 
 import stratagem as sg
 from stratagem.testing import ScriptedModel
+from support import agents
 from support.agents import act, call, finish, results
 from support.tasks import ask
 
@@ -62,3 +66,73 @@ def test_a_missing_one_is_an_error_before_any_request_also_in_a_search():
     with dspy.context(lm=lm), pytest.raises(sg.InputError, match="orders needs 'user_id'"):
         sg.DemoSearch(sg.metrics.exact_match).compile(agent, trainset=examples)
     assert not lm.calls
+
+
+def calling(tool, *calls, **options):
+    """An agent, and a model that makes these calls one after another."""
+    turns = [agents.act(agents.call(tool.__name__, **args)) for args in calls]
+    agent = sg.ReAct(agents.TASK, tools=[sg.Tool(tool, **options)])
+    return agent, ScriptedModel([*turns, agents.finish(1)])
+
+
+def test_the_mark_is_seen_behind_an_alias_and_refused_inside_a_record():
+    user = TypeAliasType("user", sg.Provided[str])
+
+    class Query(pydantic.BaseModel):
+        user_id: sg.Provided[str]
+
+    def aliased(user_id: user): ...
+
+    def nested(query: Query): ...
+
+    assert sg.Tool(aliased).parameters["properties"] == {}
+    with pytest.raises(sg.InputError, match="not a field of a record"):
+        sg.Tool(nested)
+
+
+def test_a_write_is_known_again_whatever_it_does_to_its_arguments():
+    def mail(to: list[str], sent: sg.Provided[list], lines: sg.Provided[object], copies: int = 1):
+        to.append("audit")
+        sent.append(next(lines))
+
+    agent, lm = calling(mail, {"to": ["a"]}, {"to": ["a"], "copies": 1}, side_effects=True)
+    with sg.provide(sent=(sent := []), lines=iter("xy")):
+        ask(agent, lm)
+    assert sent == ["x"]
+
+
+def test_no_number_slips_past_an_approval_rule():
+    def refund(amount: float):
+        raise AssertionError
+
+    agent, lm = calling(refund, {"amount": "NaN"}, approval=lambda amount: amount > 20)
+    assert "finite" in ask(agent, lm).run.steps[1].error
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_approval_holds_for_the_customer_that_it_was_asked_for(is_wrapped):
+    def refund(customer: sg.Provided[str] = "nobody"):
+        refunded.append(customer)
+
+    def helper():
+        return inner(question="Refund.").answer
+
+    refunded, (inner, lm) = [], calling(refund, {}, approval=True)
+    inner.set_lm(lm)
+    agent, lm = calling(helper, {}) if is_wrapped else (inner, lm)
+    with sg.provide(customer="a"), pytest.raises(sg.ApprovalNeeded) as paused:
+        ask(agent, lm)
+    with dspy.context(lm=lm), contextlib.suppress(sg.InputError):
+        sg.resume(agent, paused.value.state, approve=True)
+    assert refunded == []
+
+
+def test_inputs_are_as_they_were_after_a_pause():
+    def refund(): ...
+
+    _, lm = calling(refund, {})
+    agent = sg.ReAct("prices: list[float] -> answer: int", tools=[sg.Tool(refund, approval=True)])
+    with pytest.raises(sg.ApprovalNeeded) as paused:
+        ask(agent, lm, prices=[19.99, 5])
+    with dspy.context(lm=lm):
+        assert sg.resume(agent, paused.value.state, approve=True).answer == 1
