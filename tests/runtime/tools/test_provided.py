@@ -71,7 +71,7 @@ def test_a_missing_one_is_an_error_before_any_request_also_in_a_search():
 def calling(tool, *calls, **options):
     """An agent, and a model that makes these calls one after another."""
     turns = [agents.act(agents.call(tool.__name__, **args)) for args in calls]
-    agent = sg.ReAct(agents.TASK, tools=[sg.Tool(tool, **options)])
+    agent = sg.ReAct("question -> answer: int", tools=[sg.Tool(tool, **options)])
     return agent, ScriptedModel([*turns, agents.finish(1)])
 
 
