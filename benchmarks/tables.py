@@ -194,6 +194,14 @@ def estimates():
     return table(header, body)
 
 
+def first_text():
+    delays, body = json.loads((RESULTS / "first_text.json").read_text()), []
+    for name, milliseconds in delays.items():
+        bare = delays["openai, async" if "async" in name else "openai"]
+        body.append([code(name), milliseconds, f"{milliseconds / bare:.2f}"])
+    return table(["Client", "Milliseconds", "Over the bare client's"], body)
+
+
 TABLES = (
     compiling,
     compiling_means,
@@ -207,6 +215,7 @@ TABLES = (
     patterns,
     compiling_tools,
     estimates,
+    first_text,
     *pattern_tables.TABLES,
 )
 

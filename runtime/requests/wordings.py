@@ -38,7 +38,7 @@ _WORDINGS: dict[Meaning, list[str]] = {
     ],
     Meaning.FLAGGED: [
         "content_filter|ResponsibleAIPolicyViolation|content management policy",  # Azure
-        "flagged_input|input was flagged|requires moderation|'reasons': ",  # OpenRouter
+        "flagged_input|requires moderation|'reasons': ",  # OpenRouter
         "data_inspection_failed",  # DashScope
     ],
     Meaning.THROTTLED: ["#token-limit"],  # DashScope
