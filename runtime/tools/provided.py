@@ -38,7 +38,7 @@ def provide(**values: Any) -> AbstractContextManager[None]:
 
 def is_provided(annotation: Any) -> bool:
     """Also where the mark is on a part of the type, as in `Provided[str] | None`, or an alias's."""
-    parts, seen = [annotation], []
+    parts, seen = [annotation], list[Any]()
     while parts:
         if (part := parts.pop()) is _FromTheCaller:
             return True
