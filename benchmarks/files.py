@@ -10,7 +10,7 @@ from pathlib import Path
 
 import openpyxl
 import pyarrow
-from common import record
+from common import parser, record
 from pyarrow import parquet
 
 import stratagem as sg
@@ -54,6 +54,9 @@ def write(file, count):
         file.write_text("\n".join(json.dumps(dict(zip(rows[0], r, strict=True))) for r in rows[1:]))
 
 
+flags = parser(__doc__, data=False)
+flags.add_argument("--rows", type=int, default=10_000, help="read so many, and ten times as many")
+fewer = flags.parse_args().rows
 with tempfile.TemporaryDirectory() as folder:
     loading, reading, file = {}, {}, Path(folder, "program.json")
     agent = sg.ReAct(
@@ -68,7 +71,7 @@ with tempfile.TemporaryDirectory() as folder:
         loading[name] = round(1000 * statistics.median(times), 1)
     for suffix in (".csv", ".jsonl", ".parquet", ".xlsx"):
         figures = []
-        for count in (100_000, 1_000_000):
+        for count in (fewer, 10 * fewer):
             write(file := Path(folder, f"data{suffix}"), count)
             work = f"sg.read_examples({str(file)!r}, 'text, price: float -> label')"
             figures.append(
@@ -79,5 +82,6 @@ with tempfile.TemporaryDirectory() as folder:
             for unit, small, large in zip(("seconds", "megabytes"), *figures, strict=True)
         }
 record(
-    "files", {"milliseconds to load": loading, "100,000 rows, 1,000,000, and the ratio": reading}
+    "files",
+    {"milliseconds to load": loading, f"{fewer:,} rows, {10 * fewer:,}, and the ratio": reading},
 )
