@@ -20,7 +20,7 @@ from stratagem.runtime.common.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is
 
 logger = logging.getLogger(__name__)
 
-_SPLITS = ("train", "test", "validation", "val", "dev")
+TEST_SPLITS = ("test", "validation", "val", "dev")
 # A formula's cell as libraries write it. One whose result is empty text has the type "str".
 _UNCOMPUTED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
@@ -125,7 +125,7 @@ def json_items(path: Path, text: str, splits: Sequence[str]) -> Iterator[tuple[s
 def _list_to_read(path: Path, whole: dict[str, Any], splits: Sequence[str]) -> str | None:
     """None if the object is itself the one example."""
     names = [name for name, value in whole.items() if not _is_flat(value)]
-    if len(names) == 1 and names[0] not in _SPLITS:
+    if len(names) == 1 and names[0] not in ("train", *TEST_SPLITS):
         return None if names[0] in ("messages", "annotations") and _is_one(whole) else names[0]
     if (name := next((name for name in splits if name in names), None)) is not None:
         if others := ", ".join(repr(other) for other in names if other != name):

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from stratagem.data.cells import habits_of, typed
 from stratagem.data.columns import Row, Wanted
+from stratagem.data.formats import TEST_SPLITS
 from stratagem.data.labels import merge_spellings, report_doubts, some_of
 from stratagem.data.tables import read_table
 from stratagem.runtime.common.errors import InputError
@@ -18,8 +19,6 @@ from stratagem.runtime.common.history import is_history
 from stratagem.runtime.common.task import SignatureLike, as_signature, is_optional
 
 logger = logging.getLogger(__name__)
-
-_NAMES_OF_SPLITS = {"test": ("test", "validation", "val", "dev")}
 
 
 def read_examples(
@@ -82,7 +81,7 @@ def read_rows(
     titles = {name: str((columns or {}).get(name, name)) for name in fields}
     required = [n for n, field in fields.items() if not is_optional(field) or n in (columns or ())]
     history = next((name for name, field in fields.items() if is_history(field)), None)
-    splits = _NAMES_OF_SPLITS.get(split, [split])
+    splits = TEST_SPLITS if split == "test" else (split,)
     wanted = Wanted(titles, required, list(labelled), history, splits)
     rows, separator = read_table(path, wanted, encoding)
     readable = [row.cells for row in rows if isinstance(row.cells, dict)]

@@ -10,6 +10,7 @@ from typing import Any
 from stratagem.data import formats
 from stratagem.data.columns import MissingValueError, Row, Wanted, title_key
 from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.common.history import SYSTEM_ROLES
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class _Reader:
         turns = [
             {"role": each.get("role"), "content": _text_of(where, each.get("content"))}
             for each in messages
-            if each.get("role") not in ("system", "developer")
+            if each.get("role") not in SYSTEM_ROLES
         ]
         self.saw_system_message |= len(turns) < len(messages)
         reply = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None

@@ -22,6 +22,7 @@ from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.common.record import Result, Usage
 from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.context.context import current
+from stratagem.runtime.context.ledger import Ledger
 
 if TYPE_CHECKING:
     from stratagem.runtime.cluster.driver import Cluster
@@ -125,10 +126,8 @@ class Runner:
             overflowed=isinstance(error, dspy.ContextWindowExceededError),
             confidence=prediction.run.confidence if isinstance(prediction, Result) else None,
         )
-        if ledger.hit_outer_limit:  # Even an answer would be less than the program can do.
-            return replace(outcome, error=error or BudgetExceededError("The budget is spent."))
-        if ledger.waited_for_rate and _ran_out_of_time(outcome):
-            return replace(outcome, error=BudgetExceededError(_LATE, StopReason.TIME_LIMIT))
+        if unmeasured := _held_back(outcome, ledger):
+            return unmeasured
         if ledger.failed_request and not failed_request(error):  # The same holds then.
             outcome = replace(outcome, error=ledger.failed_request)
         if self._request_failed(outcome.error):
@@ -165,12 +164,8 @@ class Runner:
         with spending() as ledger:
             outcome = await cluster.run(_one, (self._metric, program), example, options)
         outcome = replace(outcome, example=example)
-        if ledger.hit_outer_limit:
-            error = outcome.error or BudgetExceededError("The budget is spent.")
-            return replace(outcome, score=None, error=error)
-        if ledger.waited_for_rate and _ran_out_of_time(outcome):
-            late = BudgetExceededError(_LATE, StopReason.TIME_LIMIT)
-            return replace(outcome, score=None, error=late)
+        if unmeasured := _held_back(outcome, ledger):
+            return unmeasured
         self._request_failed(outcome.error)
         return outcome
 
@@ -206,6 +201,19 @@ class Runner:
         raise InputError(
             f"The metric returned {verdict!r}. Return a bool, a number or Prediction(score=...)."
         )
+
+
+def _held_back(outcome: Outcome, ledger: Ledger) -> Outcome | None:
+    """The outcome as unmeasured, if a limit that isn't the program's own cut the run short.
+
+    Even an answer would then be less than the program can do.
+    """
+    if ledger.hit_outer_limit:
+        error = outcome.error or BudgetExceededError("The budget is spent.")
+        return replace(outcome, score=None, error=error)
+    if ledger.waited_for_rate and _ran_out_of_time(outcome):
+        return replace(outcome, score=None, error=BudgetExceededError(_LATE, StopReason.TIME_LIMIT))
+    return None
 
 
 def _ran_out_of_time(outcome: Outcome) -> bool:
