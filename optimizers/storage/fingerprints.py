@@ -108,7 +108,7 @@ def function_fingerprint(function: Any) -> Any:
     if isinstance(function, Fields):
         return "fields", {k: function_fingerprint(each) for k, each in function.metrics.items()}
     if isinstance(function, Judge):
-        return "judge", program_fingerprint(function.program)
+        return "judge", function.rubric, program_fingerprint(function.program)
     if isinstance(function, functools.partial):
         given = [*enumerate(function.args), *function.keywords.items()]
         return function_fingerprint(function.func), [(k, function_fingerprint(v)) for k, v in given]

@@ -14,7 +14,6 @@ from stratagem.optimizers.scoring.running import checked_examples
 from stratagem.optimizers.scoring.statistics import Score, summarize
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.task import own_instructions
 from stratagem.runtime.common.text import fields_text
 from stratagem.runtime.context.context import current, using
 from stratagem.signatures.tuning import Judgement
@@ -65,8 +64,8 @@ class Judge:
     """What `judge` returns."""
 
     def __init__(self, rubric: str, lm: dspy.BaseLM | None) -> None:
-        instructions = f"{own_instructions(Judgement)}\nThe rubric: {rubric}"
-        self.program = ZeroShot(Judgement.with_instructions(instructions))
+        self.rubric = rubric
+        self.program = ZeroShot(Judgement)
         self.program.set_lm(lm)
 
     def __call__(
@@ -76,7 +75,7 @@ class Judge:
         answer = {k: v for k, v in dict(prediction).items() if k != "reasoning"} or dict(prediction)
         # The run that it judges may be a sample, but a verdict is none.
         with using(current().but(sample=None), trace=[]):
-            verdict = self.program(**_case(example, labels, answer))
+            verdict = self.program(**self._case(example, labels, answer))
         return Grade(score=float(verdict.passed), feedback=verdict.reason)
 
     def agreement(
@@ -100,7 +99,7 @@ class Judge:
                 raise InputError(f"Example {number} needs {answer!r}, and {verdict!r} as a bool.")
             inputs = example.without(answer, verdict)
             inputs = inputs.with_inputs(*(k for k in example.inputs().keys() if k in inputs))  # noqa: SIM118
-            case = _case(inputs, dict(inputs.labels()), {answer: example[answer]})
+            case = self._case(inputs, dict(inputs.labels()), {answer: example[answer]})
             cases.append(dspy.Example(case, passed=bool(example[verdict])).with_inputs(*case))
         outcomes = evaluate(self.program, cases, metric=_agrees, budget=budget).outcomes
         counts = Counter(
@@ -110,11 +109,15 @@ class Judge:
             raise next(each.error for each in outcomes if each.error)
         return _agreement(counts, unmeasured=len(cases) - counts.total())
 
-
-def _case(example: dspy.Example, labels: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
-    reference = fields_text(labels) if labels else None
-    question = fields_text(example.inputs())
-    return {"question": question, "reference": reference, "answer": fields_text(answer)}
+    def _case(
+        self, example: dspy.Example, labels: dict[str, Any], answer: dict[str, Any]
+    ) -> dict[str, Any]:
+        return {
+            "question": fields_text(example.inputs()),
+            "answer": fields_text(answer),
+            "reference": fields_text(labels) if labels else None,
+            "rubric": self.rubric,
+        }
 
 
 def _agrees(example: dspy.Example, prediction: dspy.Prediction) -> bool:

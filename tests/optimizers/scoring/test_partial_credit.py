@@ -138,7 +138,9 @@ def test_a_judges_calls_count_and_its_failure_is_no_zero():
     assert [outcome.score for outcome in result.outcomes] == [1, None, 1]
     assert (result.score.mean, result.usage.calls) == (1, 3 + 2 + 3)
     assert result.outcomes[0].feedback == "Fine."
-    assert judging.calls[0].last.endswith("reference: Oslo\nanswer: Hi.\n  passed: true")
+    assert judging.calls[0].last.endswith(
+        "answer: Hi.\n  passed: true\nreference: Oslo\nrubric: It is polite."
+    )
 
 
 def test_a_judge_is_compared_with_the_users_verdicts():
@@ -148,7 +150,7 @@ def test_a_judge_is_compared_with_the_users_verdicts():
     ]
 
     def verdict(call):
-        said = call.messages[1].text.partition("answer: ")[2]
+        said = call.messages[1].text.partition("answer: ")[2].partition("\n")[0]
         return {"reason": "", "passed": said == "good"} if said else "No idea."
 
     judge = metrics.judge("It is good.", lm=(lm := ScriptedModel(verdict)))
