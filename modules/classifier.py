@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dspy
@@ -20,6 +21,7 @@ from stratagem.authoring import (
 )
 from stratagem.modules.classifying.asking import Opinion, ask_model, shortlist_of
 from stratagem.modules.classifying.examples import Examples
+from stratagem.modules.classifying.features import embeddings, texts_of
 from stratagem.modules.classifying.labels import Labels, Output
 from stratagem.modules.classifying.state import Policy, Regression
 from stratagem.modules.classifying.weighing import judge
@@ -85,6 +87,18 @@ class Classifier(FewShot, name="classifier"):
     def dump_state(self, *args: Any, **options: Any) -> Any:
         self.fit()
         return super().dump_state(*args, **options)
+
+    def batch(self, examples: Sequence[Any], *args: Any, **options: Any) -> Any:
+        """As DSPy's, but the inputs are embedded together, which takes far less time."""
+        self._embed_ahead(examples)
+        return super().batch(examples, *args, **options)
+
+    def _embed_ahead(self, inputs: Sequence[Any]) -> None:
+        """The calls then find their vectors remembered. After a failure, each meets it again."""
+        if self.predict.embedder and inputs:
+            with suppress(Exception):
+                names = list(self.signature.input_fields)
+                embeddings(self.predict.embedder, [texts_of(each, names) for each in inputs])
 
     async def solve(self, run: Run) -> dspy.Prediction:
         examples, scores = await asyncio.to_thread(self._scored, run.inputs)

@@ -13,6 +13,7 @@ import dspy
 
 from stratagem.cli.output import printable, tell
 from stratagem.data.columns import Row
+from stratagem.optimizers.scoring.embedding_ahead import EmbeddingAhead
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.running import FATAL_ERRORS, concurrency_for, for_each
 from stratagem.runtime.budget.spending import spending
@@ -66,6 +67,9 @@ class Batch:
         waiting = [key for key in self._rows if key not in self._lines]
         if done := len(self._rows) - len(waiting):
             tell(f"{done} of {len(self._rows)} rows are done already.")
+        cells = (self._rows[key].cells for key in waiting)
+        inputs = [{} if isinstance(each, InputError) else each for each in cells]
+        embedding = EmbeddingAhead(self._program, inputs)
         unreached = 0
         with (
             spending(),  # Which gives any model its pace.
@@ -73,8 +77,11 @@ class Batch:
             progress_bar(bool(self._output), len(waiting)) as show,
         ):
 
-            async def work(key: str) -> None:
+            async def work(position: int) -> None:
                 nonlocal unreached
+                if self._cluster is None:
+                    await embedding.reach(position)
+                key = waiting[position]
                 self._lines[key], error = await self._answer(key)
                 write(self._lines[key])
                 show("Rows", len(self._lines) - done)
@@ -82,7 +89,8 @@ class Batch:
                 if error and unreached == _UNREACHED_IN_A_ROW:
                     raise error
 
-            for_each(waiting, work, concurrency_for(self._program, concurrency, self._cluster))
+            at_once = concurrency_for(self._program, concurrency, self._cluster)
+            for_each(range(len(waiting)), work, at_once)
         return sum("error" in line for line in self._lines.values())
 
     async def _answer(self, key: str) -> tuple[Line, Exception | None]:

@@ -8,7 +8,8 @@ import dspy
 
 from stratagem.cli.models import ModelChoice
 from stratagem.cli.output import show
-from stratagem.optimizers.scoring.report import in_dollars, metric_name
+from stratagem.optimizers.scoring.metric_names import metric_name
+from stratagem.optimizers.scoring.report import in_dollars
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.search.estimating import Estimate
 

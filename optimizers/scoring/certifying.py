@@ -8,8 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import pydantic
+from dspy.utils.lazy_import import require
+
+np = require("numpy")
 
 CONFIDENCE_LEVEL = 0.9
 _THRESHOLDS = 30

@@ -7,6 +7,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.optimizers.scoring.embedding_ahead import EmbeddingAhead
 from stratagem.optimizers.scoring.field_report import FieldReport, field_lines, field_reports
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.running import (
@@ -72,6 +73,7 @@ def evaluate(
     check_budget(budget)
     checked = checked_examples(examples, "examples")
     done: dict[int, Outcome] = {}
+    embedding = EmbeddingAhead(program, checked)
     with (
         open_cluster(executor) as cluster,
         spending(budget) as ledger,
@@ -80,6 +82,8 @@ def evaluate(
         runner, at_once = Runner(metric, cluster), concurrency_for(program, concurrency, cluster)
 
         async def work(position: int) -> None:
+            if cluster is None:
+                await embedding.reach(position)
             done[position] = await runner.one(program, checked[position])
             show("Examples", len(done))
 

@@ -4,18 +4,14 @@ import math
 import textwrap
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import dspy
 import pydantic
 from dspy.predict.parameter import Parameter
 
-from stratagem.optimizers.scoring import metrics
 from stratagem.optimizers.scoring.certifying import Promise
 from stratagem.optimizers.scoring.field_report import FieldReport, field_lines
 from stratagem.optimizers.scoring.label_report import LabelReport
-from stratagem.optimizers.scoring.metrics.judging import Judge
-from stratagem.optimizers.scoring.metrics.records import Fields
 from stratagem.optimizers.scoring.statistics import Gain, Score
 from stratagem.runtime.common.parts import parts_of
 from stratagem.runtime.common.record import Usage
@@ -174,18 +170,6 @@ def in_dollars(amount: float) -> str:
     """With two digits that count, however small it is."""
     digits = 1 - math.floor(math.log10(amount)) if 0 < amount < 1 else 2
     return f"${amount:,.{digits}f}"
-
-
-def metric_name(metric: Any) -> str:
-    """Marked unless it is one of ours as it stands, so that nobody takes it for that."""
-    if isinstance(metric, Fields):
-        own = ", ".join(f"{name}={metric_name(each)}" for name, each in metric.metrics.items())
-        return f"fields({own})" if own else "fields"
-    if isinstance(metric, Judge):
-        return "judge"
-    function = getattr(metric, "func", metric)
-    name = getattr(function, "__name__", type(function).__name__)
-    return name if metric is getattr(metrics, name, None) else f"{name} (custom)"
 
 
 # Kept beside the program, not on it: a copy that is tuned further must not inherit the score.

@@ -18,8 +18,9 @@ from stratagem.optimizers.racing.race import Race, Rules
 from stratagem.optimizers.racing.runs import Runs
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.scoring.demos import given_demos, taker_of_worked_examples
+from stratagem.optimizers.scoring.metric_names import metric_name
 from stratagem.optimizers.scoring.progress import progress_bar
-from stratagem.optimizers.scoring.report import SearchReport, metric_name
+from stratagem.optimizers.scoring.report import SearchReport
 from stratagem.optimizers.scoring.running import Metric, check_metric, checked_examples, models_of
 from stratagem.optimizers.search.earlier_program import carry_over, with_earlier_labels
 from stratagem.optimizers.search.estimating import Estimate, estimate

@@ -56,10 +56,16 @@ def demo_messages(signature: type[dspy.Signature], demo: Values) -> list[Message
 
 
 def reply_messages(signature: type[dspy.Signature], values: Values) -> list[Message]:
+    outputs = {name: as_read(values[name]) for name in signature.output_fields if name in values}
+    return _written(signature, outputs)
+
+
+def _written(signature: type[dspy.Signature], data: Values) -> list[Message]:
+    """A reply whose values are JSON data already."""
     reply = {
-        name: _as_declared(as_read(values[name]), field.annotation)
+        name: _as_declared(data[name], field.annotation)
         for name, field in signature.output_fields.items()
-        if name in values
+        if name in data
     }
     form = form_of(signature)
     if form.native:
@@ -74,7 +80,7 @@ def turn_messages(signature: type[dspy.Signature], turn: Turn) -> list[Message]:
     if form.native and isinstance(reply.get(form.answer_field), list):
         media = [user_message(turn.media)] if turn.media else []  # Few servers take it in a result.
         return [*form.native.messages(reply, turn.response, turn.message), *media]
-    return [*reply_messages(signature, reply), user_message([turn.response, *turn.media])]
+    return [*_written(signature, reply), user_message([turn.response, *turn.media])]
 
 
 def _is_texts(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Patterns by name. An artifact names a pattern, never something to import."""
 
+import importlib
 import re
 from importlib.metadata import entry_points
 from typing import Any
@@ -7,12 +8,33 @@ from typing import Any
 from stratagem.runtime.common.errors import InputError
 
 _GROUP = "stratagem.patterns"
+# Each is imported when it is first named, from the module of its name in `stratagem.modules`.
+_BUILT_IN = (
+    "cascade",
+    "chain-of-thought",
+    "classifier",
+    "code-act",
+    "few-shot",
+    "lats",
+    "llm-compiler",
+    "plan-and-execute",
+    "plan-and-solve",
+    "react",
+    "reflexion",
+    "rewoo",
+    "self-consistency",
+    "self-discover",
+    "self-refine",
+    "zero-shot",
+)
 _patterns: dict[str, type] = {}
 
 
 def register(name: str, pattern: type) -> None:
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
         raise InputError(f"A pattern's name is written like 'my-pattern', not {name!r}.")
+    if name in _BUILT_IN and not pattern.__module__.startswith("stratagem."):
+        pattern_named(name)
     # The same class may be defined again, as when a notebook's cell is run twice.
     if (holder := _patterns.get(name)) and (
         holder.__name__ != pattern.__name__ or holder.__module__.startswith("stratagem.")
@@ -23,6 +45,8 @@ def register(name: str, pattern: type) -> None:
 
 def pattern_named(name: str) -> Any:
     """A pattern that is defined, or that an installed package offers under this name."""
+    if name in _BUILT_IN:
+        importlib.import_module(f"stratagem.modules.{name.replace('-', '_')}")
     if name not in _patterns:
         for entry in entry_points(group=_GROUP, name=name):
             try:
@@ -38,4 +62,4 @@ def pattern_named(name: str) -> Any:
 
 
 def pattern_names() -> list[str]:
-    return sorted(_patterns.keys() | entry_points(group=_GROUP).names)
+    return sorted({*_BUILT_IN, *_patterns, *entry_points(group=_GROUP).names})

@@ -54,7 +54,7 @@ class Entry:
         self.for_whom = saved.for_whom if saved else ""
         self.inner = inner
         self._identity = identity
-        self._outcome: Callable[[], Outcome | None] = lambda: self.earlier
+        self._outcome: Callable[[], Outcome] | None = None
         self._call: PendingCall | None = None
 
     def end(self, outcome: Callable[[], Outcome]) -> None:
@@ -66,7 +66,7 @@ class Entry:
         self.for_whom = for_whom
 
     def saved(self) -> SavedEntry:
-        outcome = self._outcome()
+        outcome = self._outcome() if self._outcome else self.earlier
         return SavedEntry(
             key=digest(self._identity()),
             outcome=outcome,
@@ -94,7 +94,7 @@ class Journal:
     ) -> None:
         self._entries: list[Entry] = []
         self._replaying, self._position = replaying, position
-        self._earlier = defaultdict[str, deque[SavedEntry]](deque)
+        self._earlier: dict[str, deque[SavedEntry]] = defaultdict(deque)
         for entry in earlier:
             self._earlier[entry.key].append(entry)
 

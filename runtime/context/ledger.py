@@ -22,7 +22,7 @@ from stratagem.runtime.common.record import Usage
 from stratagem.runtime.common.stop_reason import StopReason
 
 _LOCK = threading.Lock()
-_ONE_CALL = Usage(calls=1)
+_NOTHING, _ONE_CALL = Usage(), Usage(calls=1)
 _SECONDS_TO_HAND_OVER = 0.05
 
 
@@ -48,14 +48,14 @@ class Ledger:
     """
 
     def __init__(self, parent: Ledger | None, budget: Limits | None = None) -> None:
-        self.usage = Usage()
+        self.usage = _NOTHING
         self.hit_outer_limit = False
         self.failed_request: dspy.LMError | None = None
         self.cut_off = False
         self.saw_gold = False
         self.waited_for_rate = False
         self._budget = budget
-        self._saved_by_cache = Usage()
+        self._saved_by_cache = _NOTHING
         self._outer: tuple[Ledger, ...] = parent._chain if parent else ()
         self._deadline: float = parent._deadline if parent else math.inf
         if budget and budget.seconds is not None:

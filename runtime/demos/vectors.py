@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cachetools
-import numpy as np
+from dspy.utils.lazy_import import require
 
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.limits import MEGABYTE
 from stratagem.runtime.context.context import current
+
+np = require("numpy")
 
 Embedder = Callable[[list[str]], Any]
 

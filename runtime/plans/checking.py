@@ -7,7 +7,7 @@ import pydantic
 from typing_extensions import TypeAliasType, TypedDict
 
 from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.plans.references import cited, fill, needed
+from stratagem.runtime.plans.references import cited, fill
 from stratagem.runtime.tools.schemas import offered
 from stratagem.runtime.tools.toolbox import Toolbox, call_schema
 from stratagem.signatures.plans import Join, Plan, PlanStep, Ref
@@ -48,20 +48,21 @@ def faults(plan: Plan, tools: Toolbox, earlier: Collection[int] = ()) -> list[st
     for step in plan.steps:
         if step.id in known:
             found.append(f"The id {step.id} is used twice.")
-        for other in needed(step):
+        citations = cited(step)
+        for other in dict.fromkeys([*citations, *step.after]):
             if other == step.id and other not in earlier:
                 found.append(f"Step {step.id} cites itself.")
             elif other not in known:
                 why = "comes later" if other in planned else "doesn't exist"
                 found.append(f"Step {step.id} cites step {other}, which {why}.")
-        if problem := _call_problem(step, tools):
+        if problem := _call_problem(step, tools, cites=bool(citations)):
             found.append(f"Step {step.id}: {problem}")
         known.add(step.id)
     return found
 
 
-def _call_problem(step: PlanStep, tools: Toolbox) -> str | None:
-    if step.tool not in tools or not cited(step):
+def _call_problem(step: PlanStep, tools: Toolbox, *, cites: bool) -> str | None:
+    if step.tool not in tools or not cites:
         return tools.problem(ToolCall(tool=step.tool, args=fill(step.args, str)))
     # The types of results are known only when the step runs.
     parameters = tools[step.tool].parameters

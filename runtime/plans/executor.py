@@ -16,7 +16,7 @@ from stratagem.runtime.common.record import PlanRecord, ToolStep
 from stratagem.runtime.common.text import is_data, text_of
 from stratagem.runtime.context.writes import call_key
 from stratagem.runtime.plans.checking import faults
-from stratagem.runtime.plans.references import as_declared, cited, fill, needed
+from stratagem.runtime.plans.references import as_declared, cited, fill
 from stratagem.runtime.run.branches import Branch
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import Toolbox
@@ -110,10 +110,11 @@ class PlanExecutor:
             step = PlanStep.model_validate(written)
         except pydantic.ValidationError:
             return
+        earlier = [each.id for each in (*(item.step for item in self.evidence), *self._drafted)]
         if not (
             self._tools.has_side_effects(step.call)
             or self._tools.may_pause(step.call)
-            or self.faults(Plan(steps=[*self._drafted, step]))
+            or faults(Plan(steps=[step]), self._tools, earlier)
         ):
             self._drafted.append(step)
             self._schedule(step, self._draft)
@@ -168,18 +169,20 @@ class PlanExecutor:
     async def _step(
         self, step: PlanStep, current: _Pass, waits: list[asyncio.Task[Evidence]]
     ) -> Evidence:
-        waits += [current.steps[other] for other in needed(step) if other in current.steps]
+        citations = cited(step)
+        needs = [*citations, *step.after]
+        waits += [current.steps[other] for other in dict.fromkeys(needs) if other in current.steps]
         known = {item.step.id: item for item in self.evidence}
         if waits:
             await asyncio.wait(waits)
             paused = [task for task in waits if isinstance(task.exception(), ApprovalNeeded)]
             known |= {t.result().step.id: t.result() for t in waits if t not in paused}
             if paused:
-                if all(other in known and known[other].status == "done" for other in needed(step)):
+                if all(other in known and known[other].status == "done" for other in needs):
                     await self._tools.ask_ahead(self._filled(step, known))
                 raise ApprovalNeeded
-        failed = [other for other in needed(step) if known[other].status != "done"]
-        if lacking := failed or [other for other in cited(step) if known[other].value is None]:
+        failed = [other for other in needs if known[other].status != "done"]
+        if lacking := failed or [other for other in citations if known[other].value is None]:
             text = f"It needs step {lacking[0]}, which gave no result."
             return Evidence(step=step, status="skipped", text=text)
         call = self._filled(step, known)

@@ -28,7 +28,8 @@ from stratagem.runtime.bridge.retention import add_to_history
 from stratagem.runtime.common.errors import BudgetExceededError, FlaggedError
 from stratagem.runtime.common.loops import in_event_loop, in_thread
 from stratagem.runtime.common.record import Usage
-from stratagem.runtime.context.context import current
+from stratagem.runtime.context.context import Context, current
+from stratagem.runtime.context.journal import Entry
 from stratagem.runtime.context.ledger import Ledger, Limits
 from stratagem.runtime.context.stored_replies import StoredReply
 from stratagem.runtime.requests.caching import note_cache_key
@@ -102,6 +103,21 @@ def relay(call: ModelCall, ask: Callable[[ModelCall, Limits], Relayed]) -> Any:
     return _Request(call).relay(ask)
 
 
+def _journal_entry_for(prompt: Any, context: Context) -> Entry | None:
+    if context.journal is None:
+        return None
+    sample = context.journal.within(context.sample)
+
+    def identity() -> Any:
+        """Without the model and its options: a run may be resumed on another server."""
+        if not isinstance(prompt, Request):
+            return "request", prompt, sample
+        parts = request_to_dict(prompt)
+        return "request", [parts.get("system"), parts.get("messages")], sample
+
+    return context.journal.begin(identity)
+
+
 class _Request:
     """The steps, in their order."""
 
@@ -112,18 +128,11 @@ class _Request:
         self._ledger = Ledger(context.ledger)
         self._retries = Retries(call.lm.num_retries, self._ledger)
         self._entry = context.stored_replies.entry_for(call) if context.stored_replies else None
-        self._journal_entry = context.journal.begin(self._identity) if context.journal else None
+        self._journal_entry = _journal_entry_for(call.prompt, context)
         self._server = server_of(call.lm)
         self._server.fit(call)
         self._waiting = Waiting(self._server.pace, self._ledger)
         self._is_counted_but_not_sent = False
-
-    def _identity(self) -> Any:
-        """Without the model and its options: a run may be resumed on another server."""
-        journal, prompt = self._context.journal, self._call.prompt
-        if isinstance(prompt, Request):
-            prompt = [request_to_dict(prompt).get(key) for key in ("system", "messages")]
-        return "request", prompt, journal and journal.within(self._context.sample)
 
     def find_stored(self) -> StoredReply | None:
         if self._journal_entry and self._journal_entry.earlier:

@@ -9,6 +9,9 @@ from stratagem.runtime.adapter.thinking import without_thinking
 from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
 from stratagem.runtime.context.context import StreamListener
 
+_BEFORE_AN_ITEM = re.compile(r"[\s,]*(?=\{)")
+_DECODER = json.JSONDecoder()
+
 
 class CountedChunks:
     """Passes one request's chunks on to a listener, and keeps their texts."""
@@ -46,11 +49,9 @@ class ItemReader:
             if (opening := self._opening.search(self._text, start)) is None:
                 return
             self._position = opening.end()
-        while start_of_item := re.compile(r"[\s,]*(?=\{)").match(self._text, self._position):
+        while start_of_item := _BEFORE_AN_ITEM.match(self._text, self._position):
             try:
-                item, self._position = json.JSONDecoder().raw_decode(
-                    self._text, start_of_item.end()
-                )
+                item, self._position = _DECODER.raw_decode(self._text, start_of_item.end())
             except (ValueError, RecursionError):
                 return
             if is_deeper(item, DEEPEST_VALUE):

@@ -68,9 +68,8 @@ async def side_by_side(work: Sequence[Awaitable[T]], branches: Sequence[Branch])
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        if running := [task for task in tasks if task.cancel()]:
+            await asyncio.gather(*running, return_exceptions=True)
     return results
 
 

@@ -1,12 +1,11 @@
 """Reading tests out of text, and running them against code."""
 
 import ast
-import doctest
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from stratagem.runtime.common.text import shorten
 from stratagem.runtime.sandbox.advice import without_line
@@ -119,6 +118,8 @@ def _read(text: str) -> list[Statement]:
 
 def _examples(text: str) -> list[Statement]:
     """A docstring's examples, compared by value. One whose result is no Python is left out."""
+    import doctest
+
     lines = [line.strip().removesuffix('"""').removesuffix("'''") for line in text.splitlines()]
     try:
         examples = doctest.DocTestParser().get_examples("\n".join(lines))
@@ -128,7 +129,7 @@ def _examples(text: str) -> list[Statement]:
     return [_statement(node) for each in modules for node in each.body]
 
 
-def _as_code(example: doctest.Example) -> str:
+def _as_code(example: Any) -> str:
     source, wanted = example.source.strip(), example.want.strip()
     if raised := re.match(r"\w+", example.exc_msg or ""):
         attempt = f"try:\n{textwrap.indent(source, '    ')}\nexcept {raised[0]}:\n    pass"

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -57,13 +58,14 @@ def _for_whom(tool: Tool, salt: str) -> str:
     return f"{salt}/{digest(salt, values)}"
 
 
-def as_outcome(made: ToolResult, *, written: bool) -> Outcome:
-    """What a resumed run needs of a finished call."""
-    step = made.step
-    return {
-        "value": data_or_text(made.value),
+def outcome_of(made: ToolResult, *, written: bool) -> Callable[[], Outcome]:
+    """What a resumed run needs of a finished call. Only what may still change is read now."""
+    step, value = made.step, data_or_text(made.value)
+    unsettled = written and step.error is not None and step.role in write_log().unsettled
+    return lambda: {
+        "value": value,
         "written": written,
-        "unsettled": written and step.error is not None and step.role in write_log().unsettled,
+        "unsettled": unsettled,
         "usage": asdict(step.usage),
         "step": {"result": step.result, "error": step.error, "seconds": step.seconds},
     }

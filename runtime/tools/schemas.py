@@ -43,6 +43,8 @@ def offered(parameters: Schema) -> Schema:
 
 def without_nulls(value: Any, node: Schema) -> Any:
     """The value less the nulls that stand for a property left out, at any depth."""
+    if not isinstance(value, list | dict):
+        return value
     options = node.get("anyOf", [node])
     if isinstance(value, list):
         items = next((option["items"] for option in options if "items" in option), None)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -143,7 +144,9 @@ class Tool:
 
         if self._module is not None:
             return await self._ask(self._module, args)
-        with using(aside(notes=current().notes)):
+        context = current()
+        has_things_to_hide = context.media or context.answer_stream
+        with using(aside(notes=context.notes)) if has_things_to_hide else nullcontext():
             result = call() if inspect.iscoroutinefunction(self._function) else await off_loop(call)
             return await result if inspect.isawaitable(result) else result
 

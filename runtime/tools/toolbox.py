@@ -27,7 +27,6 @@ from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.calling import (
     CallError,
-    as_outcome,
     brief,
     call_on_time,
     check_approved,
@@ -35,6 +34,7 @@ from stratagem.runtime.tools.calling import (
     from_outcome,
     given_up,
     journal_entry,
+    outcome_of,
     write_key,
 )
 from stratagem.runtime.tools.python import CodeError
@@ -153,8 +153,7 @@ class Toolbox:
                     self._end(run, ToolResult(step, value), written)
                     # A role or a sub-agent is gone through again, on its own journal's replies.
                     if step.error or not (function or self[call.tool]._subagent):
-                        outcome = as_outcome(ToolResult(step, value), written=written is not None)
-                        entry.end(lambda: outcome)
+                        entry.end(outcome_of(ToolResult(step, value), written=written is not None))
                 said = {"arguments": step.args, "result": step.observation}
                 traced.set_content(lambda: {f"gen_ai.tool.call.{k}": v for k, v in said.items()})
         return ToolResult(step, value)

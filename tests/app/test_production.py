@@ -17,6 +17,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import stratagem as sg
+from stratagem.runtime.authoring import registry
 from stratagem.testing import ScriptedModel
 from support.agents import act, add, call, fail, finish
 from support.catalogue import TASK
@@ -33,6 +34,7 @@ sys.addaudithook(lambda event, _: event in network and used.append(event))
 import stratagem
 stratagem.load({str(GOLDEN / "few-shot.json")!r})
 heavy = "optuna typer rich scipy sqlalchemy matplotlib openpyxl openai bm25s requests PIL".split()
+heavy += ["numpy", "stratagem.optimizers.search", "stratagem.modules.lats"]
 print(used + [name for name in heavy if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).stdout.strip() == b"[]"
@@ -135,3 +137,18 @@ def test_a_chat_span_names_the_server_and_the_options(spans, server):
             **{f"gen_ai.request.{name}": value for name, value in options.items()},
         }.items()
     )
+
+
+def test_a_built_in_name_is_known_before_its_pattern_is_imported():
+    code = """
+import stratagem as sg
+try:
+    class Mine(sg.Pattern, name="lats"): ...
+except sg.InputError as error:
+    print(error)
+"""
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "taken by LATS" in said
+    for name in sg.__all__:
+        if own_name := getattr(getattr(sg, name), "pattern_name", None):
+            assert own_name in registry._BUILT_IN

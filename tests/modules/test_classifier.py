@@ -204,3 +204,28 @@ def test_a_refusal_of_probabilities_is_learnt(status, said, most, sent, stock, f
     lm = dspy.LM("openai/m", **options) if stock else sg.connect("m", base_url=server.url)
     assert [ask(fitted, lm, text=UNSEEN).label for _ in range(2)] == ["tool", "tool"]
     assert [body.get("top_logprobs") for body in server.bodies] == sent
+
+
+@pytest.mark.parametrize("way", ["batch", "evaluate"])
+def test_many_inputs_are_embedded_together(way):
+    sizes, words = [], WordEmbedder()
+
+    def embedder(texts):
+        sizes.append(len(texts))
+        return words(texts)
+
+    demos = [{"text": "lost parcel", "label": "delivery"}, {"text": "bill", "label": "billing"}]
+    classifier = sg.Classifier("text -> label", demos=demos, embedder=embedder)
+    classifier.fit()
+    sizes.clear()
+    rows = [
+        dspy.Example(text=f"lost parcel {number}", label="delivery").with_inputs("text")
+        for number in range(30)
+    ]
+    if way == "batch":
+        answers = classifier.batch(rows, disable_progress_bar=True)
+    else:
+        outcomes = sg.evaluate(classifier, rows, metric=sg.metrics.exact_match).outcomes
+        answers = [outcome.prediction for outcome in outcomes]
+    assert [answer.label for answer in answers] == ["delivery"] * 30
+    assert sizes == [30]

@@ -1,8 +1,4 @@
-"""Metrics in DSPy's convention: `metric(example, prediction, trace=None)`.
-
-Each compares the fields that the example labels and the prediction holds. To change an option, use
-`functools.partial(numeric, rel_tol=0.01)`.
-"""
+"""The metrics that `stratagem.metrics` offers."""
 
 from stratagem.optimizers.scoring.metrics.answers import (
     exact_match,

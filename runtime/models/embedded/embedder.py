@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import dspy
-import numpy as np
-from numpy.typing import NDArray
+from dspy.utils.lazy_import import require
 
 from stratagem.runtime.common.errors import InputError, missing_extra
 from stratagem.runtime.models.embedded.hub import REPOSITORY_PATTERN, downloading
+
+np = require("numpy")
 
 ENGLISH_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -25,7 +26,7 @@ _EXTRA = ("huggingface_hub", "ml_dtypes", "safetensors", "tokenizers")
 _FORMS = f"Give a sentence-transformers folder, or a hub name such as {ENGLISH_EMBEDDER}."
 _TEXTS_AT_ONCE = 10_000  # The more there are, the more have the same length.
 
-_Encode = Callable[[Sequence[str]], NDArray[np.float32]]
+_Encode = Callable[[Sequence[str]], Any]
 _encoders: dict[str | Path, _Encode] = {}
 _lock = threading.Lock()
 
@@ -45,7 +46,7 @@ class LocalEmbedder(dspy.Embedder):
         inputs: str | Iterable[str],
         batch_size: int | None = None,
         caching: bool | None = None,
-    ) -> NDArray[np.float32]:
+    ) -> Any:
         """A unit vector for each text. DSPy's cache is never used, whatever `caching` says."""
         texts = inputs if isinstance(inputs, str) else _listed(inputs)
         if texts == []:  # DSPy would give an array without columns.
@@ -57,7 +58,7 @@ class LocalEmbedder(dspy.Embedder):
         inputs: str | Iterable[str],
         batch_size: int | None = None,
         caching: bool | None = None,
-    ) -> NDArray[np.float32]:
+    ) -> Any:
         return await asyncio.to_thread(self, inputs, batch_size, caching)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -69,7 +70,7 @@ class LocalEmbedder(dspy.Embedder):
     def __repr__(self) -> str:
         return f"local_embedder({self.name!r})"
 
-    def _embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
+    def _embed(self, texts: Sequence[str]) -> Any:
         if self._source not in _encoders:
             with _lock:
                 if self._source not in _encoders:

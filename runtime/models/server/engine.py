@@ -9,6 +9,7 @@ import functools
 import ipaddress
 import os
 import queue
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from stratagem.runtime.requests.servers import Server
 from stratagem.runtime.requests.wordings import Meaning, says
 
 _PATH = "/chat/completions"
+_ABOUT_THE_MACHINE = "X-Stainless-"  # The SDK's headers that tell the system and its versions.
 
 
 @dataclass(eq=False, repr=False)
@@ -114,7 +116,9 @@ class Endpoint:
         parts = urlsplit(self.url)
         self._address = httpx2.URL(parts._replace(path=parts.path.rstrip("/") + _PATH).geturl())
         self._headers = self._pool.headers.copy()
-        self._headers.update({k: v for k, v in sdk.default_headers.items() if isinstance(v, str)})
+        for name, value in sdk.default_headers.items():
+            if isinstance(value, str) and not name.startswith(_ABOUT_THE_MACHINE):
+                self._headers[name] = value
         self._headers.pop("Authorization", None)  # The SDK may have one from the environment.
         self._headers.update(sdk.auth_headers if self.key else {})
         if not sdk.base_url.host.endswith(".openai.com"):
@@ -189,17 +193,27 @@ class AsyncEngine(_Capable):
         return response
 
     async def stream(self, request: Request) -> AsyncIterator[Any]:
-        events: asyncio.Queue[Any] = asyncio.Queue()
         loop = asyncio.get_running_loop()
+        events: deque[Any] = deque()
+        arrived = asyncio.Event()
+        is_woken = False
 
         def emit(event: Any) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
+            nonlocal is_woken
+            events.append(event)
+            if not is_woken:  # Waking the other thread costs more than reading an event.
+                is_woken = True
+                loop.call_soon_threadsafe(arrived.set)
 
         exchange = asyncio.wrap_future(on_io_loop(self.endpoint.exchange(request, emit)))
-        exchange.add_done_callback(lambda _: events.put_nowait(None))
+        exchange.add_done_callback(lambda _: arrived.set())
         try:
-            while (event := await events.get()) is not None:
-                yield event
+            while events or not exchange.done():
+                await arrived.wait()
+                arrived.clear()
+                is_woken = False
+                while events:
+                    yield events.popleft()
             await exchange
         finally:
             exchange.cancel()

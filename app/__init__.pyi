@@ -1,0 +1,143 @@
+from . import authoring, data, metrics, signatures
+from .artifact.loading import load
+from .artifact.saving import save
+from .data.reading import read_examples
+from .modules.cascade import Cascade
+from .modules.chain_of_thought import ChainOfThought
+from .modules.classifier import Classifier
+from .modules.code_act import CodeAct
+from .modules.few_shot import FewShot
+from .modules.lats import LATS
+from .modules.llm_compiler import LLMCompiler
+from .modules.plan_and_execute import PlanAndExecute
+from .modules.plan_and_solve import PlanAndSolve
+from .modules.react import ReAct
+from .modules.reflexion import Reflexion
+from .modules.rewoo import ReWOO
+from .modules.self_consistency import SelfConsistency
+from .modules.self_discover import SelfDiscover
+from .modules.self_refine import SelfRefine
+from .modules.zero_shot import ZeroShot
+from .optimizers.proposing.demo_search import DemoSearch
+from .optimizers.proposing.instruction_search import InstructionSearch
+from .optimizers.proposing.pattern_search import PatternSearch
+from .optimizers.proposing.structure_search import StructureSearch
+from .optimizers.scoring.evaluation import evaluate
+from .optimizers.scoring.oracle import oracle
+from .report.page import write_report
+from .runtime.adapter.lean import LeanAdapter
+from .runtime.authoring.judging import Evaluator
+from .runtime.authoring.pattern import Pattern
+from .runtime.authoring.planning import PlanningPattern
+from .runtime.authoring.resuming import aresume, resume
+from .runtime.authoring.unit_tests import unit_tests
+from .runtime.authoring.worked import Worked
+from .runtime.budget.budget import Budget
+from .runtime.common.errors import (
+    ApprovalNeeded,
+    BudgetExceededError,
+    InputError,
+    ModelError,
+    ReplyError,
+    StratagemError,
+)
+from .runtime.common.record import (
+    CodeStep,
+    ModelStep,
+    Node,
+    PlanRecord,
+    RunRecord,
+    Step,
+    ToolStep,
+    TreeRecord,
+    Usage,
+    Verdict,
+)
+from .runtime.models.embedded.embedder import local_embedder
+from .runtime.models.embedded.local import local
+from .runtime.models.server.connect import connect
+from .runtime.requests.deltas import Delta
+from .runtime.run.role import Role
+from .runtime.run.run import Run
+from .runtime.run.watching import stream, watch
+from .runtime.tools.calculator import calculator
+from .runtime.tools.documents import document_search
+from .runtime.tools.mcp import mcp_tools
+from .runtime.tools.provided import Provided, provide
+from .runtime.tools.python import python
+from .runtime.tools.tool import Tool
+from .runtime.tools.toolbox import Toolbox
+
+__all__ = [
+    "LATS",
+    "ApprovalNeeded",
+    "Budget",
+    "BudgetExceededError",
+    "Cascade",
+    "ChainOfThought",
+    "Classifier",
+    "CodeAct",
+    "CodeStep",
+    "Delta",
+    "DemoSearch",
+    "Evaluator",
+    "FewShot",
+    "InputError",
+    "InstructionSearch",
+    "LLMCompiler",
+    "LeanAdapter",
+    "ModelError",
+    "ModelStep",
+    "Node",
+    "Pattern",
+    "PatternSearch",
+    "PlanAndExecute",
+    "PlanAndSolve",
+    "PlanRecord",
+    "PlanningPattern",
+    "Provided",
+    "ReAct",
+    "ReWOO",
+    "Reflexion",
+    "ReplyError",
+    "Role",
+    "Run",
+    "RunRecord",
+    "SelfConsistency",
+    "SelfDiscover",
+    "SelfRefine",
+    "Step",
+    "StratagemError",
+    "StructureSearch",
+    "Tool",
+    "ToolStep",
+    "Toolbox",
+    "TreeRecord",
+    "Usage",
+    "Verdict",
+    "Worked",
+    "ZeroShot",
+    "aresume",
+    "authoring",
+    "calculator",
+    "connect",
+    "data",
+    "document_search",
+    "evaluate",
+    "load",
+    "local",
+    "local_embedder",
+    "mcp_tools",
+    "metrics",
+    "oracle",
+    "provide",
+    "python",
+    "read_examples",
+    "resume",
+    "save",
+    "signatures",
+    "stream",
+    "unit_tests",
+    "watch",
+    "write_report",
+]

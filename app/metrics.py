@@ -1,0 +1,17 @@
+"""Metrics in DSPy's convention: `metric(example, prediction, trace=None)`.
+
+Each compares the fields that the example labels and the prediction holds. To change an option, use
+`functools.partial(numeric, rel_tol=0.01)`.
+"""
+
+from stratagem.optimizers.scoring.metrics import (
+    exact_match,
+    fields,
+    judge,
+    multiple_choice,
+    numeric,
+    set_f1,
+    token_f1,
+)
+
+__all__ = ["exact_match", "fields", "judge", "multiple_choice", "numeric", "set_f1", "token_f1"]
