@@ -1,6 +1,6 @@
 """All that a pattern is written with. The built-in patterns import nothing else of the runtime.
 
-`docs/writing-a-pattern.md` describes each name, with a pattern that needs it.
+`docs/guides/write-a-pattern.md` shows how to begin.
 """
 
 from stratagem.runtime.authoring.attempts import Attempt, Attempts

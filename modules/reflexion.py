@@ -45,8 +45,11 @@ class Reflexion(Pattern, name="reflexion"):
         max_trials: The most attempts.
         max_lessons: How many of the latest lessons are remembered.
         reflect: With False, plain retries: fresh samples and no lessons.
-        memory: A list of yours that carries the lessons from call to call. It is not saved.
+        memory: A list of yours that carries the lessons from call to call, so that one caller's
+            may reach another's prompt. It is not saved, and a search leaves it out.
         reset: Called before each further attempt, to undo what the last did to the world.
+            Without it, a call with side effects that an earlier attempt made is not made again.
+            The world stays as the last attempt left it, even if an earlier answer is returned.
     """
 
     search_settings = ({}, {"reflect": False})

@@ -43,16 +43,17 @@ class SelfRefine(Pattern, name="self-refine"):
 
     Args:
         signature: A signature, or a module that writes the first draft.
-        criteria: What a good answer does. The critic gives a verdict on each.
+        criteria: What a good answer does. The critic gives a verdict on each, and the score is the
+            share that is met. By default, the answer must do what the task asks.
         feedback: "specific" names what to fix, "generic" is an overall impression, and with
             "none" the reviser is only asked to do better.
         max_rounds: The most revisions.
         fixed_rounds: Make them all, even after a draft has passed. This is Basic Reflection.
         evaluator: An outside check, which ranks drafts ahead of the critic. A draft must pass it,
-            and any `criteria` as well.
+            and any `criteria` as well. Without those, the critic only explains failures.
         critic: With False, the evaluator's feedback stands in for the critic's.
         threshold: The evaluator's passing score, or without one the critic's, from 0 to 1.
-        tools: For the critic to check facts with.
+        tools: With these, a ReAct agent checks each draft's facts for the critic.
         solve_first: Whether the critic works out an answer of its own before it sees a draft.
         show_drafts: With False, the reviser is shown the feedback alone and each revision is a
             sample. That is for a small model, which tends to copy a draft that it sees.

@@ -29,7 +29,7 @@ _FOR_A_CASCADES_DEMOS = 0.4  # Of what is left. The rest is for its threshold an
 class DemoSearch(Search):
     """Chooses each role's demos: which, how many, in what order, and fixed or nearest.
 
-    It takes the options of every search, which the manual lists, and these.
+    It takes the options of every search, and these.
 
     A `Classifier` keeps all the examples. For it, the search learns by cross-validation where to
     ask the model, and how to weigh its replies.

@@ -18,7 +18,7 @@ _FOR_INSTRUCTIONS = 0.4  # Of what is left, where demos and the test must follow
 class InstructionSearch(Search):
     """Improves each role's instruction from its failures and the metric's feedback, by GEPA.
 
-    It takes the options of every search, which the manual lists, and these. The `teacher` writes
+    It takes the options of every search, and these. The `teacher` writes
     the instructions. Without one, the role's own model does.
 
     Args:

@@ -61,8 +61,8 @@ class _Entrant:
 class PatternSearch(Search):
     """Races the patterns that fit a task, and tunes those that survive.
 
-    `compile` takes a signature, or a program to beat. Besides the options of every search, which
-    the manual lists, it takes these.
+    `compile` takes a signature, or a program to beat. Besides the options of every search, it
+    takes these.
 
     Args:
         tools: For the patterns that take them, as is `evaluator`.

@@ -65,15 +65,18 @@ class Search:
 
     Args:
         metric: `metric(example, prediction)`, as in DSPy. Higher is better.
-        budget: For the whole search, over all its workers and restarts, the test included.
-        seed: For the split and the proposals.
-        margin: Of the candidates this close to the best mean, the cheapest to run wins.
-        max_tokens_per_input: The most that the winner may take on average.
-        max_calls_per_input: Likewise.
+        budget: For the whole search, over all its workers and restarts, the test included. By
+            default it is 300 calls, 500 for instructions, and 1000 for patterns.
+        seed: For the split and the proposals. With the same replies it gives the same program at
+            any concurrency, unless a limit on seconds decides.
+        margin: Of the candidates this close to the best mean, the cheapest to run wins. That is
+            in dollars where prices are known, and otherwise in tokens.
+        max_tokens_per_input: The most tokens that the winner may take, on average.
+        max_calls_per_input: The most calls that the winner may take, on average.
         teacher: A stronger model to make demos, instructions and reasoning structures.
         storage: A file, or a postgresql:// URL for several workers. By default, the user's cache.
         concurrency: Examples in flight. By default 8, and never more than the model takes.
-        progress: Whether to draw a bar on stderr.
+        progress: Whether to draw a bar on stderr. Each candidate is also logged, to `stratagem`.
         executor: A Dask client, whose workers then run the examples.
     """
 

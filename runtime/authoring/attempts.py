@@ -29,10 +29,12 @@ class Attempt:
 
     @property
     def passed(self) -> bool:
+        """Whether it has been judged, and has passed."""
         return self.verdict is not None and self.verdict.passed
 
     @property
     def stop_reason(self) -> str:
+        """Why its own run ended."""
         if self.error:
             return self.error.reason
         return self.record.stop_reason if self.record else StopReason.FINISHED

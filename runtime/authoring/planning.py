@@ -53,6 +53,8 @@ class PlanningPattern(Pattern):
         self.solver = Role(self.signature, Solve, answers=True)
 
     def executor(self, run: Run, concurrency: int) -> PlanExecutor:
+        """The object that checks plans and carries them out."""
+
         async def ask_model(request: str) -> Any:
             return (await run.ask(self.llm, request=request)).response
 
@@ -72,9 +74,11 @@ class PlanningPattern(Pattern):
         return Plan(steps=reply.plan)
 
     def plan_reply(self, plan: Plan) -> dict[str, Any]:
+        """The plan as the planner would have written it."""
         return {"plan": as_shown(plan, self._all_tools)}
 
     def evidence_text(self, evidence: Iterable[Evidence]) -> list[str]:
+        """The steps' results as lines for a role, each under its `caption`."""
         return [f"{item.step.id}. {self.caption(item)}: {_outcome(item)}" for item in evidence]
 
     def caption(self, item: Evidence) -> str:

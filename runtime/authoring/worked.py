@@ -89,10 +89,12 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @property
     def fields(self) -> dict[str, Any]:
+        """Its inputs and outputs together."""
         return self.inputs | (self.outputs or {})
 
     @property
     def plan(self) -> Plan:
+        """Its steps as a plan."""
         return Plan(
             steps=[
                 PlanStep(
@@ -107,6 +109,7 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @property
     def evidence(self) -> list[Evidence]:
+        """Its steps with their results, as a solver is shown them."""
         return [
             Evidence(step=step, status="done", text=text_of(worked.result))
             for step, worked in zip(self.plan.steps, self.steps, strict=True)
@@ -122,6 +125,7 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @property
     def findings(self) -> list[str]:
+        """Each call with its result, as a line of text."""
         return [c.finding(text_of(s.result)) for c, s in zip(self.calls, self.steps, strict=True)]
 
     def turns(self, blank: str | None) -> list[Turn]:

@@ -17,6 +17,7 @@ class Once:
         self._ended: Future[None] | None = None
 
     async def until(self, done: Callable[[], bool], work: Callable[[], Awaitable[None]]) -> None:
+        """Return once `done()` is true. One caller does the work, and the others wait for it."""
         while not done():
             with self._lock:
                 busy = self._ended if self._ended and not self._ended.done() else None

@@ -15,9 +15,12 @@ class Usage:
 
     Attributes:
         calls: Requests sent, with repairs and retries.
+        cache_hits: Replies that came from DSPy's cache.
+        prompt_tokens: The tokens that the model read.
+        completion_tokens: The tokens that it wrote. `tokens` is the sum of both.
         cached_tokens: The part of `prompt_tokens` that the server's prefix cache held.
         cost: In dollars, or None when the price of a request is unknown.
-        estimated: Whether a server reported no token counts, so that we guessed them.
+        estimated: Whether a server reported no token counts. A token is then taken as 3.5 bytes.
     """
 
     calls: int = 0
@@ -49,6 +52,8 @@ class Step:
     """One thing that happened in a run. A pattern can subclass it for events of its own.
 
     Attributes:
+        role: The role or the tool that it belongs to.
+        usage: What it spent.
         within: For a watcher, the roles and tools that the step's run is nested in.
     """
 
@@ -62,6 +67,7 @@ class ModelStep(Step):
     """A question to a role or a nested module.
 
     Attributes:
+        inputs: What it was given.
         outputs: None if it failed, in which case `error` says how.
         run: The record of a nested pattern.
     """
@@ -77,7 +83,10 @@ class ToolStep(Step):
     """A call to the tool that `role` names.
 
     Attributes:
+        args: The arguments that the model gave.
         result: The text that a model is shown.
+        error: Why there is no result, if there is none.
+        seconds: How long the call took.
         media: The images, audio and files in the result, which its text names.
     """
 
@@ -98,6 +107,8 @@ class CodeStep(Step):
     """A piece of code that ran in the sandbox. The tool calls that it made stand before it.
 
     Attributes:
+        code: What the model wrote.
+        error: What went wrong, if anything.
         output: What it printed, and the value of its last line.
     """
 
@@ -113,7 +124,7 @@ class CodeStep(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanRecord(Step):
-    """How each step of a plan went, in the plan's order, skipped ones too."""
+    """Its `evidence` says how each step of a plan went, in the plan's order, skipped ones too."""
 
     evidence: tuple[Evidence, ...]
 
@@ -123,6 +134,9 @@ class Verdict(Step):
     """What an evaluator, or a role that judges, made of an answer.
 
     Attributes:
+        score: What the answer is worth.
+        passed: Whether that is enough.
+        feedback: What was wrong with it.
         criteria: Whether each criterion was met, where a critic was given some.
         saw_gold: Whether the right answer was known to whoever judged.
     """
@@ -159,7 +173,7 @@ class Node:
 
 @dataclass(frozen=True, kw_only=True)
 class TreeRecord(Step):
-    """A search tree as it stood at the end."""
+    """A search tree as it stood at the end, from its `root`."""
 
     root: Node
 
@@ -169,6 +183,13 @@ class RunRecord:
     """A finished run. Steps stand in the order in which they ended, failed ones too.
 
     Attributes:
+        inputs: The task's inputs.
+        outputs: The task's outputs, or None if the run gave no answer.
+        steps: What happened in it.
+        stop_reason: `finished`, `call_limit`, `token_limit`, `time_limit`, `cost_limit`,
+            `approval_needed`, `error`, or one of the pattern's own.
+        usage: What it spent.
+        seconds: How long it took.
         verdict: How the returned answer was judged, if it was.
         saw_gold: Whether an evaluator that knew the right answer had a say, at any depth.
         confidence: How likely the answer is right, from 0 to 1. None if the pattern can't tell.
@@ -201,6 +222,7 @@ class RunRecord:
 
     @property
     def usage_by_role(self) -> dict[str, Usage]:
+        """What each role or tool spent."""
         totals: dict[str, Usage] = {}
         for step in self.steps:
             totals[step.role] = totals.get(step.role, Usage()) + step.usage

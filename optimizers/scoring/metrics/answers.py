@@ -35,7 +35,12 @@ _LISTED_OPTION = re.compile(r"^\s*\(?([A-Z])[).、]\s*(.+)$", re.MULTILINE)
 
 
 def exact_match(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> bool:
-    """Equal as values of their types. Text may differ in case, width, spacing and a last stop."""
+    """Whether the values are equal as their types compare.
+
+    Text may differ in case, character width, spacing and a closing full stop. Numbers go by their
+    value, times by the moment, and sets in any order. A label may be text where the answer is a
+    number or a date.
+    """
     return all(same(gold, given) for gold, given in pairs(example, prediction).values())
 
 
@@ -44,6 +49,7 @@ def token_f1(
 ) -> float:
     """F1 over words, without punctuation and English articles. A Chinese character is a word.
 
+    A number is a word too, by its value and sign.
     With a trace alone, which is how DSPy asks whether a run may become a demo, F1 under 0.8 is 0.
     """
     values = pairs(example, prediction).values()
@@ -59,7 +65,11 @@ def numeric(
     abs_tol: float = 1e-6,
     **__: Any,
 ) -> bool:
-    """The same number within a tolerance. Of a text, the last number counts."""
+    """Whether the numbers are the same within a tolerance. Of a text, the last number counts.
+
+    It reads `$1,200.50`, `1/2`, `1e3` and `3.5万`, but not numbers in words or decimal commas. To
+    change a tolerance, use `functools.partial(numeric, rel_tol=0.01)`.
+    """
     for gold, given in pairs(example, prediction).values():
         if (expected := _number(gold)) is None:
             raise InputError(f"The label {gold!r} is not a number. Use another metric.")

@@ -87,7 +87,11 @@ class Fields:
 
 
 def set_f1(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> Grade:
-    """F1 over the items of lists, in any order. Records are paired, and earn credit by field."""
+    """F1 over the items of lists, in any order. An item that is repeated counts each time.
+
+    Records are paired in the best way, and earn credit field by field. To score such a pair in
+    your own way, give the list a nested `fields(...)`.
+    """
     scores, feedback = [], []
     for name, (gold, given) in pairs(example, prediction).items():
         score, missing, extra = _matched(gold, given, Fields({}), example)
