@@ -2,7 +2,7 @@
 
 GEPA (Agrawal et al., arXiv 2507.19457) picks a candidate that is best on some example, runs it on
 a few training examples, and has a teacher rewrite one role's instruction. A rewrite that does
-better on those examples enters our race, whose scores GEPA then picks by.
+no worse on those examples enters our race, whose scores GEPA then picks by.
 """
 
 import asyncio
@@ -59,6 +59,8 @@ async def search_instructions(
                 adapter=adapter,  # type: ignore[arg-type]
                 module_selector=adapter.next_role,  # type: ignore[arg-type]
                 reflection_minibatch_size=min(_MINIBATCH, len(training)),
+                # On so few examples a good rewrite often ties, and the teacher's call is paid for.
+                acceptance_criterion="improvement_or_equal",
                 stop_callbacks=adapter.should_stop,
                 logger=adapter,
                 seed=seed + len(session.race.candidates),  # A raised budget goes another way.

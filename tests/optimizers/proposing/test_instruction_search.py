@@ -153,3 +153,21 @@ def test_demos_are_chosen_for_the_best_instruction():
     assert search.report.after.mean == 1
     assert search.best.predict.demos
     assert search.report.instructions[0].after == RULE
+
+
+def test_a_rewrite_that_ties_on_its_few_examples_is_raced():
+    selection, test = ROWS[30:45], ROWS[45:]
+    helped = {row.text for row in selection + test}
+
+    def helped_only_there(call):
+        text = call.messages[1].text
+        return student(call) if text in helped else call.valid_reply(code=text)
+
+    search = sg.InstructionSearch(
+        in_capitals, budget=sg.Budget(calls=150), teacher=model(teacher, "t")
+    )
+    with dspy.context(lm=model(helped_only_there, "s")):
+        search.compile(
+            sg.ZeroShot("text -> code"), trainset=ROWS[:30], valset=selection, testset=test
+        )
+    assert (search.report.before.mean, search.report.after.mean) == (0, 1)
