@@ -24,6 +24,9 @@ _LONG_WINDOW, _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_SLEEP = 60, 0.5, 8, 0.25
 _SHORTEST_SLEEP = 0.002
 _SLOWER = 0.8
 _FIRST_RISE, _MORE_RISE, _MOST_RISE = 0.01, 0.004, 0.25
+_HIGH = 10  # Requests in a window.
+_AHEAD = 1.5  # Soon after a refusal, a high pace rises only to so many times what is admitted.
+_SOON = 4  # Windows.
 _ISOLATED = 20  # A refusal after so many requests without one sets no pace.
 _BEFORE_A_PAUSE = 3  # Refusals in a row, after which all requests wait.
 _TO_JUDGE_A_RATE = 6  # Refusals.
@@ -106,6 +109,10 @@ class Pace:
             rise = min(_FIRST_RISE + _MORE_RISE * self._replies_in_a_row, _MOST_RISE)
             self._replies_in_a_row += 1
             faster = self._rate * (1 + rise)
+            if _HIGH < faster * WINDOW < math.inf and self._is_soon_after_a_refusal:
+                # Many replies come before a refusal can, and would take it far past the limit.
+                ceiling = _AHEAD * self._admitted_in(WINDOW) / WINDOW
+                faster = max(min(faster, ceiling), self._rate)
             self._rate = min(faster if faster * WINDOW < _UNLIMITED else math.inf, self._most)
 
     def note_nothing_left(self, seconds: float) -> None:
@@ -143,6 +150,10 @@ class Pace:
             return f"waiting {left:.0f} s for a rate limit"
         rate = f", at {60 * self._rate:,.0f} requests a minute" if self._rate < math.inf else ""
         return f"waiting for a rate limit{rate}"
+
+    @property
+    def _is_soon_after_a_refusal(self) -> bool:
+        return self.now() < self._slowed_at + _SOON * WINDOW
 
     def _lower_to(self, rate: float) -> None:
         self._rate = min(max(rate, self._best_rate / 2, _SLOWEST / WINDOW), self._rate)

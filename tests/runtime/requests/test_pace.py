@@ -52,6 +52,13 @@ def test_a_learnt_pace_wastes_few_requests_and_little_time(kind, count, seconds,
     assert sent[-1][0] <= (1.5 if seconds == 1 or hints else 1.7) * 400 * seconds / count
 
 
+@pytest.mark.parametrize(("kind", "count"), [(Sliding, 200), (Fixed, 60)])
+def test_a_high_limit_is_kept_with_many_requests_in_flight(kind, count):
+    sent = simulate(kind(count, 1).wait, 15 * count, at_once=200, latency=20 / count)
+    assert sum(refused for _, refused in sent[len(sent) // 3 :]) <= 0.1 * len(sent)
+    assert sent[-1][0] <= 1.4 * 15
+
+
 def test_it_rises_when_the_limit_lifts():
     limit = Sliding(2, 1)
     sent = simulate(lambda now: limit.wait(now) if now < 30 else 0, 600)
