@@ -1,10 +1,9 @@
-"""Compiled cascades of two real models beside each alone, on xSID's Chinese intents.
-Goes on if interrupted."""
+"""Compiled cascades of two real models beside each alone, on xSID's Chinese intents."""
 
 from functools import partial
 
-from common import GRANITE, LARGEST_MODEL, Journal, chinese_intents, parser, scored
-from recording import compiled, recorded
+from shared.common import GRANITE, LARGEST_MODEL, Journal, chinese_intents, parser, scored
+from shared.recording import compiled, recorded
 
 import stratagem as sg
 
@@ -35,13 +34,11 @@ def main():
     demos = [row for name in labels for row in [r for r in train if r.label == name][:2]]
     strong = sg.FewShot(task, demos=demos)
     strong.set_lm(sg.local(args.strong))
-    voting = sg.SelfConsistency(sg.FewShot(task, demos=demos))
     fixed = sg.Classifier(task, demos=demos)
-    voting._compiled = fixed._compiled = strong._compiled = True  # So they keep their demos.
+    fixed._compiled = strong._compiled = True  # So they keep their demos.
     for name, cheap in {
         "Classifier, compiled": sg.Classifier(task),
         "Classifier, on 16 rows": fixed,
-        "SelfConsistency": voting,
     }.items():
         cheap.set_lm(sg.local(args.cheap))
         journal.once(partial(measure, cheap, strong, train, test), program=name)

@@ -7,8 +7,8 @@ weights and the threshold on it as a compile does, and is then scored on all of 
 import random
 from statistics import fmean
 
-from common import parser, record
-from recorded import learner_for, recorded_rows
+from shared.common import parser, record
+from shared.opinions import learner_for, recorded_rows
 
 from stratagem.optimizers.scoring.certifying import Rated, certify
 

@@ -1,13 +1,12 @@
-"""A compiled Classifier beside its regression alone, on test rows that it never saw.
-Goes on if interrupted."""
+"""A compiled Classifier beside its regression alone, on test rows that it never saw."""
 
 from functools import partial
 
 import dspy
-from common import (
+from compiling import TEST, TRAIN, labels_for
+from shared.common import (
     GRANITE,
     LARGEST_MODEL,
-    SCRATCH,
     Journal,
     banking,
     classifying,
@@ -18,21 +17,21 @@ from common import (
     scored,
     shuffled,
 )
-from compiling import TEST, TRAIN, labels_for
+from shared.recording import compiled, recorded
 
 import stratagem as sg
 from stratagem.data import tickets
 from stratagem.runtime.models.embedded.embedder import ENGLISH_EMBEDDER, MULTILINGUAL_EMBEDDER
 
-METRIC = sg.metrics.exact_match
+METRIC, SEED = sg.metrics.exact_match, 1
 SNLI = dspy.Signature(
     "premise, hypothesis -> label", "Say how the hypothesis relates to the premise."
 )
 
 
-def few_banking_labels(count, seed, data):
+def few_banking_labels(count, data):
     labels = labels_for(data, count)
-    train, test = (banking(data, part, seed, labels) for part in ("train", "test"))
+    train, test = (banking(data, part, SEED, labels) for part in ("train", "test"))
     return classifying(labels), train[:TRAIN], test[:TEST]
 
 
@@ -43,14 +42,9 @@ def all_banking_labels(data):
     return classifying(labels), five_each, test[:500]
 
 
-def bundled_tickets(language, test, _data):
-    listed = shuffled(tickets(language))
-    return classifying(sorted({row["label"] for row in listed})), listed[test:], listed[:test]
-
-
-def crosswoz(data):
-    train, test = (rows(data / "crosswoz_zh" / f"{part}.jsonl") for part in ("train", "test"))
-    return classifying(sorted({row["label"] for row in train})), train, test
+def chinese_tickets(_data):
+    listed = shuffled(tickets("zh"))
+    return classifying(sorted({row["label"] for row in listed})), listed[40:], listed[:40]
 
 
 def snli(data):
@@ -61,25 +55,17 @@ def snli(data):
 
 # Each with its rows, its model, its embedder and the calls that a compile may make.
 RUNS = {
-    f"banking77, {count} labels, seed {seed}": (
-        partial(few_banking_labels, count, seed),
+    f"banking77, {count} labels": (
+        partial(few_banking_labels, count),
         GRANITE,
         ENGLISH_EMBEDDER,
         100,
     )
     for count in (8, 16)
-    for seed in (0, 1)
 } | {
     "banking77, 77 labels": (all_banking_labels, GRANITE, ENGLISH_EMBEDDER, 100),
     "SNLI": (snli, GRANITE, ENGLISH_EMBEDDER, 200),
-    "tickets, English": (partial(bundled_tickets, "en", 60), LARGEST_MODEL, ENGLISH_EMBEDDER, 100),
-    "tickets, Chinese": (
-        partial(bundled_tickets, "zh", 40),
-        LARGEST_MODEL,
-        MULTILINGUAL_EMBEDDER,
-        100,
-    ),
-    "CrossWOZ": (crosswoz, LARGEST_MODEL, MULTILINGUAL_EMBEDDER, 100),
+    "tickets, Chinese": (chinese_tickets, LARGEST_MODEL, MULTILINGUAL_EMBEDDER, 100),
 }
 
 
@@ -88,19 +74,13 @@ def measure(name, args):
     task, *parts = read(args.data)
     train, test = (examples_of(task, part) for part in parts)
     embedder = sg.local_embedder(embedder)
-    search = sg.DemoSearch(METRIC, budget=sg.Budget(calls=calls), storage=SCRATCH / "searches.db")
+    search = sg.DemoSearch(METRIC, budget=sg.Budget(calls=calls))
     regression = scored(sg.Classifier(task, demos=train, embedder=embedder), test, METRIC)
     with dspy.context(lm=open_model(args)):
-        program = search.compile(sg.Classifier(task, embedder=embedder), trainset=train)
-        print(search.report)
-        result = scored(program, test, METRIC)
-    return result | {
-        "regression": regression["scores"],
-        "model": args.model,
-        "train": len(train),
-        "calls_to_compile": search.report.usage.calls,
-        "chosen": search.report.chosen,
-    }
+        program, found = compiled(search, sg.Classifier(task, embedder=embedder), trainset=train)
+        with recorded():
+            result = scored(program, test, METRIC) | found
+    return result | {"regression": regression["scores"], "model": args.model, "train": len(train)}
 
 
 def model_alone(name, args):
@@ -118,7 +98,6 @@ def main():
     flags.add_argument("--runs", nargs="+", default=[""], help="how their names begin")
     flags.add_argument("--base-url", help="a server to use in place of the embedded models")
     args, journal = flags.parse_args(), Journal("classifying")
-    SCRATCH.mkdir(parents=True, exist_ok=True)
     for name in RUNS:
         if name.startswith(tuple(args.runs)):
             journal.once(partial(measure, name, args), run=name)

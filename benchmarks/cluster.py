@@ -6,8 +6,8 @@ import time
 
 import distributed
 import dspy
-from common import record
-from scripted_server import ScriptedServer
+from shared.common import record
+from shared.scripted_server import ScriptedServer
 
 import stratagem as sg
 

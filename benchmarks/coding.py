@@ -1,4 +1,4 @@
-"""Does reflecting on failing tests pay? HumanEval, at equal calls. Goes on if interrupted.
+"""Does reflecting on failing tests pay? HumanEval, at equal calls.
 
 The patterns see the examples in a problem's docstring. Its own tests only score the answer.
 """
@@ -6,8 +6,8 @@ The patterns see the examples in a problem's docstring. Its own tests only score
 from functools import partial
 
 import dspy
-from common import GRANITE, Journal, open_model, parser, rows, scored, shuffled
-from recording import compiled, recorded
+from shared.common import GRANITE, Journal, open_model, parser, rows, scored, shuffled
+from shared.recording import compiled, recorded
 
 import stratagem as sg
 

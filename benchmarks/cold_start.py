@@ -1,11 +1,10 @@
-"""Tool patterns on the atlas, compiled from its questions and answers alone.
-Goes on if interrupted."""
+"""Tool patterns on the atlas, compiled from its questions and answers alone."""
 
 from functools import partial
 
 import dspy
-from common import GRANITE, Journal, open_model, parser, scored, shuffled
-from recording import compiled, recorded
+from shared.common import GRANITE, Journal, open_model, parser, scored, shuffled
+from shared.recording import compiled, recorded
 
 import stratagem as sg
 from stratagem.data import atlas

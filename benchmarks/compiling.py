@@ -1,4 +1,4 @@
-"""DemoSearch against DSPy's optimizers on banking77. Goes on if interrupted."""
+"""DemoSearch against DSPy's optimizers on banking77."""
 
 import contextlib
 import io
@@ -7,7 +7,7 @@ import random
 from functools import partial
 
 import dspy
-from common import (
+from shared.common import (
     BANKING_LABELS,
     SMALL_MODEL,
     Journal,
@@ -20,7 +20,7 @@ from common import (
     scored,
     shuffled,
 )
-from meter import Meter
+from shared.meter import Meter
 
 import stratagem as sg
 
@@ -80,7 +80,7 @@ def measure(meter, compile_, test, adapter):
 def main():
     flags = parser(__doc__, SMALL_MODEL)
     flags.add_argument("--labels", type=int, nargs="+", default=[8, 16])
-    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    flags.add_argument("--seeds", type=int, nargs="+", default=[1])
     flags.add_argument("--peers-only", action="store_true")
     args = flags.parse_args()
     logging.getLogger("dspy").setLevel(logging.ERROR)

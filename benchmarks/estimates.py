@@ -5,7 +5,7 @@ import compiling
 import extracting
 import instructions
 import word_problems
-from common import Journal, banking, classifying, examples_of, parser, record, shuffled
+from shared.common import Journal, banking, classifying, examples_of, parser, record, shuffled
 
 import stratagem as sg
 

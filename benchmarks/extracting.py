@@ -1,11 +1,11 @@
-"""Slots of a restaurant booking as a typed record. Goes on if interrupted."""
+"""Slots of a restaurant booking as a typed record."""
 
 from functools import partial
 
 import dspy
 import pydantic
-from common import GRANITE, Journal, open_model, parser, rows, shuffled
-from recording import compiled, recorded
+from shared.common import GRANITE, Journal, open_model, parser, rows, shuffled
+from shared.recording import compiled, recorded
 
 import stratagem as sg
 

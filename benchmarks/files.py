@@ -10,8 +10,8 @@ from pathlib import Path
 
 import openpyxl
 import pyarrow
-from common import parser, record
 from pyarrow import parquet
+from shared.common import parser, record
 
 import stratagem as sg
 from stratagem.data import atlas, tickets

@@ -7,8 +7,8 @@ from statistics import median
 
 import dspy
 import openai
-from common import record
-from scripted_server import PIECE, ScriptedServer
+from shared.common import record
+from shared.scripted_server import PIECE, ScriptedServer
 
 import stratagem as sg
 

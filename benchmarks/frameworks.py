@@ -14,9 +14,9 @@ from collections import namedtuple
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from common import SCRATCH, parser, record
 from peers.agent import OURS, PEERS
-from scripted_server import ScriptedServer, asks_for
+from shared.common import SCRATCH, parser, record
+from shared.scripted_server import ScriptedServer, asks_for
 
 HERE = Path(__file__).with_name("peers")
 Task = namedtuple("Task", "question look_ups")

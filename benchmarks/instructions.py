@@ -1,10 +1,10 @@
-"""InstructionSearch beside dspy.GEPA on SNLI, at equal calls. Goes on if interrupted."""
+"""InstructionSearch beside dspy.GEPA on SNLI, at equal calls."""
 
 from functools import partial
 from typing import Literal
 
 import dspy
-from common import (
+from shared.common import (
     GRANITE,
     LARGEST_MODEL,
     Journal,
@@ -15,11 +15,12 @@ from common import (
     scored,
     shuffled,
 )
-from recording import compiled, recorded
+from shared.recording import compiled, recorded
 
 import stratagem as sg
 
-TRAIN, VALIDATION, TEST = 100, 25, 120
+TRAIN, VALIDATION = 100, 25
+TEST = 120  # The rows before these are for working on the search.
 PROGRAMS = ("As given", "InstructionSearch", "dspy.GEPA")
 
 
@@ -37,7 +38,7 @@ def metric(example, prediction, trace=None, pred_name=None, pred_trace=None):
 
 def read(data):
     train, test = (shuffled(rows(data / "snli" / f"{part}.jsonl")) for part in ("train", "test"))
-    return examples_of(Inference, train[:TRAIN]), examples_of(Inference, test[:TEST])
+    return examples_of(Inference, train[:TRAIN]), examples_of(Inference, test[TEST : 2 * TEST])
 
 
 def by_gepa(train, teacher, calls):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from common import SCRATCH, classifying, examples_of, parser, record, rows, shuffled
+from shared.common import SCRATCH, classifying, examples_of, parser, record, rows, shuffled
 
 import stratagem as sg
 

@@ -1,7 +1,7 @@
 """How often the numeric metric agrees with the publishers' verdicts on GSM8K solutions."""
 
 import dspy
-from common import parser, record, rows
+from shared.common import parser, record, rows
 
 import stratagem as sg
 

@@ -1,10 +1,10 @@
-"""Every pattern on a public task that suits it. Goes on if interrupted."""
+"""Every pattern on a public task that suits it."""
 
 from functools import partial
 
 import dspy
-from common import LARGER_MODEL, Journal, open_model, parser, scored
-from tasks import TASKS
+from shared.common import LARGER_MODEL, Journal, open_model, parser, scored
+from shared.tasks import TASKS
 
 import stratagem as sg
 

@@ -5,8 +5,8 @@ import statistics
 import time
 
 import dspy
-from common import record
-from scripted_server import ScriptedServer, asks_for
+from shared.common import record
+from shared.scripted_server import ScriptedServer, asks_for
 
 import stratagem as sg
 

@@ -3,7 +3,7 @@
 import time
 
 import dspy
-from common import (
+from shared.common import (
     BANKING_LABELS,
     SMALL_MODEL,
     banking,

@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 import optuna
-from common import parser, record
-from recorded import learner_for, recorded_rows
+from shared.common import parser, record
+from shared.opinions import learner_for, recorded_rows
 
 from stratagem.modules.classifying.weighing import KINDS, evidence, probabilities_from
 from stratagem.optimizers.scoring.statistics import compare, summarize

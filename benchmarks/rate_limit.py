@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dspy
-from common import classifying, examples_of, record
-from scripted_server import ScriptedServer, TooManyRequests
+from shared.common import classifying, examples_of, record
+from shared.scripted_server import ScriptedServer, TooManyRequests
 
 import stratagem as sg
 

@@ -1,9 +1,8 @@
-"""Record the regression's scores and the model's probabilities, for `proposals.py` and
-`certifying.py`. The rows are from banking77's training set. Goes on if interrupted."""
+"""Record a regression's scores and a model's probabilities, for `proposals` and `certifying`."""
 
 import dspy
-from common import GRANITE, Journal, banking, classifying, examples_of, open_model, parser
 from compiling import labels_for
+from shared.common import GRANITE, Journal, banking, classifying, examples_of, open_model, parser
 
 import stratagem as sg
 from stratagem.modules.classifying.asking import ask_model, shortlist_of

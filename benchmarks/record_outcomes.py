@@ -1,10 +1,10 @@
-"""Record how 40 demo sets do on 120 banking77 rows, for `replay.py`. Goes on if interrupted."""
+"""Record how 40 demo sets do on 120 banking77 rows, for `replay`."""
 
 import random
 from functools import partial
 
 import dspy
-from common import (
+from shared.common import (
     BANKING_LABELS,
     SMALL_MODEL,
     Journal,
@@ -14,7 +14,7 @@ from common import (
     parser,
     rows,
 )
-from meter import Meter
+from shared.meter import Meter
 
 import stratagem as sg
 

@@ -4,7 +4,7 @@ import random
 import re
 
 import dspy
-from common import LARGER_MODEL, open_model, parser, record
+from shared.common import LARGER_MODEL, open_model, parser, record
 
 import stratagem as sg
 

@@ -1,11 +1,11 @@
-"""Racing against full evaluation, replayed on the table that `record_outcomes.py` made."""
+"""Racing against full evaluation, replayed on the table that `record_outcomes` made."""
 
 import asyncio
 import math
 import random
 import statistics
 
-from common import RESULTS, parser, record, rows
+from shared.common import RESULTS, parser, record, rows
 
 from stratagem import Usage
 from stratagem.optimizers.racing.candidate import Candidate

@@ -1,13 +1,12 @@
-"""Self-Discover on BIG-Bench Hard: a large model discovers, and a small one solves.
-Goes on if interrupted."""
+"""Self-Discover on BIG-Bench Hard: a large model discovers, and a small one solves."""
 
 from functools import partial
 from typing import Literal
 
 import dspy
-from common import GRANITE, LARGEST_MODEL, Journal, examples_of, open_model, parser, scored
-from recording import compiled, recorded
-from tasks import in_order
+from shared.common import GRANITE, LARGEST_MODEL, Journal, examples_of, open_model, parser, scored
+from shared.recording import compiled, recorded
+from shared.tasks import in_order
 
 import stratagem as sg
 

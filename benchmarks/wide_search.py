@@ -9,8 +9,8 @@ from pathlib import Path
 import dspy
 import optuna  # noqa: F401 (These two are imported before the clock starts.)
 import sklearn.linear_model  # noqa: F401
-from common import classifying, examples_of, parser, record
-from scripted_server import ScriptedServer
+from shared.common import classifying, examples_of, parser, record
+from shared.scripted_server import ScriptedServer
 
 import stratagem as sg
 

@@ -1,12 +1,11 @@
-"""Program of Thoughts against chain of thought, each compiled from questions and answers.
-Goes on if interrupted."""
+"""Program of Thoughts against chain of thought, each compiled from questions and answers."""
 
 from functools import partial
 
 import dspy
-from common import GRANITE, Journal, examples_of, open_model, parser, scored
-from recording import compiled, recorded
-from tasks import WORD_PROBLEM, in_order
+from shared.common import GRANITE, Journal, examples_of, open_model, parser, scored
+from shared.recording import compiled, recorded
+from shared.tasks import WORD_PROBLEM, in_order
 
 import stratagem as sg
 
@@ -22,7 +21,7 @@ def parts(name, data):
     """The training rows, those for reading replies, and the test rows."""
     test = examples_of(WORD_PROBLEM, in_order(data / name / "test.jsonl"))
     if name == "svamp":
-        return test[200:300], test[100:200], test[:TEST]
+        return test[200:300], test[100:200], test[300 : 300 + TEST]
     train = examples_of(WORD_PROBLEM, in_order(data / name / "train.jsonl"))
     return train[:100], train[100:200], test[:TEST]
 
@@ -40,7 +39,7 @@ def main():
     flags = parser(__doc__, GRANITE)
     flags.add_argument("--task", choices=["svamp", "gsm8k"], default="svamp")
     flags.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
-    flags.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+    flags.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES[1:])
     flags.add_argument("--calls", type=int, default=100, help="for each compile")
     flags.add_argument("--dev", type=int, default=0, help="print the runs on so many other rows")
     args, journal = flags.parse_args(), Journal("word_problems")

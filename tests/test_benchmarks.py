@@ -3,10 +3,10 @@
 import json
 
 import dspy
-import meter
 import pytest
-import tables
-from common import Journal
+from publishing import tables
+from shared import meter
+from shared.common import Journal
 
 import stratagem as sg
 

@@ -4,7 +4,14 @@ from statistics import fmean
 
 import matplotlib
 from matplotlib.figure import Figure
-from tables import OURS, cpu_a_call, four_banking_runs, framework_results, optimizers, scores
+from publishing.tables import (
+    OURS,
+    cpu_a_call,
+    four_banking_runs,
+    framework_results,
+    optimizers,
+    scores,
+)
 
 from stratagem.optimizers.scoring.statistics import summarize
 

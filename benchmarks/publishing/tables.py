@@ -7,9 +7,9 @@ from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, median
 
-import pattern_tables
-from cells import accuracy, code, gain, scores, table, tally
-from common import LARGER_MODEL, RESULTS, SMALL_MODEL, Journal
+from publishing import pattern_tables
+from publishing.cells import accuracy, code, gain, scores, table, tally
+from shared.common import LARGER_MODEL, RESULTS, SMALL_MODEL, Journal
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 OURS = "DemoSearch"

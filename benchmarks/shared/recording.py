@@ -3,7 +3,7 @@
 import os
 from contextlib import contextmanager
 
-from common import SCRATCH
+from shared.common import SCRATCH
 
 import stratagem as sg
 from stratagem.optimizers.storage.opening import open_store

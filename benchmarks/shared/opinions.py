@@ -4,7 +4,7 @@ from typing import Literal
 
 import dspy
 import numpy as np
-from common import RESULTS, rows
+from shared.common import RESULTS, rows
 
 from stratagem import Usage
 from stratagem.modules.classifying.asking import Opinion

@@ -1,7 +1,7 @@
 """The manual's tables on where each pattern pays."""
 
-from cells import accuracy, code, gain, scores, table
-from common import Journal
+from publishing.cells import accuracy, code, gain, scores, table
+from shared.common import Journal
 
 COSTS = ["Calls", "Tokens"]
 

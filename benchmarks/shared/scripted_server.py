@@ -30,6 +30,12 @@ def asks_for(body, field):
     return field in body["response_format"]["json_schema"]["schema"]["properties"]
 
 
+def events_of(text):
+    choices = [{"delta": {"content": text[at : at + PIECE]}} for at in range(0, len(text), PIECE)]
+    choices[-1]["finish_reason"] = "stop"
+    return [f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices]
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -43,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send("application/json", ['{"error": "Slow down."}'], 0, 429, *refusal.args)
             return
         if body.get("stream"):
-            self.stream(message["content"], seconds)
+            self.send("text/event-stream", events_of(message["content"]), seconds)
             return
         choice = {
             "index": 0,
@@ -54,14 +60,6 @@ class Handler(BaseHTTPRequestHandler):
         reply = about | {"model": body["model"], "choices": [choice], "usage": USAGE}
         time.sleep(seconds)
         self.send("application/json", [json.dumps(reply)], 0)
-
-    def stream(self, text, seconds):
-        choices = [
-            {"delta": {"content": text[at : at + PIECE]}} for at in range(0, len(text), PIECE)
-        ]
-        choices[-1]["finish_reason"] = "stop"
-        events = [f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices]
-        self.send("text/event-stream", events, seconds)
 
     def send(self, kind, pieces, seconds, status=200, headers=None):
         started = time.monotonic()

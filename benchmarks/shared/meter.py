@@ -7,8 +7,8 @@ import sqlite3
 from collections import Counter
 from dataclasses import replace
 
-from common import SCRATCH
 from dspy.lm15 import Message
+from shared.common import SCRATCH
 
 from stratagem.runtime.models.server import wire
 

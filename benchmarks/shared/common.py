@@ -16,8 +16,8 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 LARGEST_MODEL = "HuggingFaceTB/SmolLM3-3B"
-RESULTS = Path(__file__).with_name("results")
-SCRATCH = Path(__file__).parents[1] / "build" / "benchmarks"  # For whatever quotes the data.
+RESULTS = Path(__file__).parents[1] / "results"
+SCRATCH = Path(__file__).parents[2] / "build" / "benchmarks"  # For whatever quotes the data.
 BANKING_LABELS = (
     "card_arrival",
     "change_pin",

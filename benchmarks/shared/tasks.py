@@ -5,7 +5,7 @@ import re
 from typing import Literal, NamedTuple
 
 import dspy
-from common import examples_of, rows
+from shared.common import examples_of, rows
 
 import stratagem as sg
 
