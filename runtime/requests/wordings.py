@@ -35,6 +35,8 @@ _WORDINGS: dict[Meaning, list[str]] = {
         "maximum prompt length is",  # xAI
         "range of input length should be",  # DashScope
         "longer than the context length",  # Ollama
+        "reduce the length of the messages",  # Groq
+        "input is too long for requested model",  # Bedrock
     ],
     Meaning.FLAGGED: [
         "content_filter|ResponsibleAIPolicyViolation|content management policy",  # Azure

@@ -1,6 +1,5 @@
 """A run in progress: all that a pattern's loop asks, remembers and decides goes through it."""
 
-import copy
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
@@ -44,6 +43,7 @@ from stratagem.runtime.run.choosing import Choice, choose
 from stratagem.runtime.run.confidence import NO_CONFIDENCE, Confidence, confidence_of, rated
 from stratagem.runtime.run.conversation import Conversation
 from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.snapshot import snapshot
 from stratagem.runtime.run.watching import announce, inside
 from stratagem.runtime.run.window import make_room, shrink
 from stratagem.signatures.turns import Turn
@@ -185,7 +185,7 @@ class Run:
             ModelStep(role=name, usage=ledger.usage, inputs=inputs, outputs=outputs, run=nested)
         )
         own_names = {shown: own for own, shown in renamed.items() if shown in outputs}
-        seen = _snapshot({k: v for k, v in outputs.items() if k not in own_names.values()})
+        seen = snapshot({k: v for k, v in outputs.items() if k not in own_names.values()})
         seen = {own_names.get(key, key): value for key, value in seen.items()}
         reply = result(seen, nested) if nested else dspy.Prediction(seen)
         self._answers.add(reply, raw, trace)
@@ -387,14 +387,4 @@ class Run:
     def _inputs(self, role: dspy.Module, fields: dict[str, Any]) -> dict[str, Any]:
         wanted = getattr(getattr(role, "signature", None), "input_fields", self.inputs)
         task = {name: self.inputs[name] for name in wanted if name in self.inputs}
-        return _snapshot(task | (role._in_prompt(fields) if isinstance(role, Role) else fields))
-
-
-def _snapshot(values: dict[str, Any]) -> dict[str, Any]:
-    """Copies, so that a recorded input can't come to show what happened after it.
-
-    Turns are never changed, so a loop's history is not copied again for each request.
-    """
-    lists = (value for value in values.values() if isinstance(value, list))
-    turns = {id(item): item for items in lists for item in items if isinstance(item, Turn)}
-    return {name: copy.deepcopy(value, dict(turns)) for name, value in values.items()}
+        return snapshot(task | (role._in_prompt(fields) if isinstance(role, Role) else fields))

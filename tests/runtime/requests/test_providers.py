@@ -176,6 +176,8 @@ def test_the_server_may_say_whether_to_retry(server, status, header, sent):
         "This model's maximum prompt length is 8 but the request contains 9 tokens.",
         "Range of input length should be [1, 8]",
         "the prompt is longer than the context length currently available to the model",
+        "Please reduce the length of the messages or completion.",
+        "Input is too long for requested model.",
     ],
 )
 def test_every_wording_of_an_overflow(server, model, said):
