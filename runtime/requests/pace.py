@@ -22,10 +22,10 @@ MAX_WAIT = 120.0
 WINDOW = 1.0  # The seconds over which a rate is measured. The other times are multiples of it.
 _LONG_WINDOW, _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_SLEEP = 60, 0.5, 8, 0.25
 _SHORTEST_SLEEP = 0.002
-_SLOWER = 0.8
+_SLOWER, _RECOVERY = 0.8, 1.07
 _FIRST_RISE, _MORE_RISE, _MOST_RISE = 0.01, 0.004, 0.25
-_HIGH = 10  # Requests in a window.
-_AHEAD = 1.5  # Soon after a refusal, a high pace rises only to so many times what is admitted.
+_HIGH = 40  # Requests in a window.
+_AHEAD = 1.6  # Soon after a refusal, a high pace rises only to so many times what is admitted.
 _SOON = 4  # Windows.
 _ISOLATED = 20  # A refusal after so many requests without one sets no pace.
 _BEFORE_A_PAUSE = 3  # Refusals in a row, after which all requests wait.
@@ -111,7 +111,7 @@ class Pace:
             faster = self._rate * (1 + rise)
             if _HIGH < faster * WINDOW < math.inf and self._is_soon_after_a_refusal:
                 # Many replies come before a refusal can, and would take it far past the limit.
-                ceiling = _AHEAD * self._admitted_in(WINDOW) / WINDOW
+                ceiling = _AHEAD * max(self._admitted_in(WINDOW) / WINDOW, self._best_rate)
                 faster = max(min(faster, ceiling), self._rate)
             self._rate = min(faster if faster * WINDOW < _UNLIMITED else math.inf, self._most)
 
@@ -175,6 +175,10 @@ class Pace:
 
     def _slow_down(self, retry_after: float | None) -> None:
         self._slowed_at, self._replies_in_a_row = self.now(), 0
+        if self._refusals_in_a_row == 1 and self._rate * _SLOWER < self._best_rate / 2:
+            # Slowing down hasn't helped. If a limit is the cause after all, it soon refuses most.
+            self._best_rate = min(self._best_rate * _RECOVERY, _UNLIMITED / WINDOW)
+            self._rate = min(max(self._rate, self._best_rate / 2), self._most)
         self._lower_to(self._rate * _SLOWER)
         if retry_after and retry_after > 2 * WINDOW:
             self._pause(retry_after)

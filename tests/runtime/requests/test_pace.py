@@ -66,11 +66,19 @@ def test_it_rises_when_the_limit_lifts():
     assert sent[-1][0] < 65
 
 
-@pytest.mark.parametrize(("share", "slower"), [(0.025, 1.2), (0.1, 3), (0.3, 6)])
-def test_refusals_that_come_at_any_rate_do_not_halt_it(share, slower):
-    rng = random.Random(0)
-    sent = simulate(lambda now: rng.random() < share, 4000, at_once=64)
-    assert sent[-1][0] < slower * 4000 * 0.3 / 64
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("share", "slower"), [(0.025, 1.4), (0.1, 2), (0.3, 3)])
+def test_refusals_that_come_at_any_rate_do_not_halt_it(share, slower, seed):
+    rng = random.Random(seed)
+    sent = simulate(lambda now: rng.random() < share, 2500, at_once=64)
+    assert sent[-1][0] < slower * 2500 * 0.3 / 64
+
+
+def test_it_follows_a_limit_that_falls():
+    before, after = Sliding(20, 1), Sliding(6, 1)
+    sent = simulate(lambda now: (before if now < 20 else after).wait(now), 1200, at_once=64)
+    later = [refused for at, refused in sent if at > 20]
+    assert sum(later) <= 0.2 * len(later)
 
 
 def test_a_stated_pace_is_kept_from_the_start():
