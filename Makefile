@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+MERMAID := mermaid-13.0.0
 DEMO_MODEL ?= ibm-granite/granite-4.0-350m
 DEMO_EMBEDDER ?= sentence-transformers/all-MiniLM-L6-v2
 
@@ -11,7 +12,7 @@ SOURCES := $(shell find app data modules optimizers runtime signatures \
 	-type f -not -path '*/__pycache__/*' | sort | cksum | cut -d ' ' -f 1)
 INSTALLED := $(VENV)/.installed-$(SOURCES)
 
-.PHONY: install demo test test-model test-installed schema lint pins clean
+.PHONY: install demo test test-model test-installed docs schema lint pins clean
 
 install: $(INSTALLED)
 
@@ -30,6 +31,11 @@ test-model: install
 
 test-installed: install
 	$(BIN)/pytest -q -m installed
+
+docs: install build/docs/$(MERMAID).tgz
+	$(BIN)/typer stratagem.cli.app utils docs --name stratagem --output build/docs/cli.md
+	$(BIN)/zensical build --clean --strict
+	tar -xzOf build/docs/$(MERMAID).tgz package/dist/mermaid.min.js > build/docs/site/mermaid.min.js
 
 schema: install
 	$(BIN)/python -c 'from stratagem.artifact.format import json_schema; \
@@ -50,6 +56,10 @@ pins:
 
 clean:
 	rm -rf $(VENV) build out *.egg-info
+
+build/docs/$(MERMAID).tgz:
+	@mkdir -p build/docs
+	npm pack --silent --pack-destination build/docs $(subst -,@,$(MERMAID))
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support.pages import code_of
+from support.server import completion
 from support.tasks import copy_from_demos, examples
 
 pytestmark = pytest.mark.installed
@@ -69,3 +71,17 @@ def test_a_missing_extra_is_named_with_its_command(folder, server):
     assert "pip install '.[postgres]'" in compile_with(folder, *storage, status=2).stderr
     code = "import stratagem\nwith stratagem.mcp_tools(['x']): pass"
     assert "pip install '.[mcp]'" in run("env/bin/python", "-c", code, cwd=folder, status=1).stderr
+
+
+def test_the_manuals_agent_in_langgraph_answers(folder, server):
+    pins = ("--constraint", ROOT / "benchmarks" / "peers" / "requirements.txt")
+    peers = ("--no-compile", "--target", "peers", "langchain", "langchain-openai")
+    run("env/bin/pip", "install", *pins, *peers, cwd=folder)
+    code = code_of(ROOT / "docs" / "from-dspy-or-langgraph.md")
+    code = code[: code.index("import dspy")] + code[code.index("def with_langgraph") :]
+    function = {"name": "Answer", "arguments": '{"count": 12}'}
+    call = {"id": "1", "type": "function", "function": function}
+    server.reply = [completion(None, "tool_calls", tool_calls=[call])]
+    environment = "import os; os.environ.update(OPENAI_API_KEY='none', LANGSMITH_TRACING='false')"
+    script = f"{environment}\n{code}\nprint(with_langgraph({server.url!r}))"
+    assert run("../env/bin/python", "-c", script, cwd=folder / "peers").stdout == "12\n"
