@@ -24,7 +24,7 @@ _LONG_WINDOW, _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_SLEEP = 60, 0.5, 8, 0.25
 _SHORTEST_SLEEP = 0.002
 _SLOWER, _RECOVERY = 0.8, 1.07
 _FIRST_RISE, _MORE_RISE, _MOST_RISE = 0.01, 0.004, 0.25
-_HIGH = 40  # Requests in a window.
+_LOW, _HIGH = 3, 60  # Requests in a window.
 _AHEAD = 1.6  # Soon after a refusal, a high pace rises only to so many times what is admitted.
 _SOON = 4  # Windows.
 _ISOLATED = 20  # A refusal after so many requests without one sets no pace.
@@ -175,7 +175,8 @@ class Pace:
 
     def _slow_down(self, retry_after: float | None) -> None:
         self._slowed_at, self._replies_in_a_row = self.now(), 0
-        if self._refusals_in_a_row == 1 and self._rate * _SLOWER < self._best_rate / 2:
+        is_at_its_floor = self._rate * _SLOWER < self._best_rate / 2
+        if is_at_its_floor and self._refusals_in_a_row == 1 and self._best_rate * WINDOW > _LOW:
             # Slowing down hasn't helped. If a limit is the cause after all, it soon refuses most.
             self._best_rate = min(self._best_rate * _RECOVERY, _UNLIMITED / WINDOW)
             self._rate = min(max(self._rate, self._best_rate / 2), self._most)
