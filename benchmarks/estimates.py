@@ -28,7 +28,7 @@ def on_banking(data):
         train = examples_of(task, banking(data, "train", seed, labels)[: compiling.TRAIN])
         search = sg.DemoSearch(compiling.METRIC, budget=budget, seed=seed)
         figures = compared(search, sg.FewShot(task), train, line["calls"], line["tokens"])
-        yield f"FewShot, banking77, {len(labels)} labels, seed {seed}", figures
+        yield f"FewShot, banking77, {len(labels)} labels", figures
 
 
 def on_the_others(data):

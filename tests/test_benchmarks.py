@@ -4,7 +4,7 @@ import json
 
 import dspy
 import pytest
-from publishing import tables
+from publishing import page
 from shared import meter
 from shared.common import Journal
 
@@ -12,8 +12,8 @@ import stratagem as sg
 
 
 def test_the_manuals_tables_are_those_of_the_raw_results():
-    page = tables.PAGE.read_text("utf-8")
-    assert tables.rewritten(page) == page
+    text = page.PAGE.read_text("utf-8")
+    assert page.rewritten(text) == text
 
 
 def test_a_journal_goes_on_after_a_torn_line(tmp_path):

@@ -4,14 +4,10 @@ from statistics import fmean
 
 import matplotlib
 from matplotlib.figure import Figure
-from publishing.tables import (
-    OURS,
-    cpu_a_call,
-    four_banking_runs,
-    framework_results,
-    optimizers,
-    scores,
-)
+from publishing.cells import scores
+from publishing.searches import OURS, optimizers
+from publishing.speed import cpu_a_call, framework_results
+from shared.common import Journal
 
 from stratagem.optimizers.scoring.statistics import summarize
 
@@ -25,7 +21,9 @@ STYLE = {"svg.fonttype": "none", "svg.hashsalt": "stratagem", "font.size": 9}
 
 
 def accuracy_against_calls(axes):
-    classifier = [line | {"calls": line["calls_to_compile"]} for line in four_banking_runs()]
+    journal = Journal("classifying")
+    runs = [journal.find(run=f"banking77, {count} labels")[0] for count in (8, 16)]
+    classifier = [line | {"calls": line["calls_to_compile"]} for line in runs]
     for name, lines in (optimizers() | {"Classifier": classifier}).items():
         score, calls = summarize(scores(*lines)), fmean(line["calls"] for line in lines)
         mean, low, high = (100 * share for share in (score.mean, *score.interval))

@@ -1,7 +1,7 @@
 """The manual's tables on where each pattern pays."""
 
-from publishing.cells import accuracy, code, gain, scores, table
-from shared.common import Journal
+from publishing.cells import accuracy, code, gain, scores, table, tally
+from shared.common import LARGER_MODEL, Journal
 
 COSTS = ["Calls", "Tokens"]
 
@@ -72,4 +72,21 @@ def structures():
     return table(["Task", "Program", "Right", "Gain, in points", *COSTS, "Calls to compile"], body)
 
 
-TABLES = (cold_start, word_problems, coding, structures)
+def patterns(task):
+    lines = Journal("patterns").find(model=LARGER_MODEL, task=task)
+    kinds = {"Bridge": 0, "Comparison": 1} if task == "hotpotqa" else {}
+    return table(
+        ["Program", "Right", *kinds, *COSTS],
+        [
+            [
+                code(line["program"]),
+                accuracy(tally(line)),
+                *(f"{sum(scores(line)[at::2])} of {line['n'] // 2}" for at in kinds.values()),
+                *costs(line)[:2],
+            ]
+            for line in lines
+        ],
+    )
+
+
+TABLES = (patterns, cold_start, word_problems, coding, structures)
