@@ -69,8 +69,6 @@ class Classifier(FewShot, name="classifier"):
             nearest=nearest,
             budget=budget,
         )
-        if embedder is not None and not callable(embedder):
-            raise InputError(f"embedder must be as local_embedder() returns, not {embedder!r}.")
         self.predict.embedder = embedder
         self.descriptions = _checked_descriptions(descriptions or {}, Output.of(self.signature))
         self.regression = Tuned(Regression, "The classifier's regression")

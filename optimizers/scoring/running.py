@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from dspy.utils.exceptions import AdapterParseError
 from stratagem.optimizers.scoring.grades import FieldScore, Grade
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.calling import call_module
-from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.common.checks import check_count, check_function
 from stratagem.runtime.common.errors import BudgetExceededError, InputError, failed_request
 from stratagem.runtime.common.loops import off_loop, run_sync
 from stratagem.runtime.common.messages import PromptMessage
@@ -258,14 +259,12 @@ def _takes(metric: Metric, arguments: int) -> bool:
 
 
 def check_metric(metric: object) -> None:
-    if not callable(metric):
-        raise InputError(f"metric must be a function such as metrics.exact_match, not {metric!r}.")
-    name = getattr(metric, "__name__", None)
-    if name in ("fields", "judge") and metric.__module__.startswith("stratagem."):
-        raise InputError(f"Call {name} to get a metric: metrics.{name}(...).")
+    check_function("metric", metric, such_as="metrics.exact_match")
 
 
 def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:
+    if isinstance(examples, str | os.PathLike):
+        raise InputError(f"{name} takes examples. Read the file with read_examples(path, task).")
     listed = list(examples)
     if not listed:
         raise InputError(f"{name} is empty. Pass labelled examples, as read_examples gives them.")

@@ -79,7 +79,6 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
 
     def __init__(self, signature: SignatureLike, *, budget: Budget | None = None) -> None:
         super().__init__()
-        check_budget(budget)
         self.signature = as_signature(signature)
         self.budget = budget
 
@@ -108,6 +107,8 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Assigning to an option has the effect that passing it to the constructor would have."""
+        if name == "budget":
+            check_budget(value)
         if self._construction and self._construction.is_change_of_option(self, name, value):
             change_option(self, name, value)
             return
@@ -132,6 +133,15 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
         for worked in as_worked(examples):
             for role, demo in self.demos_from(worked):
                 role.demos = [*role.demos, demo]
+
+    def batch(self, examples: Sequence[Any], *args: Any, **options: Any) -> Any:
+        """As DSPy's. Each item is a dict of inputs, or a `dspy.Example`."""
+        listed = list(examples)
+        for item in listed:
+            if isinstance(item, str):
+                fields = ", ".join(f"{name!r}: ..." for name in self.signature.input_fields)
+                raise InputError(f"batch takes a list of inputs by name: [{{{fields}}}].")
+        return super().batch(listed, *args, **options)
 
     def forward(self, *args: Any, **inputs: Any) -> Result:
         if is_called_by_streamify():

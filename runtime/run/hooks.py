@@ -7,6 +7,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.runtime.common.checks import check_function
 from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.common.record import Usage
@@ -27,8 +28,7 @@ class Hook:
     def __init__(
         self, name: str, function: Callable[..., Any], *, gives_result: bool = True
     ) -> None:
-        if not callable(function):
-            raise InputError(f"{name} must be a function, not {function!r}.")
+        check_function(name, function)
         self.name = name
         self.function = function
         self._gives_result = gives_result

@@ -12,6 +12,7 @@ import dspy
 from stratagem.runtime.adapter.fenced import fenced_by_default, is_code, mark_of, marked
 from stratagem.runtime.adapter.prompt import task_in_words
 from stratagem.runtime.adapter.reply import form_of
+from stratagem.runtime.common.checks import check_function
 from stratagem.runtime.common.loops import off_loop
 from stratagem.runtime.common.task import label_set, own_instructions, unused_name
 from stratagem.runtime.common.text import as_text, jsonable
@@ -93,6 +94,11 @@ class Role(dspy.Predict):
             for name, field in task.output_fields.items()
             if any(len(str(label)) >= _SHORTEST_NAME for label in label_set(field))
         ]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "embedder" and value is not None:
+            check_function(name, value, such_as="local_embedder()")
+        super().__setattr__(name, value)
 
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
         """A demo for this role, from the task's fields and the role's own."""
