@@ -19,6 +19,7 @@ from stratagem.data import atlas, tickets
 MEASURE = """
 import json, time
 import stratagem as sg
+sg.load, sg.read_examples  # The first use of a name imports its module.
 {prepare}
 
 def peak():  # Linux's own figure: getrusage would start from the parent's.

@@ -19,8 +19,7 @@ from shared.recording import compiled, recorded
 
 import stratagem as sg
 
-TRAIN, VALIDATION = 100, 25
-TEST = 120  # The rows before these are for working on the search.
+TRAIN, VALIDATION, TEST = 100, 25, 120
 PROGRAMS = ("As given", "InstructionSearch", "dspy.GEPA")
 
 
@@ -37,8 +36,9 @@ def metric(example, prediction, trace=None, pred_name=None, pred_trace=None):
 
 
 def read(data):
-    train, test = (shuffled(rows(data / "snli" / f"{part}.jsonl")) for part in ("train", "test"))
-    return examples_of(Inference, train[:TRAIN]), examples_of(Inference, test[TEST : 2 * TEST])
+    """Both parts are from one file. The other file's rows are for working on the search."""
+    listed = examples_of(Inference, shuffled(rows(data / "snli" / "train.jsonl")))
+    return listed[:TRAIN], listed[TRAIN : TRAIN + TEST]
 
 
 def by_gepa(train, teacher, calls):

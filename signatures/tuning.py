@@ -21,6 +21,7 @@ class Judgement(dspy.Signature):
 class Rewrite(dspy.Signature):
     """A model was given this instruction, and did as the cases show. Find the rule that it missed.
     Then write the whole instruction anew: keep what is right, add the rule, and quote no case.
+    If the answer is one of a few values, give each value a sentence that says when it is right.
     Every word is paid for on every call, so be brief. The form of the reply is asked for apart."""
 
     task: str = dspy.InputField(desc="what the model reads and writes")
