@@ -22,9 +22,6 @@ PROGRAMS = {
     "One attempt, in JSON": sg.ZeroShot(AS_JSON),
     "Plain retries": sg.Reflexion(DRAFT, reflect=False, max_trials=CALLS, **LOOP),
     "SelfRefine": sg.SelfRefine(DRAFT, max_rounds=(CALLS - 1) // 2, **LOOP),
-    "SelfRefine, feedback alone": sg.SelfRefine(
-        DRAFT, critic=False, show_drafts=False, max_rounds=CALLS - 1, **LOOP
-    ),
     "Reflexion": sg.Reflexion(DRAFT, max_trials=(CALLS + 1) // 2, **LOOP),
     "LATS": sg.LATS(TASK, samples=2, revise=True, **LOOP),
 }

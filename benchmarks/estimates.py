@@ -46,7 +46,7 @@ def on_the_others(data):
         yield "PlanAndExecute, the atlas", beside(search, agent, train, line)
 
     task, train, _ = extracting.read(data)
-    search = sg.DemoSearch(extracting.METRIC, budget=sg.Budget(calls=200))
+    search = sg.DemoSearch(extracting.METRIC, budget=sg.Budget(calls=120))
     for line in Journal("extracting").find(program="DemoSearch"):
         yield "FewShot, slots", beside(search, sg.FewShot(task), train, line)
 

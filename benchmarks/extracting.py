@@ -9,7 +9,8 @@ from shared.recording import compiled, recorded
 
 import stratagem as sg
 
-METRIC, TEST, DEMOS = sg.metrics.fields(), 60, 16
+METRIC, DEMOS = sg.metrics.fields(), 16
+FIRST = 60  # The test rows before this one are for working on the search.
 PROGRAMS = ("As given", "DemoSearch", "LabeledFewShot")
 
 
@@ -26,7 +27,7 @@ def read(data):
             for row in listed
         ]
 
-    return task.with_updated_fields("slots", booking), examples(train), examples(test[:TEST])
+    return task.with_updated_fields("slots", booking), examples(train), examples(test[FIRST:])
 
 
 def measure(name, args):
@@ -59,7 +60,7 @@ def slot_counts(outcome):
 def main():
     flags = parser(__doc__, GRANITE)
     flags.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS)
-    flags.add_argument("--calls", type=int, default=200, help="for the search")
+    flags.add_argument("--calls", type=int, default=120, help="for the search")
     flags.add_argument("--dev", type=int, default=0, help="score on so many training rows")
     args, journal = flags.parse_args(), Journal("extracting")
     dspy.configure(lm=open_model(args, max_tokens=300, seed=0))

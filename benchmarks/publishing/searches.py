@@ -113,7 +113,7 @@ def extracting():
         ]
 
     header = ["Program", "Slot F1", "Our lead, in points", "Tokens an input", "Calls to compile"]
-    return table(header, map(cells, journal.lines))
+    return table(header, map(cells, sorted(journal.lines, key=itemgetter("program"))))
 
 
 def instructions():
@@ -124,6 +124,16 @@ def instructions():
         body.append([code(line["program"]), accuracy(scores(line)), change])
         body[-1] += [line["tokens"], line.get("calls_to_compile", "")]
     header = ["Program", "Right", "Gain, in points", "Tokens an input", "Calls to compile"]
+    return table(header, body)
+
+
+def judging():
+    body = []
+    for line in Journal("judging").lines:
+        count, wrong = line["score"]["n"], line["too_lenient"] + line["too_strict"]
+        body.append([line["model"].split("/")[-1], accuracy([0] * wrong + [1] * (count - wrong))])
+        body[-1] += [f"{line['kappa']:.2f}", line["too_lenient"], line["too_strict"]]
+    header = ["Judge", "Agrees", "Cohen's kappa", "Wrong answers passed", "Right answers failed"]
     return table(header, body)
 
 
@@ -145,5 +155,6 @@ TABLES = (
     cascading,
     extracting,
     instructions,
+    judging,
     estimates,
 )

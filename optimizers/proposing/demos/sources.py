@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import dspy
+import pydantic
 
 from stratagem.data.splitting import Labelling
 from stratagem.optimizers.proposing.demos.space import Demo, DemoPool, DemoSet
@@ -99,6 +100,7 @@ async def gather_pools(
                         (found if is_whole else broken_off)[name].append(demo)
     found = {name: demos or broken_off[name] for name, demos in found.items()}
 
+    answer_fields = max((_count_fields(dict(each.labels())) for each in examples), default=1)
     pools = [
         DemoPool(
             role=name,
@@ -107,6 +109,7 @@ async def gather_pools(
             most=most,
             can_be_nearest=isinstance(role, Role) and not _have_media(found[name]),
             may_go_without=bool(own[name]) or sum(map(bool, found.values())) > 1,
+            answer_fields=answer_fields,
         )
         for name, role in roles.items()
         if found[name]
@@ -156,3 +159,12 @@ def _demo(role: dspy.Predict, values: Any) -> dspy.Example:
     fields = {name: values[name] for name in role.signature.fields if name in values}
     demo: dspy.Example = dspy.Example(fields).with_inputs(*role.signature.input_fields)
     return demo
+
+
+def _count_fields(value: Any) -> int:
+    """The values in a record, at any depth. A list counts as its largest item."""
+    if isinstance(value, pydantic.BaseModel | dict):
+        return sum(map(_count_fields, dict(value).values()))
+    if isinstance(value, list):
+        return max(map(_count_fields, value), default=1)
+    return 1

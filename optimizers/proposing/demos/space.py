@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import optuna
 
 _NEAREST = (4, 8)
+_MANY_FIELDS = 8
 # A small model does best with the first, and worst shuffled.
 _ORDERS = ("by label", "in turns", "by label, reversed")
 
@@ -84,6 +85,7 @@ class DemoPool:
         groups: The demos, by label.
         own: What the role shows in the program as given.
         may_go_without: Whether to try no demos at all for it.
+        answer_fields: How many fields the task's answers have, those of records included.
     """
 
     role: str
@@ -92,6 +94,7 @@ class DemoPool:
     most: int
     can_be_nearest: bool
     may_go_without: bool
+    answer_fields: int
 
     @property
     def demos(self) -> list[Demo]:
@@ -101,7 +104,12 @@ class DemoPool:
     def forms(self) -> list[str]:
         """How many demos, and whether fixed or nearest, in the order worth trying."""
         total, labels = len(self.demos), len(self.groups)
-        wanted = (3 * labels, 2 * labels, labels) if labels > 1 else (4, 8, 2)
+        if labels > 1:
+            wanted = (3 * labels, 2 * labels, labels)
+        elif self.answer_fields > _MANY_FIELDS:  # A few demos would leave some fields unshown.
+            wanted = (16, 8, 4)
+        else:
+            wanted = (4, 8, 2)
         sizes = dict.fromkeys(min(size, self.most, total) for size in wanted)
         fixed = [f"{size} fixed" for size in sizes]
         counts = _NEAREST if self.can_be_nearest else ()

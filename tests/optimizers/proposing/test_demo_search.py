@@ -1,6 +1,7 @@
 import re
 
 import dspy
+import pydantic
 import pytest
 
 import stratagem as sg
@@ -266,3 +267,18 @@ def test_a_wide_race_is_the_same_at_any_concurrency_and_within_its_budget():
     assert (alone := report(1)) == report(64)
     assert alone.examples["selection"] >= 96
     assert alone.candidates > 8
+
+
+@pytest.mark.parametrize(("fields", "demos"), [(3, 4), (12, 16)])
+def test_a_record_of_many_fields_is_first_shown_more_demos(fields, demos):
+    slots = {f"slot{n}": (str | None, None) for n in range(fields)}
+    record = pydantic.create_model("Record", **slots)
+    task = dspy.Signature("text -> record").with_updated_fields("record", record)
+    rows = [
+        dspy.Example(text=f"row {n}", record=record(slot0=str(n))).with_inputs("text")
+        for n in range(60)
+    ]
+    options = {"student": sg.FewShot(task), "sets": {"trainset": rows}}
+    *_, lm = search(lambda call: {"record": {}}, budget=sg.Budget(calls=60), **options)
+    shown = [len(call.request.messages) // 2 for call in lm.calls]
+    assert next(filter(None, shown)) == demos
