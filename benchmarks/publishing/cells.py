@@ -28,7 +28,8 @@ def tally(line):
 
 def accuracy(scores):
     score = summarize(scores)
-    return "{:.0%} ({:.0f} to {:.0f})".format(score.mean, *(100 * end for end in score.interval))
+    points = (round(100 * share, 6) for share in (score.mean, *score.interval))
+    return "{:.0f}% ({:.0f} to {:.0f})".format(*points)
 
 
 def gain(before, after):

@@ -67,7 +67,8 @@ def structures():
     journal, body = Journal("structures"), []
     for line in sorted((each for each in journal.lines if "task" in each), key=lambda x: x["task"]):
         (baseline,) = journal.find(task=line["task"], program="ChainOfThought")
-        body.append([line["task"].replace("_", " ").capitalize(), code(line["program"])])
+        name = line["program"] + (f", within {line['budget']} calls" if "budget" in line else "")
+        body.append([line["task"].replace("_", " ").capitalize(), code(name)])
         body[-1] += [accuracy(scores(line)), against(baseline, line), *costs(line)]
     return table(["Task", "Program", "Right", "Gain, in points", *COSTS, "Calls to compile"], body)
 

@@ -13,7 +13,6 @@ from stratagem.optimizers.scoring.statistics import summarize
 
 BLUE, GREY = "#1f5fa8", "#7b8590"
 SHORTER = {
-    OURS: "FewShot",
     "BootstrapFewShotWithRandomSearch": "BootstrapRS",
     "openai": "bare openai client",
 }

@@ -4,7 +4,8 @@ import math
 
 from stratagem.runtime.common.errors import InputError
 
-_FACTORIES = ("fields", "judge", "local_embedder", "oracle", "unit_tests")
+_METRICS = ("fields", "judge")
+_FACTORIES = (*_METRICS, "local_embedder", "oracle", "unit_tests")
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
@@ -30,4 +31,5 @@ def check_function(name: str, value: object, such_as: str = "") -> None:
         raise InputError(f"{name} must be a function{example}, not {value!r}.")
     own_name = getattr(value, "__name__", None)
     if own_name in _FACTORIES and value.__module__.startswith("stratagem."):
-        raise InputError(f"Call {own_name} to get the {name}: {name}={own_name}(...).")
+        path = f"metrics.{own_name}" if own_name in _METRICS else own_name
+        raise InputError(f"Call {own_name} to get the {name}: {name}={path}(...).")
