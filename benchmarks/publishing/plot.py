@@ -28,7 +28,7 @@ def accuracy_against_calls(axes):
         mean, low, high = (100 * share for share in (score.mean, *score.interval))
         colour = BLUE if name in (OURS, "Classifier") else GREY
         axes.errorbar(calls, mean, [[mean - low], [high - mean]], marker="o", color=colour)
-        shift, align = ((-6, -3), "right") if name == "MIPROv2" else ((6, -3), "left")
+        shift, align = ((0, 13), "center") if name == "MIPROv2" else ((6, -3), "left")
         style = {"textcoords": "offset points", "color": colour, "ha": align}
         axes.annotate(SHORTER.get(name, name), (calls, mean), shift, **style)
     axes.set(title="Compiling a classifier", xlabel="Calls to compile", ylabel="Test accuracy, %")
