@@ -20,7 +20,7 @@ from stratagem.runtime.common.record import (
     Verdict,
 )
 from stratagem.runtime.common.text import shorten, text_of
-from stratagem.runtime.plans.references import needed
+from stratagem.runtime.plans.references import cited, needed
 from stratagem.runtime.run.watching import watch
 
 _LONGEST = 400
@@ -57,7 +57,7 @@ def _details(step: Step) -> Iterator[str]:
         yield from step.observation.splitlines()
     elif isinstance(step, PlanRecord):
         for item in step.evidence:
-            sources = ", ".join(map(str, needed(item.step)))
+            sources = ", ".join(map(str, needed(item.step, cited(item.step))))
             name = f"{item.step.id} {item.step.tool}" + (f" ← {sources}" if sources else "")
             yield f"{_MARKS[item.status]} {name}: {item.text}"
     elif isinstance(step, ModelStep):

@@ -7,7 +7,7 @@ import pydantic
 from typing_extensions import TypeAliasType, TypedDict
 
 from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.plans.references import cited, fill
+from stratagem.runtime.plans.references import cited, fill, needed
 from stratagem.runtime.tools.schemas import offered
 from stratagem.runtime.tools.toolbox import Toolbox, call_schema
 from stratagem.signatures.plans import Join, Plan, PlanStep, Ref
@@ -49,7 +49,7 @@ def faults(plan: Plan, tools: Toolbox, earlier: Collection[int] = ()) -> list[st
         if step.id in known:
             found.append(f"The id {step.id} is used twice.")
         citations = cited(step)
-        for other in dict.fromkeys([*citations, *step.after]):
+        for other in needed(step, citations):
             if other == step.id and other not in earlier:
                 found.append(f"Step {step.id} cites itself.")
             elif other not in known:

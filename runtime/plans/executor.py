@@ -16,7 +16,7 @@ from stratagem.runtime.common.record import PlanRecord, ToolStep
 from stratagem.runtime.common.text import is_data, text_of
 from stratagem.runtime.context.writes import call_key
 from stratagem.runtime.plans.checking import faults
-from stratagem.runtime.plans.references import as_declared, cited, fill
+from stratagem.runtime.plans.references import as_declared, cited, fill, needed
 from stratagem.runtime.run.branches import Branch
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.toolbox import Toolbox
@@ -170,8 +170,8 @@ class PlanExecutor:
         self, step: PlanStep, current: _Pass, waits: list[asyncio.Task[Evidence]]
     ) -> Evidence:
         citations = cited(step)
-        needs = [*citations, *step.after]
-        waits += [current.steps[other] for other in dict.fromkeys(needs) if other in current.steps]
+        needs = needed(step, citations)
+        waits += [current.steps[other] for other in needs if other in current.steps]
         known = {item.step.id: item for item in self.evidence}
         if waits:
             await asyncio.wait(waits)

@@ -15,8 +15,9 @@ def cited(step: PlanStep) -> list[int]:
     return found
 
 
-def needed(step: PlanStep) -> list[int]:
-    return list(dict.fromkeys([*cited(step), *step.after]))
+def needed(step: PlanStep, citations: list[int]) -> list[int]:
+    """The steps that it waits for, given those that it cites."""
+    return list(dict.fromkeys([*citations, *step.after]))
 
 
 def fill(args: dict[str, Any], result_of: Callable[[int], Any]) -> dict[str, Any]:
