@@ -61,6 +61,7 @@ from .runtime.run.role import Role
 from .runtime.run.run import Run
 from .runtime.run.watching import stream, watch
 from .runtime.tools.calculator import calculator
+from .runtime.tools.declaring import read_only
 from .runtime.tools.documents import document_search
 from .runtime.tools.mcp import mcp_tools
 from .runtime.tools.provided import Provided, provide
@@ -133,6 +134,7 @@ __all__ = [
     "provide",
     "python",
     "read_examples",
+    "read_only",
     "resume",
     "save",
     "signatures",

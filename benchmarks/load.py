@@ -25,6 +25,7 @@ OUTCOMES = ("answered", "over the limit", *FAULTS)
 STATUSES = {"over the limit": 429, "500": 500, "503": 503}
 
 
+@sg.read_only
 def add(a: int, b: int) -> int:
     """Adds two numbers."""
     return a + b

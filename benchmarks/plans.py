@@ -27,12 +27,14 @@ server = ScriptedServer()
 dspy.configure(lm=sg.connect("scripted", base_url=server.url))
 
 
+@sg.read_only
 def work(seconds: float, inputs: list[int]) -> int:
     """Takes its time."""
     time.sleep(seconds)
     return len(inputs)
 
 
+@sg.read_only
 def follow(source: str) -> str:
     """Reads the page that a source points to."""
     return f"{source[:1]}+ {OBSERVATION}"

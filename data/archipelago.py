@@ -10,6 +10,7 @@ from typing import Any, Literal
 import dspy
 
 from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.tools.declaring import read_only
 
 Fact = Literal["capital", "area", "population", "founded", "ferry_to"]
 
@@ -32,6 +33,7 @@ class Atlas:
     facts: dict[str, dict[str, Any]]
     solutions: list[Worked]
 
+    @read_only
     def look_up(self, place: str, fact: Fact) -> str | int:
         """Gives one fact about an island (capital, area) or a town (the others)."""
         known = self.facts.get(place.strip().title())

@@ -36,7 +36,7 @@ class LLMCompiler(PlanningPattern, name="llm-compiler"):
         tools: Functions, `Tool`s, `dspy.Tool`s or modules.
         demos: `Worked` examples, or earlier runs.
         max_replans: How many plans may follow the first.
-        stream: Whether steps without side effects start while the plan is being written.
+        stream: Whether steps with read-only tools start while the plan is being written.
         concurrency: The most tool calls at once.
         model_tool: Whether the model itself is the tool `llm`.
         max_steps: The longest plan.

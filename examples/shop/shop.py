@@ -53,6 +53,7 @@ class Shop:
     def tools(self):
         return [self.my_orders, sg.Tool(self.refund, side_effects=True, approval=True)]
 
+    @sg.read_only
     def my_orders(self, customer: sg.Provided[int]) -> list[dict]:
         """Lists the customer's orders."""
         return self.rows("SELECT id, item, price, status FROM orders WHERE customer = ?", customer)

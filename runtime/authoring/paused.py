@@ -16,7 +16,7 @@ from stratagem.runtime.common.text import digest
 from stratagem.runtime.context.context import current
 from stratagem.runtime.context.journal import Journal, SavedEntry, waiting_in
 from stratagem.runtime.tools.provided import IDENTIFIERS
-from stratagem.runtime.tools.tool import tools_within
+from stratagem.runtime.tools.tool import ForeignTool, tools_within
 
 FORMAT = 1
 _DAMAGED = "This state is damaged: {}. Pass the text of ApprovalNeeded.state unchanged."
@@ -107,7 +107,8 @@ def _program_digest(program: dspy.Module) -> str:
     names = [
         getattr(part, "pattern_name", None) for part in parts_of(program, dspy.Module).values()
     ]
-    tools = {digest(tool.name, tool.description, tool.parameters) for tool in tools_within(program)}
+    own = [tool for tool in tools_within(program) if not isinstance(tool, ForeignTool)]
+    tools = {digest(tool.name, tool.description, tool.parameters) for tool in own}
     return digest(roles, names, sorted(tools))
 
 

@@ -46,7 +46,7 @@ class PlanningPattern(Pattern):
         self.tools = Toolbox(tools)
         if model_tool and MODEL_TOOL in self.tools:
             raise InputError(f"The model is the tool {MODEL_TOOL!r}. Give yours another name.")
-        model_as_tool = [Tool(_llm, name=MODEL_TOOL)] if model_tool else []
+        model_as_tool = [Tool(_llm, name=MODEL_TOOL, side_effects=False)] if model_tool else []
         self._all_tools = Toolbox([*self.tools, *model_as_tool], required=True)
         self.planner = Role(self.signature, planner(step_type(self._all_tools), max_steps))
         self.llm = dspy.Predict(AskModel) if model_tool else None

@@ -22,7 +22,7 @@ def parts_of(program: dspy.Module, kind: type | tuple[type, ...]) -> dict[str, A
         if isinstance(item, kind):
             found[path.removeprefix(f"{ROOT}.")] = item
         if isinstance(item, dspy.Module):
-            inside = [(f"{path}.{k}", v) for k, v in vars(item).items() if _may_be_part(k, v)]
+            inside = [(f"{path}.{k}", v) for k, v in vars(item).items() if may_be_part(k, v)]
         elif isinstance(item, list | tuple | dict):
             pairs = item.items() if isinstance(item, dict) else enumerate(item)
             inside = [(f"{path}[{key}]", value) for key, value in pairs]
@@ -48,5 +48,5 @@ def name_of(program: dspy.Module, module: dspy.Module) -> str:
     return next(paths, type(module).__name__)
 
 
-def _may_be_part(name: str, value: Any) -> bool:
+def may_be_part(name: str, value: Any) -> bool:
     return name not in _NOT_PARTS or isinstance(value, dspy.Module)

@@ -112,7 +112,7 @@ class PlanExecutor:
             return
         earlier = [each.id for each in (*(item.step for item in self.evidence), *self._drafted)]
         if not (
-            self._tools.has_side_effects(step.call)
+            not self._tools.is_read_only(step.call)
             or self._tools.may_pause(step.call)
             or faults(Plan(steps=[step]), self._tools, earlier)
         ):

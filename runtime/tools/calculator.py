@@ -7,12 +7,15 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+from stratagem.runtime.tools.declaring import read_only
+
 _LONGEST = 1000
 _MOST_DIGITS = 1000
 _SPELLINGS = str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**"})
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 
 
+@read_only
 def calculator(expression: str) -> float:
     """Works out arithmetic, such as (3 + 4.5) * 2."""
     if len(expression) > _LONGEST:

@@ -7,6 +7,7 @@ from stratagem.runtime.common.checks import check_count
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.demos.retrieval import Index
 from stratagem.runtime.demos.vectors import Embedder
+from stratagem.runtime.tools.declaring import read_only
 from stratagem.runtime.tools.tool import Tool
 
 _PASSAGE = 1000
@@ -41,6 +42,7 @@ def document_search(
         raise InputError("documents holds no text. Pass at least one document.")
     index = Index(passages, embedder)
 
+    @read_only
     def search(query: str) -> str:
         found = [passages[at] for at, score in index.ranked(query)[:k] if embedder or score > 0]
         return "\n\n".join(found) or "Nothing matches. Try other words."

@@ -3,12 +3,14 @@
 from stratagem.runtime.adapter.fenced import unfenced
 from stratagem.runtime.common.loops import run_sync
 from stratagem.runtime.sandbox.session import Execution, Session
+from stratagem.runtime.tools.declaring import read_only
 
 
 class CodeError(ValueError):
     """The code failed. The message is written for the model."""
 
 
+@read_only
 def python(code: str) -> str:
     """Runs Python in a sandbox, and gives what it prints. Each call starts afresh."""
 

@@ -16,18 +16,21 @@ from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.checks import check_count
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.loops import off_loop
-from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.common.parts import may_be_part, parts_of
 from stratagem.runtime.common.task import is_optional, own_instructions, signature_of
 from stratagem.runtime.context.context import current, using
 from stratagem.runtime.run.branches import aside
 from stratagem.runtime.sandbox.session import require_monty
 from stratagem.runtime.tools.approval import check_approval
 from stratagem.runtime.tools.arguments import Parameters, parameters_declared_by, parameters_of
+from stratagem.runtime.tools.declaring import is_declared_read_only
 from stratagem.runtime.tools.python import python
 
 _MOST_ITEMS = 10_000
 _FUNCTION_TIMEOUT = 60.0
 _MODULE_TIMEOUT = 600.0
+_ALIASES = ("_all_tools", "_tools_to_provide_for")  # Where our patterns hold their tools again.
+_CALLS_A_MODULE = ("forward", "aforward", "acall", "__call__")
 
 
 class Tool:
@@ -38,13 +41,18 @@ class Tool:
             then runs on its caller's budget; or a `Tool` to take the other options from.
         name: By default the function's.
         description: What the model is told of it. By default the docstring.
-        side_effects: Whether it changes anything. If so, it runs in the order planned, and is
-            never retried or started before its plan is whole.
+        side_effects: True declares that it changes something: it runs in the order planned, and
+            is never retried. False declares it read-only, as `read_only` does. By default it is
+            undeclared, and is called only when a model asks for it.
         repeatable: Whether a model may make the same call with side effects twice in a run, as
             for turning a page. Otherwise it is told the first outcome.
         timeout: Seconds for a call. By default 60, or 600 for a module.
         max_chars: The most of a result that a model is shown. By default 4000.
         approval: Whether a call waits for a person, or a function of its arguments that says so.
+
+    Attributes:
+        read_only: True only if it is declared read-only. A module is if all within it is.
+        side_effects: True only if it is declared to have side effects.
     """
 
     def __init__(
@@ -62,6 +70,7 @@ class Tool:
         self.name = ""
         self.description = ""
         self.side_effects = False
+        self.read_only = False
         self.repeatable = False
         self.timeout = _FUNCTION_TIMEOUT
         self.max_chars = 4000
@@ -83,13 +92,14 @@ class Tool:
         options = {
             "name": name,
             "description": description,
-            "side_effects": side_effects,
             "repeatable": repeatable,
             "timeout": timeout,
             "max_chars": max_chars,
             "approval": approval,
         }
         vars(self).update({key: value for key, value in options.items() if value is not None})
+        if side_effects is not None:
+            self.side_effects, self.read_only = bool(side_effects), not side_effects
         self.description = " ".join(self.description.split())
         check_count("max_chars", self.max_chars)
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):
@@ -120,6 +130,9 @@ class Tool:
         changed = copy.copy(self)
         changed._module = module
         return changed
+
+    def _as_read_only(self) -> "Tool":
+        return Tool(self, side_effects=False)
 
     def _provided(self) -> dict[str, Any]:
         """The caller's values for its arguments."""
@@ -165,7 +178,21 @@ class Tool:
         self.name = getattr(named, "__name__", type(named).__name__)
         self.description = inspect.getdoc(named) or ""
         self._function = function
+        self.read_only = is_declared_read_only(function)
+        if (module := _module_behind(function)) is not None:
+            self._declare_as(module)
+
         self._parameters = parameters_of(function, name or self.name)
+
+    def _declare_as(self, module: dspy.Module) -> None:
+        """Take the module's declarations. A user's own `forward` is undeclared code."""
+        tools = tools_within(module)
+        is_harmless = all(tool.read_only for tool in tools) and all(
+            map(_runs_known_code, parts_of(module, dspy.Module).values())
+        )
+        self.side_effects = any(tool.side_effects for tool in tools)
+        is_declared = self.read_only or is_declared_read_only(module)
+        self.read_only = (is_declared or is_harmless) and not self.side_effects
 
     def _from_dspy(self, tool: dspy.Tool) -> None:
         self._from_function(tool.func, tool.name)
@@ -178,7 +205,7 @@ class Tool:
         name = getattr(module, "pattern_name", None) or type(module).__name__
         self.name = re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name).lower()
         self.description = own_instructions(signature) or f"Gives the {' and '.join(outputs)}."
-        self.side_effects = bool(side_effects_of(module))
+        self._declare_as(module)
         self.timeout = _MODULE_TIMEOUT
         self._module, self._outputs = module, outputs
         self._parameters = Parameters(
@@ -192,17 +219,80 @@ class Tool:
             )
 
 
+class ForeignTool(Tool):
+    """The declarations of a tool that is called by other code, such as a plain `dspy.ReAct`."""
+
+    def __init__(self, held: Any) -> None:
+        function = held.func if isinstance(held, dspy.Tool) else held
+        # Its name and its parameters need not be ones that we could offer to a model.
+        super().__init__(lambda: None, name="foreign")
+        named = function.func if isinstance(function, functools.partial) else function
+        self.name = getattr(named, "__name__", type(named).__name__)
+        if isinstance(held, dspy.Tool):
+            self.name, self.description = held.name, held.desc or ""
+        self._function, self.read_only = function, is_declared_read_only(function)
+
+
 def tools_within(module: dspy.Module) -> list[Tool]:
-    """The tools of a module and of all within it, also within the modules that are tools."""
-    own = [
-        tool
-        for part in parts_of(module, dspy.Module).values()
-        if isinstance(tools := getattr(part, "tools", None), Iterable)
-        for tool in tools
-        if isinstance(tool, Tool)
-    ]
-    modules = [tool._module for tool in own if tool._subagent is None and tool._module is not None]
-    return own + [tool for inner in modules for tool in tools_within(inner)]
+    """Return the tools of a module and of all within it, also within modules that are tools."""
+    found: list[Tool] = []
+    modules, seen = [module], set[int]()
+    while modules:
+        parts = [p for p in parts_of(modules.pop(0), dspy.Module).values() if id(p) not in seen]
+        seen.update(map(id, parts))
+        for tool in (tool for part in parts for tool in _tools_held_by(part)):
+            inner = tool._module if tool._module is not None else _module_behind(tool._function)
+            modules += [] if inner is None else [inner]
+            if inner is None or not isinstance(tool, ForeignTool):
+                found.append(tool)
+    return found
+
+
+def _tools_held_by(module: dspy.Module) -> Iterator[Tool]:
+    """Yield the tools in a module's attributes. A bare function counts only under `tools`."""
+    seen: set[int] = set()
+
+    def within(value: Any, is_tool: bool) -> Iterator[Tool]:
+        if isinstance(value, str | int | float | dspy.Module | type) or id(value) in seen:
+            return
+        seen.add(id(value))
+        if isinstance(value, Tool):
+            yield value
+        elif isinstance(value, dspy.Tool) or (is_tool and callable(value)):
+            # dspy.ReAct ends its loop through a tool of its own.
+            if not _is_from(getattr(value, "func", value), "dspy.predict.react"):
+                yield ForeignTool(value)
+        elif isinstance(value, list | tuple | set | frozenset | dict | Tools):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from within(item, is_tool)
+
+    for name, value in vars(module).items():
+        if may_be_part(name, value) and name not in _ALIASES:
+            yield from within(value, name == "tools")
+
+
+class Tools(Iterable[Tool]):
+    """A collection in which `tools_within` finds tools."""
+
+
+def _module_behind(function: Any) -> dspy.Module | None:
+    """Return the module that a callable runs: itself, or the one whose `forward` it is."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function) if inspect.isfunction(function) else function
+    if inspect.ismethod(function) and function.__name__ in _CALLS_A_MODULE:
+        function = function.__self__
+    return function if isinstance(function, dspy.Module) else None
+
+
+def _runs_known_code(module: dspy.Module) -> bool:
+    forwards = (getattr(type(module), name, None) for name in ("forward", "aforward"))
+    is_known = all(_is_from(each, "dspy.", "stratagem.") for each in forwards if each)
+    return is_known or is_declared_read_only(module)
+
+
+def _is_from(function: Any, *packages: str) -> bool:
+    return inspect.isfunction(function) and (function.__module__ or "").startswith(packages)
 
 
 def side_effects_of(module: dspy.Module) -> list[str]:

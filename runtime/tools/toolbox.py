@@ -39,12 +39,12 @@ from stratagem.runtime.tools.calling import (
 )
 from stratagem.runtime.tools.python import CodeError
 from stratagem.runtime.tools.schemas import offered
-from stratagem.runtime.tools.tool import Tool, side_effects_of, tools_within
+from stratagem.runtime.tools.tool import Tool, Tools, side_effects_of, tools_within
 from stratagem.signatures.react import Thought
 from stratagem.signatures.turns import ToolCall
 
 
-class Toolbox:
+class Toolbox(Tools):
     """Tools by name, in the order given. Keep it as a pattern's `tools`, where `save` looks.
 
     Args:
@@ -90,6 +90,10 @@ class Toolbox:
 
     def has_side_effects(self, call: ToolCall) -> bool:
         return call.tool in self and self[call.tool].side_effects
+
+    def is_read_only(self, call: ToolCall) -> bool:
+        """Return whether the call is declared harmless. That of an unknown tool only fails."""
+        return call.tool not in self or self[call.tool].read_only
 
     def problem(self, call: ToolCall) -> str | None:
         """What is wrong with a call, if anything."""

@@ -193,6 +193,7 @@ def roles(out):
 def test_reads_start_while_the_plan_is_written_and_side_effects_wait():
     send = sg.Tool(lambda: "sent", name="send", side_effects=True)
 
+    @sg.read_only
     async def look(n: int):
         return n
 

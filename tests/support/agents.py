@@ -1,16 +1,21 @@
 """Tools, and short ways to script tool patterns."""
 
+import stratagem as sg
 
+
+@sg.read_only
 def add(a: int, b: int) -> int:
     """Adds two numbers."""
     return a + b
 
 
+@sg.read_only
 def echo(text: str) -> str:
     """Says it back."""
     return text
 
 
+@sg.read_only
 def fail(why: str = "broken") -> str:
     raise RuntimeError(why)
 

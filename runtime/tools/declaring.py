@@ -1,0 +1,65 @@
+"""The mark that declares a function or a module read-only."""
+
+import functools
+import inspect
+from typing import Any, TypeVar, cast
+
+import dspy
+
+from stratagem.runtime.common.errors import InputError
+
+T = TypeVar("T")
+_MARK = "_stratagem_read_only"
+
+
+def read_only(function: T) -> T:
+    """Declare that a tool changes nothing, so that Stratagem may call it speculatively.
+
+        @read_only
+        def order_status(order: str) -> str: ...
+
+    It is the same as `Tool(function, side_effects=False)`, but the result can still be called.
+    It takes a function, a method, any other callable, a `dspy.Tool`, a module or a `Tool`.
+    """
+    given: Any = function
+    if isinstance(given, staticmethod | classmethod):
+        return cast(T, type(given)(read_only(given.__func__)))
+    if isinstance(given, dspy.Tool):
+        return cast(T, given.model_copy(update={"func": read_only(given.func)}))
+    if hasattr(type(given), "_as_read_only"):
+        return cast(T, given._as_read_only())
+    if not callable(given):
+        raise InputError(f"read_only takes a function, a tool or a module, not {given!r}.")
+    if isinstance(given, functools.partial):
+        attributes = vars(given)
+        given = functools.partial(given.func, *given.args, **given.keywords)
+        vars(given).update(attributes)
+    elif not isinstance(given, dspy.Module | type):
+        given = _wrapped(given)
+    setattr(given, _MARK, True)
+    return cast(T, given)
+
+
+def is_declared_read_only(function: Any) -> bool:
+    """Return whether `read_only` has marked it. A subclass does not inherit the mark."""
+    if isinstance(function, functools.partial) and is_declared_read_only(function.func):
+        return True
+    kind = type(function)
+    holders = (function, kind, vars(kind).get("__call__"), vars(kind).get("forward"))
+    return any(getattr(holder, "__dict__", {}).get(_MARK) is True for holder in holders)
+
+
+def _wrapped(function: Any) -> Any:
+    """Return a function that calls this one, so that the mark is not put on the original."""
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        return function(*args, **keywords)
+
+    async def acall(*args: Any, **keywords: Any) -> Any:
+        return await function(*args, **keywords)
+
+    routine = function if inspect.isroutine(function) else function.__call__
+    wrapper = functools.wraps(routine)(acall if inspect.iscoroutinefunction(routine) else call)
+    wrapper.__name__ = getattr(function, "__name__", type(function).__name__)
+    wrapper.__doc__ = inspect.getdoc(function)
+    return wrapper
