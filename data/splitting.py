@@ -30,6 +30,7 @@ class Split:
         declared: The outputs whose type lists their labels.
         test_was_given: Whether `test` is the user's own test set, and not a part of the trainset.
         repeats: For a classifier, the rows that were left out because another has their input.
+        notes: What the report should say about the split, such as which labels were corrected.
     """
 
     pool: list[dspy.Example]
@@ -38,6 +39,7 @@ class Split:
     declared: Collection[str] = ()
     test_was_given: bool = False
     repeats: Sequence[dspy.Example] = ()
+    notes: Sequence[str] = ()
 
 
 def split(
