@@ -15,6 +15,7 @@ from stratagem.optimizers.scoring.running import (
     Outcome,
     Runner,
     caveats,
+    check_side_effects,
     checked_examples,
     concurrency_for,
     for_each,
@@ -24,6 +25,7 @@ from stratagem.runtime.budget.budget import Budget, check_budget
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.cluster.opening import open_cluster
 from stratagem.runtime.common.record import Usage
+from stratagem.runtime.tools.tool import tools_within
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +60,7 @@ def evaluate(
     concurrency: int | None = None,
     progress: bool = False,
     executor: Any = None,
+    allow_side_effects: bool = False,
 ) -> Evaluation:
     """Score any DSPy module.
 
@@ -69,8 +72,10 @@ def evaluate(
         concurrency: Examples in flight. By default 8, and never more than the model takes.
         progress: Whether to draw a bar on stderr.
         executor: A Dask client, whose workers then run the examples.
+        allow_side_effects: Whether to run a program whose tools declare side effects.
     """
     check_budget(budget)
+    check_side_effects(tools_within(program), allow_side_effects)
     checked = checked_examples(examples, "examples")
     done: dict[int, Outcome] = {}
     embedding = EmbeddingAhead(program, checked)

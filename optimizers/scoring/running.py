@@ -24,6 +24,7 @@ from stratagem.runtime.common.record import Result, Usage
 from stratagem.runtime.common.stop_reason import StopReason
 from stratagem.runtime.context.context import current
 from stratagem.runtime.context.ledger import Ledger
+from stratagem.runtime.tools.tool import Tool
 
 if TYPE_CHECKING:
     from stratagem.runtime.cluster.driver import Cluster
@@ -260,6 +261,20 @@ def _takes(metric: Metric, arguments: int) -> bool:
 
 def check_metric(metric: object) -> None:
     check_function("metric", metric, such_as="metrics.exact_match")
+
+
+def check_side_effects(tools: Iterable[Tool], allowed: bool) -> None:
+    """Refuse to run tools that declare side effects on examples, unless the user allows it.
+
+    A tool that always needs approval is never run unattended, so it is not refused.
+    """
+    names = {tool.name: None for tool in tools if tool.side_effects and tool.approval is not True}
+    if names and not allowed:
+        raise InputError(
+            f"Running the examples would really call {', '.join(names)}, which has side effects. "
+            "Pass a stand-in of the same name that changes nothing, or set "
+            "allow_side_effects=True (--allow-side-effects)."
+        )
 
 
 def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:

@@ -21,7 +21,13 @@ from stratagem.optimizers.scoring.demos import given_demos, taker_of_worked_exam
 from stratagem.optimizers.scoring.metric_names import metric_name
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.report import SearchReport
-from stratagem.optimizers.scoring.running import Metric, check_metric, checked_examples, models_of
+from stratagem.optimizers.scoring.running import (
+    Metric,
+    check_metric,
+    check_side_effects,
+    checked_examples,
+    models_of,
+)
 from stratagem.optimizers.search.earlier_program import carry_over, with_earlier_labels
 from stratagem.optimizers.search.estimating import Estimate, estimate
 from stratagem.optimizers.search.findings import Findings, FrontPoint, Origin, findings_of
@@ -54,7 +60,18 @@ from stratagem.runtime.tools.tool import Tool, tools_within
 logger = logging.getLogger(__name__)
 
 _FEWEST_CALLS = 25
-_NO_BEARING = frozenset({"budget", "concurrency", "executor", "progress", "storage", "_findings"})
+_NO_BEARING = frozenset(
+    {
+        "budget",
+        "concurrency",
+        "executor",
+        "progress",
+        "storage",
+        "_findings",
+        "allow_side_effects",
+        "provided_are_test_data",
+    }
+)
 # Options that the first release lacked. At their defaults, they must not change a fingerprint.
 _ADDED_LATER = frozenset({"embedder", "max_tool_calls", "min_accuracy"})
 
@@ -78,6 +95,8 @@ class Search:
         concurrency: Examples in flight. By default 8, and never more than the model takes.
         progress: Whether to draw a bar on stderr. Each candidate is also logged, to `stratagem`.
         executor: A Dask client, whose workers then run the examples.
+        allow_side_effects: Whether to run a program whose tools declare side effects.
+        provided_are_test_data: Whether what tools return for provided values may become demos.
     """
 
     default_calls: ClassVar[int] = 300
@@ -95,6 +114,8 @@ class Search:
     concurrency: int | None = None
     progress: bool = False
     executor: Any = None
+    allow_side_effects: bool = False
+    provided_are_test_data: bool = False
     _findings: Findings | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -187,6 +208,7 @@ class Search:
         program = without_memory(given)
         if start is not None:
             carry_over(start, program)
+        check_side_effects(self._tools(program), self.allow_side_effects)
         _warn_of(self._tools(program))
         parts = self._split(
             program,
@@ -345,10 +367,12 @@ def _trials(race: Race) -> list[Trial]:
 
 
 def _warn_of(tools: list[Tool]) -> None:
-    if writers := {
-        tool.name: None for tool in tools if tool.side_effects and tool.approval is not True
-    }:
-        logger.warning("The search will really call %s, many times.", ", ".join(writers))
+    if undeclared := {t.name: None for t in tools if not (t.read_only or t.side_effects)}:
+        logger.warning(
+            "The search for tool traces leaves %s alone. Declare each tool that changes nothing "
+            "with @stratagem.read_only, and the search can find demos for it.",
+            ", ".join(undeclared),
+        )
     if guarded := {tool.name: None for tool in tools if tool.approval}:
         logger.warning(
             "Calls to %s that need approval are refused in a search. To have them made, compile "

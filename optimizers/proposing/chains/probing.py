@@ -36,7 +36,7 @@ class Prober:
         self.tools = [
             tool
             for tool in tools
-            if not (tool.side_effects or tool.approval or tool._module or tool._function is python)
+            if tool.read_only and not (tool.approval or tool._module or tool._function is python)
         ]
         self.operators: dict[str, Tool] = {}
         self.sentences = Sentences()
