@@ -1,18 +1,48 @@
+import math
 import random
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
 
 from stratagem.optimizers.scoring.statistics import Score, compare, summarize
 
 
-def test_right_or_wrong_scores_get_wilsons_interval():
-    assert summarize([1] * 30 + [0] * 10).interval == pytest.approx((0.598, 0.858), abs=1e-3)
-    assert summarize([1] * 10).interval == pytest.approx((0.722, 1), abs=1e-3)
+def test_binary_scores_get_blakers_interval():
+    assert summarize([1] * 5 + [0] * 5).interval == pytest.approx((0.222, 0.778), abs=1e-3)
+    assert summarize([1] * 10).interval == pytest.approx((0.717, 1), abs=1e-3)
 
 
-def test_other_scores_get_students_or_none():
-    assert summarize([2, 4, 6]).interval == pytest.approx((-0.968, 8.968), abs=1e-3)
-    assert "interval unknown" in str(summarize([0.5, 0.5]))
+@pytest.mark.parametrize("n", [1, 5, 20, 100])
+def test_the_interval_covers_every_success_rate(n):
+    low, high = np.array([summarize([1] * k + [0] * (n - k)).interval for k in range(n + 1)]).T
+    rates = np.linspace(0, 1, 1001)[:, None]
+    coverage = (stats.binom.pmf(range(n + 1), n, rates) * (low <= rates) * (rates <= high)).sum(1)
+    assert coverage.min() >= 0.95
+
+
+@pytest.mark.parametrize("values", [(1, 0.9, 0), (0, 0.1, 1), (5, 4, 1), (-1, -2, -6)])
+def test_intervals_allow_for_a_rare_score(values):
+    rng, weights = np.random.default_rng(0), (0.7, 0.25, 0.05)
+    mean, draws = np.dot(values, weights), rng.choice(values, (300, 20), p=weights).tolist()
+    scores = [summarize(draw).interval for draw in draws]
+    gains = [compare([values[0]] * 20, draw).interval for draw in draws]
+    assert np.mean([low <= mean <= high for low, high in scores]) >= 0.93
+    assert np.mean([low <= mean - values[0] <= high for low, high in gains]) >= 0.93
+
+
+@given(st.lists(st.floats(-1e100, 1e100) | st.floats(0, 1), min_size=1))
+def test_the_interval_is_finite_and_holds_the_mean(scores):
+    for score in (summarize(scores), compare(scores, scores[::-1])):
+        assert -math.inf < score.interval[0] <= score.mean <= score.interval[1] < math.inf
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.5, 0.9), (0, 0.4), (3, 4), (-2, -1)])
+def test_the_same_gain_on_every_row_is_clear(before, after):
+    assert not compare([before] * 40, [after] * 40).within_noise
+    assert compare([before] * 2, [after] * 2).within_noise
 
 
 def test_a_gain_within_noise_is_called_that():
@@ -27,7 +57,7 @@ def test_equal_programs_seldom_differ(n):
     def scores():
         return [float(rng.random() < 0.6) for _ in range(n)]
 
-    assert sum(not compare(scores(), scores()).within_noise for _ in range(2000)) < 0.06 * 2000
+    assert sum(not compare(scores(), scores()).within_noise for _ in range(400)) < 0.05 * 400
 
 
 def test_a_score_always_shows_what_is_missing():
