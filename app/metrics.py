@@ -1,6 +1,6 @@
 """Metrics in DSPy's convention: `metric(example, prediction, trace=None)`.
 
-Each compares the fields that the example labels and the prediction holds. To change an option, use
+Each compares every labelled output with its label. To change an option, use
 `functools.partial(numeric, rel_tol=0.01)`.
 """
 

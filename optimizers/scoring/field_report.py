@@ -1,4 +1,4 @@
-"""Each field's score and commonest mistakes, where the metric is `fields`."""
+"""Each field's score and most common mistakes, where the metric is `fields`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,11 @@ from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.scoring.statistics import Score, summarize
 from stratagem.runtime.common.text import shorten
 
-_LONGEST_QUOTE = 40
+MAX_QUOTE_LENGTH = 40
 
 
 class Mistake(pydantic.BaseModel, frozen=True):
-    """How often a field was missing, invented or wrong, and the commonest case of that."""
+    """How often a field was missing, invented or wrong, and the most common case of that."""
 
     kind: str
     count: int
@@ -27,7 +27,7 @@ class Mistake(pydantic.BaseModel, frozen=True):
 
 
 class FieldReport(pydantic.BaseModel, frozen=True):
-    """The score is over the answers in which the field was expected or given."""
+    """A field's score and mistakes, over the answers in which it was expected or given."""
 
     name: str
     score: Score
@@ -35,7 +35,7 @@ class FieldReport(pydantic.BaseModel, frozen=True):
 
 
 def field_reports(outcomes: Sequence[Outcome]) -> list[FieldReport]:
-    """The field that loses the most comes first."""
+    """Return a report for each field, ordered by the total score lost, largest first."""
     by_name = defaultdict(list)
     for outcome in outcomes:
         for field in outcome.fields:
@@ -59,7 +59,7 @@ def _mistakes(fields: list[FieldScore]) -> list[Mistake]:
     for kind, count in Counter(each.mistake for each in fields if each.mistake).most_common():
         cases = Counter((each.expected, each.given) for each in fields if each.mistake == kind)
         expected, given = (
-            text and shorten(text, _LONGEST_QUOTE) for text in cases.most_common(1)[0][0]
+            text and shorten(text, MAX_QUOTE_LENGTH) for text in cases.most_common(1)[0][0]
         )
         mistakes.append(Mistake(kind=kind, count=count, expected=expected, given=given))
     return mistakes

@@ -1,14 +1,14 @@
-"""A score that says why."""
+"""Scores with feedback, for a whole answer and for each of its fields."""
 
 from typing import Any, Literal, NamedTuple
 
 import dspy
 
-GOOD_ENOUGH = 0.8  # For a run to become a demo.
+GOOD_ENOUGH = 0.8  # The minimum score for a run to become a demo.
 
 
 class FieldScore(NamedTuple):
-    """How one field of one answer did. `expected` and `given` are texts, or None if absent."""
+    """The score of one field of one answer. `expected` and `given` are None if absent."""
 
     name: str
     score: float
@@ -23,9 +23,9 @@ class FieldScore(NamedTuple):
 
 
 class Grade(dspy.Prediction):
-    """A prediction with a `score` and `feedback`, which can be used as the number.
+    """A prediction with a `score` and `feedback`, which also acts as a number.
 
-    It is true if it is good enough for a demo, which is what DSPy's bootstrapping asks.
+    It is true if the score is high enough for a demo, which is what DSPy's bootstrapping tests.
     """
 
     def __bool__(self) -> bool:

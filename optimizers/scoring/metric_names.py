@@ -1,4 +1,4 @@
-"""What a report calls a metric."""
+"""The names of metrics in reports."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from stratagem.optimizers.scoring.metrics.records import Fields
 
 
 def metric_name(metric: Any) -> str:
-    """Marked unless it is one of ours as it stands, so that nobody takes it for that."""
+    """Return the metric's name, marked as custom unless it is an unmodified built-in one."""
     if isinstance(metric, Fields):
         own = ", ".join(f"{name}={metric_name(each)}" for name, each in metric.metrics.items())
         return f"fields({own})" if own else "fields"

@@ -13,7 +13,7 @@ from stratagem.runtime.common.errors import InputError
 def oracle(
     examples: Iterable[dspy.Example], metric: Metric
 ) -> Callable[[dict[str, Any], dspy.Prediction], dspy.Prediction]:
-    """An evaluator that scores an answer against its example's label, and gives no feedback.
+    """Create an evaluator that scores an answer against its example's label, with no feedback.
 
     Production has no labels, so a score reached with it is an upper bound. Runs, evaluations and
     reports say that it was used.

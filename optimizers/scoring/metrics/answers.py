@@ -1,31 +1,37 @@
-"""Metrics for short answers. Of several fields, all must match."""
+"""Metrics for short answers: labels, phrases, numbers and multiple-choice options."""
 
-import math
+import decimal
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 import dspy
 
 from stratagem.optimizers.scoring.grades import GOOD_ENOUGH
-from stratagem.optimizers.scoring.metrics.comparing import pairs, same
+from stratagem.optimizers.scoring.metrics.comparison import (
+    COLLECTIONS,
+    has_fields,
+    paired_fields,
+    pairs,
+    same,
+)
+from stratagem.optimizers.scoring.metrics.quantities import ARITHMETIC, Quantity, parse_quantities
 from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import as_text, fold, plain_answer, words
+from stratagem.runtime.common.text import as_text, fold, jsonable, plain_answer, words
 
 _ARTICLES = frozenset({"a", "an", "the"})
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![0-9a-z)])-)?[$€£¥]?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?P<exponent>e[+-]?\d+)?(?:/(?P<divisor>\d+(?:\.\d+)?))?(?P<unit> ?[万亿])?"
-)
 # Not a part of a word, of a range or of a version, and without the leading zeros of an id.
 _NUMBER_AMONG_WORDS = re.compile(
     r"((?:(?<![0-9a-z)])-)?(?<![0-9a-z.])(?!0[0-9])(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]{1,24})"
     r"(?:\.[0-9]+)?)(?![0-9a-z]|\.[0-9])"
 )
-_UNITS = {"": 1, "万": 1e4, "亿": 1e8}
+# A label of numbers and punctuation alone, such as 3:30, 10-12 or (2, 5).
+_ONLY_NUMBERS = re.compile(r"[\d\s.,:;/()\[\]%$~–−-]+")
+_REL_TOL, _ABS_TOL = 1e-14, 1e-6
+_MAX_RELATIVE_ROUNDING_ERROR = Decimal("1e-5")
 _STATED_OPTION = re.compile(
     r"(?:(?i:answer)|答案|选)(?:\s|[:*]|(?i:is|option)|是|为|择|项)*"
     r"\(?(?![AI] [a-z])([A-Z])(?![A-Za-z])"
@@ -35,10 +41,10 @@ _LISTED_OPTION = re.compile(r"^\s*\(?([A-Z])[).、]\s*(.+)$", re.MULTILINE)
 
 
 def exact_match(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> bool:
-    """Whether the values are equal as their types compare.
+    """Return True if every labelled output equals its label.
 
-    Text may differ in case, character width, spacing and a closing full stop. Numbers go by their
-    value, times by the moment, and sets in any order. A label may be text where the answer is a
+    Text may differ in case, character width, spacing and a final full stop. Numbers are compared
+    by value, times as instants, and sets in any order. A label may be text where the output is a
     number or a date.
     """
     return all(same(gold, given) for gold, given in pairs(example, prediction).values())
@@ -47,40 +53,67 @@ def exact_match(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **_
 def token_f1(
     example: dspy.Example, prediction: dspy.Prediction, trace: Any = None, *extra: Any, **named: Any
 ) -> float:
-    """F1 over words, without punctuation and English articles. A Chinese character is a word.
+    """Return the F1 score over words, ignoring punctuation and English articles.
 
-    A number is a word too, by its value and sign.
-    With a trace alone, which is how DSPy asks whether a run may become a demo, F1 under 0.8 is 0.
+    A Chinese character counts as a word, and so does a number, by its value and sign. DSPy's
+    bootstrapping passes a trace and tests the result's truth: it is then false below 0.8.
     """
     values = pairs(example, prediction).values()
-    score = sum(_f1(as_text(gold), as_text(given)) for gold, given in values) / len(values)
-    return 0.0 if trace is not None and not (extra or named) and score < GOOD_ENOUGH else score
+    score = sum(_f1(_text(gold), _text(given)) for gold, given in values) / len(values)
+    return score if trace is None else _DemoScore(score)
 
 
 def numeric(
     example: dspy.Example,
     prediction: dspy.Prediction,
     *_: Any,
-    rel_tol: float = 1e-14,
-    abs_tol: float = 1e-6,
+    rel_tol: float = _REL_TOL,
+    abs_tol: float = _ABS_TOL,
     **__: Any,
 ) -> bool:
-    """Whether the numbers are the same within a tolerance. Of a text, the last number counts.
+    """Return True if every labelled output is the same number as its label.
 
-    It reads `$1,200.50`, `1/2`, `1e3` and `3.5万`, but not numbers in words or decimal commas. To
-    change a tolerance, use `functools.partial(numeric, rel_tol=0.01)`.
+    In a text, the last number counts. It may be written in digits with a sign, a fraction, an
+    exponent or a scale word: `-$1,200.50`, `3,5`, `1 1/2`, `2 x 10^8`, `3 million`, `40k`,
+    `1亿2000万`. `50%` equals both 0.5 and 50. Lists and records are compared item by item.
+
+    By default, integers must be equal, and `abs_tol` shrinks with numbers below 0.1, so that tiny
+    ones still differ. A tolerance that you pass applies as in `math.isclose`:
+    `functools.partial(numeric, rel_tol=0.01)`.
     """
-    for gold, given in pairs(example, prediction).values():
-        if (expected := _number(gold)) is None:
-            raise InputError(f"The label {gold!r} is not a number. Use another metric.")
-        found = _number(given)
-        if found is None or not math.isclose(expected, found, rel_tol=rel_tol, abs_tol=abs_tol):
+
+    def is_close(expected: Decimal, found: Decimal, *, has_float: bool) -> bool:
+        if not (expected.is_finite() and found.is_finite()):
             return False
-    return True
+        size = max(abs(expected), abs(found))
+        relative, absolute = Decimal(str(rel_tol)) * size, Decimal(str(abs_tol))
+        if rel_tol is _REL_TOL and not has_float:  # The default allows only for float error.
+            relative = Decimal(0)
+        if abs_tol is _ABS_TOL:
+            absolute = min(absolute, _MAX_RELATIVE_ROUNDING_ERROR * size)
+        return abs(expected - found) <= max(relative, absolute)
+
+    def matches(gold: Any, given: Any) -> bool:
+        if has_fields(gold) and has_fields(given):
+            items = paired_fields(gold, given).values()
+            return all(a is b is None or (a is not None and matches(a, b)) for a, b in items)
+        if isinstance(gold, COLLECTIONS) and isinstance(given, COLLECTIONS):
+            if isinstance(gold, set | frozenset) or isinstance(given, set | frozenset):
+                gold, given = (sorted(side, key=_quantities) for side in (gold, given))
+            return len(gold) == len(given) and all(map(matches, gold, given))
+        has_float = isinstance(gold, float) or isinstance(given, float)
+        compared = list(_compared_numbers(gold, given))
+        return bool(compared) and all(is_close(*pair, has_float=has_float) for pair in compared)
+
+    with decimal.localcontext(ARITHMETIC):
+        return all(matches(*pair) for pair in pairs(example, prediction).values())
 
 
 def multiple_choice(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> bool:
-    """The same option: `B`, `(B)`, `The answer is B`, `答案是B`, or its text in the question."""
+    """Return True if the output names the label's option.
+
+    It may do so as `B`, `(B)`, `The answer is B`, `答案是B`, or by its text in the question.
+    """
     question = unicodedata.normalize("NFKC", "\n".join(map(as_text, example.inputs().values())))
     listed = {plain_answer(text): letter for letter, text in _LISTED_OPTION.findall(question)}
     return all(
@@ -89,8 +122,24 @@ def multiple_choice(example: dspy.Example, prediction: dspy.Prediction, *_: Any,
     )
 
 
+class _DemoScore(float):
+    """A score that is true only if it is high enough for a demo."""
+
+    def __bool__(self) -> bool:
+        return self >= GOOD_ENOUGH
+
+
+def _text(value: Any) -> str:
+    """Return a value's text. The keys of a record are no part of the answer."""
+    data = jsonable(value)
+    if isinstance(data, dict | list):
+        items = data.values() if isinstance(data, dict) else data
+        return " ".join(_text(item) for item in items if item is not None)
+    return as_text(data)
+
+
 def _tokens(text: str) -> list[str]:
-    """Its words, among which a number is one, by its value."""
+    """Split the text into words, and normalize the numbers among them."""
     tokens = []
     for piece, part in enumerate(_NUMBER_AMONG_WORDS.split(fold(text).replace("−", "-"))):
         is_number = piece % 2
@@ -105,18 +154,27 @@ def _f1(gold: str, given: str) -> float:
     return 2 * (expected & found).total() / (expected.total() + found.total())
 
 
-def _number(value: Any) -> float | None:
-    matches = list(_NUMBER.finditer(fold(as_text(value)).replace("−", "-").replace("⁄", "/")))
-    if not matches:
-        return None
-    parts = matches[-1].groupdict("")
-    number = float(parts["minus"] + parts["digits"].replace(",", "") + parts["exponent"])
-    divisor = float(parts["divisor"] or 1)
-    return number / divisor * _UNITS[parts["unit"].strip()] if divisor else None
+def _quantities(value: Any) -> list[Quantity]:
+    return parse_quantities(as_text(value))
+
+
+def _compared_numbers(gold: Any, given: Any) -> Iterator[tuple[Decimal, Decimal]]:
+    """Yield the label's numbers with the output's. Yield nothing if the output has too few."""
+    expected, found = _quantities(gold), _quantities(given)
+    if not expected:
+        raise InputError(f"The label {gold!r} is not a number. Use another metric.")
+    count = len(expected) if _ONLY_NUMBERS.fullmatch(as_text(gold)) else 1
+    if len(found) < count or (isinstance(given, COLLECTIONS) and len(found) > count):
+        return
+    for label, output in zip(expected[-count:], found[-count:], strict=True):
+        readings = [(label.value, output.value)]
+        if label.is_ratio != output.is_ratio:  # The other side may have left out the % sign.
+            readings.append((label.face_value, output.face_value))
+        yield min(readings, key=lambda pair: abs(pair[0] - pair[1]))
 
 
 def _option(value: Any, listed: dict[str, str]) -> str:
-    """The option's letter, or the plain text if it names none or several."""
+    """Return the option's letter, or the normalized text if it names none or several."""
     text = unicodedata.normalize("NFKC", as_text(value)).strip()
     if stated := _STATED_OPTION.findall(text):
         return str(stated[-1])

@@ -1,4 +1,4 @@
-"""A model as a metric, and how well it agrees with people."""
+"""An LM judge as a metric, and its agreement with human verdicts."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ import dspy
 from stratagem.modules.zero_shot import ZeroShot
 from stratagem.optimizers.scoring.evaluation import evaluate
 from stratagem.optimizers.scoring.grades import Grade
+from stratagem.optimizers.scoring.metrics.comparison import reference_labels
 from stratagem.optimizers.scoring.running import checked_examples
 from stratagem.optimizers.scoring.statistics import Score, summarize
 from stratagem.runtime.budget.budget import Budget
@@ -20,13 +21,13 @@ from stratagem.signatures.tuning import Judgement
 
 
 def judge(rubric: str, lm: dspy.BaseLM | None = None) -> "Judge":
-    """A metric in which a model says whether an answer meets the rubric: 1 if so, and else 0.
+    """Create a metric that asks a model whether an answer meets the rubric, and scores 1 or 0.
 
     The model sees the inputs, the example's labels if it has any, and the answer. Its calls count
     in the budget. If it fails, the example is not measured.
 
     Args:
-        lm: By default the configured model.
+        lm: The judge's model. Defaults to the configured one.
     """
     if not (isinstance(rubric, str) and rubric.strip()):
         raise InputError(f"The rubric must say in words what a good answer is, not {rubric!r}.")
@@ -40,10 +41,10 @@ class Agreement:
     """How a judge's verdicts compare with your own.
 
     Attributes:
-        score: The share of the answers on which they agree.
-        kappa: Cohen's: 1 for full agreement, and 0 for what chance gives.
-        too_lenient: How many it passed that you failed. `too_strict` counts the opposite.
-        unmeasured: How many it gave no verdict on. They are left out of the rest.
+        score: The fraction of the answers on which they agree.
+        kappa: Cohen's kappa: 1 for full agreement, and 0 for chance agreement.
+        too_lenient: The number of false passes. `too_strict` is the number of false failures.
+        unmeasured: The number of answers without a verdict. The score counts them as missing.
     """
 
     score: Score
@@ -53,15 +54,14 @@ class Agreement:
     unmeasured: int
 
     def __str__(self) -> str:
-        left_out = f" It gave no verdict on {self.unmeasured}." if self.unmeasured else ""
         return (
             f"The judge agrees on {self.score}, with a kappa of {self.kappa:.2f}. It passed "
-            f"{self.too_lenient} bad answers and failed {self.too_strict} good ones.{left_out}"
+            f"{self.too_lenient} bad answers and failed {self.too_strict} good ones."
         )
 
 
 class Judge:
-    """What `judge` returns."""
+    """The metric that `judge` creates."""
 
     def __init__(self, rubric: str, lm: dspy.BaseLM | None) -> None:
         self.rubric = rubric
@@ -71,9 +71,9 @@ class Judge:
     def __call__(
         self, example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any
     ) -> Grade:
-        labels = {k: v for k, v in example.labels().items() if k in prediction}
+        labels = reference_labels(example, prediction)
         answer = {k: v for k, v in dict(prediction).items() if k != "reasoning"} or dict(prediction)
-        # The run that it judges may be a sample, but a verdict is none.
+        # The verdict must not inherit the seed of a sampled run that it judges.
         with using(current().but(sample=None), trace=[]):
             verdict = self.program(**self._case(example, labels, answer))
         return Grade(score=float(verdict.passed), feedback=verdict.reason)
@@ -86,7 +86,7 @@ class Judge:
         verdict: str,
         budget: Budget | None = None,
     ) -> Agreement:
-        """Judge answers that you have judged yourself, at one call each.
+        """Compare the judge's verdicts with your own, at one call per example.
 
         Args:
             examples: With their inputs marked. Their other fields are shown as the labels.
@@ -125,10 +125,11 @@ def _agrees(example: dspy.Example, prediction: dspy.Prediction) -> bool:
 
 
 def _agreement(counts: Counter[tuple[bool, bool]], unmeasured: int) -> Agreement:
-    """`counts` is by your verdict and then the judge's."""
-    score = summarize([float(yours == its) for yours, its in counts.elements()])
-    yours = (counts[True, True] + counts[True, False]) / score.n
-    its = (counts[True, True] + counts[False, True]) / score.n
-    by_chance = yours * its + (1 - yours) * (1 - its)
+    """Summarize a confusion matrix, whose keys are the human verdict and the judge's."""
+    agreed = [float(human == model) for human, model in counts.elements()]
+    score = summarize([*agreed, *[None] * unmeasured])
+    human_rate = (counts[True, True] + counts[True, False]) / score.n
+    judge_rate = (counts[True, True] + counts[False, True]) / score.n
+    by_chance = human_rate * judge_rate + (1 - human_rate) * (1 - judge_rate)
     kappa = (score.mean - by_chance) / (1 - by_chance) if by_chance < 1 else 0.0
     return Agreement(score, kappa, counts[False, True], counts[True, False], unmeasured)

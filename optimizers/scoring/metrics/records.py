@@ -7,7 +7,7 @@ from typing import Any
 import dspy
 
 from stratagem.optimizers.scoring.grades import FieldScore, Grade
-from stratagem.optimizers.scoring.metrics.comparing import (
+from stratagem.optimizers.scoring.metrics.comparison import (
     COLLECTIONS,
     has_fields,
     paired_fields,
@@ -16,22 +16,22 @@ from stratagem.optimizers.scoring.metrics.comparing import (
 )
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.text import readable
-from stratagem.runtime.common.values import comparison_key
+from stratagem.runtime.common.values import comparison_key, fields_of, is_record
 
-_LONGEST_QUOTE = 200
-_MOST_QUOTED = 10
+MAX_QUOTE_LENGTH = 200
+MAX_QUOTED_ITEMS = 10
 
 _Pairs = Mapping[str, tuple[Any, Any]]
 
 
 def fields(**metrics: Callable[..., Any]) -> "Fields":
-    """A metric that scores each output field, and each field of a record, by a metric of its own.
+    """Create a metric that scores each output, and each field of a record, separately.
 
         fields(total=numeric, customer=fields(name=token_f1))
 
-    A field that isn't named is scored by `set_f1` if it is a list, and else by `exact_match`.
-    The score is the mean where every field has a value. A field that is rightly absent earns
-    nothing, and one that is missing or invented weighs half, so that over slots it is their F1.
+    A field that isn't named is scored by `set_f1` if it is a list, and otherwise by `exact_match`.
+    If every field has a value, the score is their mean. A field that is correctly empty is left
+    out, and a missing or invented one has half the weight, so optional fields get their F1 score.
     """
     for name, metric in metrics.items():
         if not callable(metric):
@@ -40,7 +40,7 @@ def fields(**metrics: Callable[..., Any]) -> "Fields":
 
 
 class Fields:
-    """What `fields` returns."""
+    """The metric that `fields` creates."""
 
     def __init__(self, metrics: Mapping[str, Callable[..., Any]]) -> None:
         self.metrics = metrics
@@ -48,8 +48,10 @@ class Fields:
     def __call__(
         self, example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any
     ) -> Grade:
-        scores = list(self._scores(pairs(example, prediction), example, prefix=""))
-        feedback = "\n".join(_in_words(each) for each in scores if each.mistake)
+        values = pairs(example, prediction)
+        self._check_names(values, "the labelled outputs")
+        scores = list(self._scores(values, example, prefix=""))
+        feedback = "\n".join(_feedback(each) for each in scores if each.mistake)
         return Grade(score=_f1(scores), feedback=feedback, fields=scores)
 
     def _scores(self, values: _Pairs, example: dspy.Example, prefix: str) -> Iterator[FieldScore]:
@@ -60,6 +62,8 @@ class Fields:
             )
             if not present:
                 continue
+            if isinstance(metric, Fields):
+                metric._check_records(present)
             if all(map(has_fields, present)) and (metric is None or isinstance(metric, Fields)):
                 inner = metric or Fields({})
                 yield from inner._scores(paired_fields(gold, given), example, f"{prefix}{name}.")
@@ -67,44 +71,45 @@ class Fields:
             if len(present) == 1:
                 score = 0.0
             elif isinstance(metric, Fields) and isinstance(gold, COLLECTIONS):
-                score = _matched(gold, given, metric, example)[0]
+                score = _match_items(gold, given, metric, example)[0]
             elif metric:
                 score = _by_metric(metric, name, gold, given, example)
             else:
-                score = _likeness(gold, given, Fields({}), example)
+                score = _similarity(gold, given, Fields({}), example)
             yield FieldScore(prefix + name, score, _quoted(gold), _quoted(given))
-        if unknown := self.metrics.keys() - values.keys():
-            self._check_may_be_absent(min(unknown), values, prefix)
 
-    @staticmethod
-    def _check_may_be_absent(name: str, values: _Pairs, prefix: str) -> None:
-        """A dict may lack any key, but a misspelt output must not pass unnoticed."""
-        if not prefix:
+    def _check_records(self, values: list[Any]) -> None:
+        """Refuse a misspelt field of a record. A dict may lack any key."""
+        if record := next((item for v in values for item in _items(v) if is_record(item)), None):
+            self._check_names(fields_of(record), "the record's fields")
+
+    def _check_names(self, values: Mapping[str, Any], description: str) -> None:
+        if unknown := self.metrics.keys() - values.keys():
             raise InputError(
-                f"fields() names {name!r}, but the labelled outputs are {', '.join(values)}. "
+                f"fields() names {min(unknown)!r}, but {description} are {', '.join(values)}. "
                 "For a field of a record, write fields(record=fields(name=...))."
             )
 
 
 def set_f1(example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any) -> Grade:
-    """F1 over the items of lists, in any order. An item that is repeated counts each time.
+    """Return the F1 score over the items of lists, in any order. Duplicates count each time.
 
-    Records are paired in the best way, and earn credit field by field. To score such a pair in
-    your own way, give the list a nested `fields(...)`.
+    Records are paired by optimal assignment, and get credit field by field. To change how a pair
+    is scored, give the list a nested `fields(...)`.
     """
     scores, feedback = [], []
     for name, (gold, given) in pairs(example, prediction).items():
-        score, missing, extra = _matched(gold, given, Fields({}), example)
+        score, missing, extra = _match_items(gold, given, Fields({}), example)
         scores.append(score)
         for verb, items in (("lacks", missing), ("should not have", extra)):
-            feedback += [f"{name} {verb} {_quoted(item)}" for item in items[:_MOST_QUOTED]]
+            feedback += [f"{name} {verb} {_quoted(item)}" for item in items[:MAX_QUOTED_ITEMS]]
     return Grade(score=sum(scores) / len(scores), feedback="\n".join(feedback))
 
 
-def _matched(
+def _match_items(
     gold: Any, given: Any, metric: Fields, example: dspy.Example
 ) -> tuple[float, list[Any], list[Any]]:
-    """The F1 of the best pairing, and the items of each side that have no equal in the other."""
+    """Return the F1 score of the optimal assignment, and the missing and the extra items."""
     from scipy.optimize import linear_sum_assignment
 
     expected, found = _items(gold), _items(given)
@@ -114,7 +119,7 @@ def _matched(
     missing, extra = _without(expected, equal), _without(found, equal)
     credit = float(equal.total())
     if missing and extra:
-        table = [[_likeness(a, b, metric, example) for b in extra] for a in missing]
+        table = [[_similarity(a, b, metric, example) for b in extra] for a in missing]
         paired = list(zip(*linear_sum_assignment(table, maximize=True), strict=True))
         credit += sum(table[row][column] for row, column in paired)
         whole = {row: column for row, column in paired if table[row][column] >= 1}
@@ -138,19 +143,19 @@ def _without(items: list[Any], keys: Counter[str]) -> list[Any]:
     return kept
 
 
-def _likeness(gold: Any, given: Any, metric: Fields, example: dspy.Example) -> float:
+def _similarity(gold: Any, given: Any, metric: Fields, example: dspy.Example) -> float:
     if has_fields(gold) and has_fields(given):
-        return _f1(list(metric._scores(paired_fields(gold, given), example, prefix=".")))
+        return _f1(list(metric._scores(paired_fields(gold, given), example, prefix="")))
     is_in_order = isinstance(gold, tuple) or isinstance(given, tuple)
     if isinstance(gold, COLLECTIONS) and isinstance(given, COLLECTIONS) and not is_in_order:
-        return _matched(gold, given, metric, example)[0]
+        return _match_items(gold, given, metric, example)[0]
     return float(same(gold, given))
 
 
 def _by_metric(
     metric: Callable[..., Any], name: str, gold: Any, given: Any, example: dspy.Example
 ) -> float:
-    """The metric sees the example's inputs, and this field as if it were the only output."""
+    """Call a metric with the example's inputs, and with this field as the only output."""
     inputs = {key: value for key, value in example.inputs().items() if key != name}
     alone = dspy.Example(inputs | {name: gold}).with_inputs(*inputs)
     return float(metric(alone, dspy.Prediction({name: given})))
@@ -168,10 +173,10 @@ def _is_absent(value: Any) -> bool:
 
 
 def _quoted(value: Any) -> str | None:
-    return None if _is_absent(value) else readable(value, _LONGEST_QUOTE)
+    return None if _is_absent(value) else readable(value, MAX_QUOTE_LENGTH)
 
 
-def _in_words(field: FieldScore) -> str:
+def _feedback(field: FieldScore) -> str:
     if field.expected is None:
         return f"{field.name} should be left empty, not {field.given!r}."
     instead = "left empty" if field.given is None else repr(field.given)

@@ -41,6 +41,7 @@ class Booking(pydantic.BaseModel):
         (["b", "A"], {"a", "b"}, True),
         (["b", "a"], ["a", "b"], False),
         ({"party size": "2", "wishes": []}, Booking(**{"party size": 2}), True),
+        ({"City": "Oslo", "wishes": []}, Booking(city="Oslo"), True),
         (Booking(wishes=["quiet", "outside"]), Booking(wishes=["outside", "quiet"]), True),
     ],
 )
@@ -91,6 +92,10 @@ def test_an_absent_slot_earns_nothing(answer, f1):
 def test_mistakes_in_asking_for_fields_are_named():
     with pytest.raises(sg.InputError, match="names 'totl'"):
         score(metrics.fields(totl=metrics.numeric), {"total": 1}, {"total": 1})
+    misspelt = metrics.fields(a=metrics.fields(cty=metrics.token_f1))
+    for value in (Booking(city="Oslo"), [Booking(city="Oslo")]):
+        with pytest.raises(sg.InputError, match="names 'cty'"):
+            score(misspelt, {"a": value}, {"a": value})
     with pytest.raises(sg.InputError, match="Call fields"):
         sg.DemoSearch(metrics.fields)
 
@@ -143,6 +148,13 @@ def test_a_judges_calls_count_and_its_failure_is_no_zero():
     )
 
 
+@pytest.mark.parametrize("label", ["answer", "Answer", "gold_answer", "expected"])
+def test_a_judge_sees_the_label_under_any_name(label):
+    lm = ScriptedModel([{"reason": "", "passed": True}])
+    score(metrics.judge("It is right.", lm=lm), {label: "Oslo", "id": 7}, {"answer": "Rome"})
+    assert "reference: Oslo\n" in lm.calls[0].last
+
+
 def test_a_judge_is_compared_with_the_users_verdicts():
     rows = [
         dspy.Example(text="?", output=said, ok=ok).with_inputs("text")
@@ -157,4 +169,5 @@ def test_a_judge_is_compared_with_the_users_verdicts():
     found = judge.agreement(rows, answer="output", verdict="ok")
     assert (found.score.mean, found.kappa) == (7 / 8, 0.75)
     assert (found.too_lenient, found.too_strict, found.unmeasured) == (1, 0, 1)
+    assert found.score.missing == 1
     assert "reference" not in lm.calls[0].last
