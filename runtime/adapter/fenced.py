@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 from stratagem.runtime.common.text import text_of
 
 _MARK = "fenced"
-_OPENING = re.compile(r"(?<!`)(`{3,})[^`\n]*\n")
+OPENING_FENCE = re.compile(r"(?<!`)(`{3,})[^`\n]*\n")
 _IN_WORDS = "Reply with {before}the {code} in one fenced block, which starts with ```{language}"
 _READ_BACK = re.compile(r"^Reply with (?:your (\w+) in brief, and then )?the (\w+) in one f", re.M)
 
@@ -85,7 +85,7 @@ class FencedForm:
 
     def read(self, text: str) -> dict[str, str] | None:
         """The first block, if it is closed. Models tend to show its use in a second."""
-        if (opening := _OPENING.search(text)) is None:
+        if (opening := OPENING_FENCE.search(text)) is None:
             return None
         rest = text[opening.end() :]
         if (closing := re.search(rf"{opening[1]}[ \t\r]*$", rest, re.MULTILINE)) is None:
@@ -104,13 +104,6 @@ class FencedForm:
             return None
         kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
         return {self.code: code} if any(isinstance(each, kinds) for each in statements) else None
-
-    def read_so_far(self, text: str) -> dict[str, str]:
-        """Of a reply that is still being written, less what may turn out to be its fence."""
-        if (opening := _OPENING.search(text)) is None:
-            return {self.prose: text.partition("`")[0].strip()} if self.prose else {}
-        unclosed = text.rstrip().rstrip("`")
-        return self.read(text) or self.read(f"{unclosed}\n{opening[1]}") or {}
 
 
 def unfenced(value: Any) -> str:

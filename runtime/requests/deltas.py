@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from stratagem.runtime.adapter.partial import texts_so_far
+from stratagem.runtime.adapter.partial import PartialReply
 from stratagem.runtime.adapter.reply import ReplyForm, form_of
+from stratagem.runtime.adapter.thinking import ThinkingFilter
 from stratagem.runtime.common.text import text_of
 
 
@@ -28,7 +29,7 @@ class Deltas:
 
     def __init__(self, fields: Collection[str], send: Callable[[Delta], None]) -> None:
         self._fields, self._send = set(fields), send
-        self._sent: dict[str, str] = {}
+        self._sent: dict[str, list[str]] = {}
         self._writer: _Reader | None = None
 
     @contextmanager
@@ -46,19 +47,31 @@ class Deltas:
         """Send what is needed for each field's pieces to add up to its final value."""
         for name, value in outputs.items():
             if name in self._fields:
-                self._update(name, "" if value is None else text_of(value), is_new_draft=False)
+                self._replace(name, "" if value is None else text_of(value))
 
-    def write(self, reader: "_Reader", texts: Mapping[str, str], begun: set[str]) -> None:
-        """`begun` has the fields that this reply has sent any of."""
-        for name, text in texts.items():
-            if name in self._fields and self._writer in (None, reader) and (text or name in begun):
+    def accepts(self, reader: "_Reader") -> bool:
+        """True unless another reply is being sent."""
+        return self._writer in (None, reader)
+
+    def write(self, reader: "_Reader", added: Mapping[str, str], begun: set[str]) -> None:
+        """Send the text added to each field. `begun` has the fields that this draft has sent."""
+        for name, text in added.items():
+            if text and name in self._fields:
                 self._writer = reader
-                self._update(name, text, is_new_draft=name not in begun)
+                restart = name not in begun and any(self._sent.pop(name, ()))
+                self._sent.setdefault(name, []).append(text)
+                self._send(Delta(name, text, restart))
                 begun.add(name)
 
-    def _update(self, name: str, text: str, *, is_new_draft: bool) -> None:
-        sent, self._sent[name] = self._sent.get(name, ""), text
-        if sent and (is_new_draft or not text.startswith(sent)):
+    def retract(self, reader: "_Reader", begun: set[str]) -> None:
+        """Take back what a draft has sent, since it turned out to be thinking."""
+        if self._writer is reader:
+            for name in sorted(begun):
+                self._replace(name, "")
+
+    def _replace(self, name: str, text: str) -> None:
+        sent, self._sent[name] = "".join(self._sent.get(name, ())), [text]
+        if not text.startswith(sent):
             self._send(Delta(name, text, restart=True))
         elif text != sent:
             self._send(Delta(name, text[len(sent) :]))
@@ -72,7 +85,9 @@ class _Reader:
         self.restart()
 
     def restart(self) -> None:
-        self._text, self._begun = "", set[str]()
+        self._thinking, self._reply = ThinkingFilter(), PartialReply(self._form)
+        self._begun = set[str]()
+        self._unsent: dict[str, list[str]] = {}
         self._tool: str | None = None  # That of the native call which is being written.
 
     async def send(self, chunk: Any) -> None:
@@ -80,11 +95,21 @@ class _Reader:
         piece = "" if self._tool else delta["content"]
         for call in delta.get("tool_calls", ()):
             if name := call["function"].get("name"):  # What it has said so far was a thought.
-                self._tool, self._text = name, ""
-                self._deltas.write(self, dict.fromkeys(self._begun, ""), self._begun)
+                self._tool, self._thinking = name, ThinkingFilter()
+                self._discard()
             piece = (
                 call["function"]["arguments"] if native and self._tool == native.answer_tool else ""
             )
-        if piece:
-            self._text += piece
-            self._deltas.write(self, texts_so_far(self._form, self._text), self._begun)
+        text, was_thinking = self._thinking.feed(piece or "")
+        if was_thinking:
+            self._discard()
+        # While another reply is being sent, this one's text waits for its turn.
+        for name, added in self._reply.feed(text).items():
+            self._unsent.setdefault(name, []).append(added)
+        if self._deltas.accepts(self):
+            unsent, self._unsent = self._unsent, {}
+            self._deltas.write(self, {k: "".join(v) for k, v in unsent.items()}, self._begun)
+
+    def _discard(self) -> None:
+        self._deltas.retract(self, self._begun)
+        self._reply, self._begun, self._unsent = PartialReply(self._form), set(), {}

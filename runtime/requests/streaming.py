@@ -1,16 +1,13 @@
 """Listeners to a reply's chunks: one that keeps them, and one that reads the items of a list."""
 
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
-from stratagem.runtime.adapter.thinking import without_thinking
+from stratagem.runtime.adapter.partial import JsonScanner
+from stratagem.runtime.adapter.thinking import ThinkingFilter
 from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
 from stratagem.runtime.context.context import StreamListener
-
-_BEFORE_AN_ITEM = re.compile(r"[\s,]*(?=\{)")
-_DECODER = json.JSONDecoder()
 
 
 class CountedChunks:
@@ -31,30 +28,39 @@ class ItemReader:
     """Takes DSPy's stream chunks, and passes on each whole object of one list with its index."""
 
     def __init__(self, field: str, on_item: Callable[[int, Any], None]) -> None:
-        self._opening = re.compile(rf'(?<!\\)"{re.escape(field)}"\s*:\s*\[')
-        self._on_item = on_item
+        self._list_path, self._on_item = [field, None], on_item
         self.restart()
 
     def restart(self) -> None:
-        self._text, self._index = "", 0
-        self._position: int | None = None
+        self._thinking = ThinkingFilter()
+        self._start_reply()
 
     async def send(self, chunk: Any) -> None:
-        piece = chunk["choices"][0]["delta"]["content"] or ""
-        self._text += piece
-        if "}" not in piece:
-            return
-        if self._position is None:
-            start = len(self._text) - len(without_thinking(self._text))
-            if (opening := self._opening.search(self._text, start)) is None:
-                return
-            self._position = opening.end()
-        while start_of_item := _BEFORE_AN_ITEM.match(self._text, self._position):
+        text, was_thinking = self._thinking.feed(chunk["choices"][0]["delta"]["content"] or "")
+        if was_thinking:
+            self._start_reply()
+        for char in text:
+            if not self._ended:
+                self._read(char)
+
+    def _start_reply(self) -> None:
+        self._scanner, self._item = JsonScanner(), list[str]()
+        self._index, self._ended = 0, False
+
+    def _read(self, char: str) -> None:
+        self._scanner.read(char)
+        path = self._scanner.path
+        if len(path) > 2 and path[:2] == self._list_path:
+            self._item.append(char)
+        elif self._item:
+            source, self._item = "".join(self._item) + char, []
             try:
-                item, self._position = _DECODER.raw_decode(self._text, start_of_item.end())
+                item = json.loads(source)
             except (ValueError, RecursionError):
-                return
-            if is_deeper(item, DEEPEST_VALUE):
-                return
-            self._on_item(self._index, item)
-            self._index += 1
+                item = None
+            self._ended = not isinstance(item, dict) or is_deeper(item, DEEPEST_VALUE)
+            if not self._ended:
+                self._on_item(self._index, item)
+                self._index += 1
+        elif self._index and len(path) < 2:
+            self._ended = True

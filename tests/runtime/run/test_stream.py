@@ -1,6 +1,7 @@
 import asyncio
 import json
-from itertools import pairwise
+import tracemalloc
+from contextlib import suppress
 from typing import Literal
 
 import dspy
@@ -10,8 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stratagem as sg
-from stratagem.runtime.adapter.partial import texts_so_far
+from stratagem.runtime.adapter.partial import PartialReply
 from stratagem.runtime.adapter.reply import form_of
+from stratagem.runtime.adapter.thinking import ThinkingFilter, without_thinking
+from stratagem.runtime.requests.deltas import Deltas
+from stratagem.runtime.requests.streaming import ItemReader
 from stratagem.testing import Reply, ScriptedModel
 from support.agents import act, add, call, finish
 from support.server import failure, stream
@@ -37,9 +41,77 @@ def text_of(deltas, field="answer"):
 @given(st.text(st.characters(codec="utf-8") | st.sampled_from('"\\\n🎉{}')), st.booleans())
 def test_each_start_of_a_reply_gives_a_start_of_its_text(text, escaped):
     form, reply = form_of(dspy.Signature(TASK)), json.dumps({"answer": text}, ensure_ascii=escaped)
-    read = [texts_so_far(form, reply[:end]).get("answer", "") for end in range(len(reply) + 1)]
-    assert all(later.startswith(earlier) for earlier, later in pairwise(read))
-    assert read[-1] == text
+    partial = PartialReply(form)
+    assert "".join(partial.feed(char).get("answer", "") for char in reply) == text
+
+
+def pieces(*options):
+    return st.lists(st.sampled_from(options)).map("".join)
+
+
+@given(pieces("a", " ", "\n", "`"), pieces("a", " ", "\n", "`", "```", "\r"))
+def test_streamed_code_is_the_code_of_the_whole_reply(prose, code):
+    form = form_of(sg.ZeroShot("question -> why, code: dspy.Code").predict.signature)
+    reply = f"So {prose}\n```python\n{code}\n{'`' * 200}\nDone."
+    assert PartialReply(form).feed(reply).items() <= form.fenced.read(reply).items()
+    assert PartialReply(form).feed(reply).get("code", "") == form.fenced.read(reply)["code"]
+
+
+@given(st.sampled_from(["", " <THINK>", "[THINK]a[/THINK]<think>"]), pieces("a", "{", "<", " "))
+def test_streamed_thinking_is_removed_as_from_the_whole_reply(opening, thought):
+    reply, thinking, kept = f"{opening}{thought}</think>\nYes <think>", ThinkingFilter(), ""
+    for text, restart in map(thinking.feed, reply):
+        kept = text if restart else kept + text
+    assert kept == without_thinking(reply).lstrip()
+
+
+def bytes_allocated(listener, deltas):
+    """The work of reading these chunks. Parsing or copying the text so far shows in it."""
+    total = 0
+    tracemalloc.start()
+    for delta in deltas:
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        with suppress(StopIteration):
+            listener.send({"choices": [{"delta": delta}]}).send(None)
+        total += tracemalloc.get_traced_memory()[1] - before
+    tracemalloc.stop()
+    return total
+
+
+@pytest.mark.parametrize(
+    ("form", "start", "repeated"),
+    [
+        ("json", '{"answer": "', "word\\n" * 5),
+        ("json", '{"other": [', '"a", {"b": 1}, '),
+        ("json", "<think>", "word } " * 4),
+        ("json", "", "prose {x} " * 3),
+        ("code", "```python\n", "x = `1`\n" * 4),
+        ("code", "`", "prose " * 5),
+        ("native text", "", "word " * 6),
+        ("native arguments", '{"answer": "', "word " * 6),
+        ("plan", '{"plan": [', '{"tool": "add", "args": {}}, '),
+        ("plan", '{"plan": [{"args": "', "word } " * 4),
+        ("plan", "<think>", "word } " * 4),
+    ],
+)
+def test_a_streamed_reply_takes_linear_work(form, start, repeated):
+    task = {"code": f"{TASK}: dspy.Code", "native arguments": f"{TASK}, n: int"}.get(form, TASK)
+    role = sg.ZeroShot(task).predict
+    if form.startswith("native"):
+        role = sg.ReAct(task, tools=[add], native_tools=True).act
+
+    def work(count):
+        deltas = [{"content": text} for text in (start, *[repeated] * count)]
+        if form == "native arguments":
+            calls = [{"arguments": delta["content"]} for delta in deltas]
+            calls[0]["name"] = "final_answer"
+            deltas = [{"content": None, "tool_calls": [{"function": call}]} for call in calls]
+        with Deltas(["answer"], lambda _: None).listening(role.signature) as reader:
+            listener = ItemReader("plan", lambda *_: None) if form == "plan" else reader
+            return bytes_allocated(listener, deltas)
+
+    assert work(600) < 12 * work(60)
 
 
 @pytest.mark.parametrize("native", [False, True])
