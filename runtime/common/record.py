@@ -196,7 +196,8 @@ class RunRecord:
         probabilities: The same for each possible answer, the likeliest first.
         unsure: Whether the confidence is too low to rely on the answer.
         history: For a task with a `dspy.History` input, the one to pass in the next turn.
-        turns_dropped: How many of the conversation's oldest turns didn't fit the context window.
+        turns_dropped: How many of the oldest turns were left out of the prompt to fit the context
+            window. `history` still has them.
     """
 
     inputs: Mapping[str, Any]

@@ -13,8 +13,9 @@ from stratagem.runtime.adapter.fenced import fenced_by_default, is_code, mark_of
 from stratagem.runtime.adapter.prompt import task_in_words
 from stratagem.runtime.adapter.reply import form_of
 from stratagem.runtime.common.checks import check_function
+from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.loops import off_loop
-from stratagem.runtime.common.task import label_set, own_instructions, unused_name
+from stratagem.runtime.common.task import is_optional, label_set, own_instructions, unused_name
 from stratagem.runtime.common.text import as_text, jsonable
 from stratagem.runtime.common.values import as_read
 from stratagem.runtime.demos.retrieval import Index
@@ -111,11 +112,13 @@ class Role(dspy.Predict):
         return _narrowed(self.signature, tuple(self._in_prompt(types).items()))
 
     def forward(self, **inputs: Any) -> Any:
+        inputs = complete_inputs(self, inputs)
         if self.nearest and "demos" not in inputs:
             inputs["demos"] = self._nearest_demos(inputs)
         return dspy.Predict.forward(self, **inputs)
 
     async def aforward(self, **inputs: Any) -> Any:
+        inputs = complete_inputs(self, inputs)
         if self.nearest and "demos" not in inputs:
             inputs["demos"] = await off_loop(lambda: self._nearest_demos(inputs))
         return await super().aforward(**inputs)
@@ -171,6 +174,23 @@ class Role(dspy.Predict):
         index = self._index.of(demos, [*names, *labels], self.embedder)
         ranked = index.ranked(_text(inputs, names))
         return [demos[position] for position, _ in ranked[: self.nearest]][::-1]
+
+
+def complete_inputs(predictor: dspy.Predict, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the defaults. Raise InputError if a required input is missing, where DSPy warns."""
+    fields = (inputs.get("signature") or predictor.signature).input_fields
+    absent = {name: field for name, field in fields.items() if name not in inputs}
+    own_names = {shown: own for own, shown in getattr(predictor, "renamed", {}).items()}
+    if missing := [own_names.get(k, k) for k, field in absent.items() if not is_optional(field)]:
+        raise InputError(
+            f"A role was called without its input {', '.join(map(repr, missing))}. Pass it, as "
+            f"in run.ask(role, {missing[0]}=...), or give the field a default."
+        )
+    return inputs | {
+        name: field.get_default(call_default_factory=True)
+        for name, field in absent.items()
+        if not field.is_required()
+    }
 
 
 @functools.lru_cache(maxsize=256)

@@ -42,7 +42,7 @@ from stratagem.runtime.run.branches import (
 from stratagem.runtime.run.choosing import Choice, choose
 from stratagem.runtime.run.confidence import NO_CONFIDENCE, Confidence, confidence_of, rated
 from stratagem.runtime.run.conversation import Conversation
-from stratagem.runtime.run.role import Role
+from stratagem.runtime.run.role import Role, complete_inputs
 from stratagem.runtime.run.snapshot import snapshot
 from stratagem.runtime.run.watching import announce, inside
 from stratagem.runtime.run.window import make_room, shrink
@@ -84,14 +84,14 @@ class Run:
         """
         fitted = [value for value in fields.values() if any(value is own for own in self._fitted)]
         while True:
-            dropped = self._conversation.turns_dropped  # Another branch may make room meanwhile.
+            version = self._conversation.version  # Another branch may make room meanwhile.
             try:
                 return await self._ask_once(role, fields)
             except dspy.ContextWindowExceededError as error:
                 if getattr(error, "run", None):  # A nested run has dropped all the turns it can.
                     if not any(map(shrink, fitted)):
                         raise
-                elif dropped == self._conversation.turns_dropped and not make_room(
+                elif version == self._conversation.version and not make_room(
                     self._conversation, fitted
                 ):
                     raise
@@ -161,6 +161,8 @@ class Run:
     async def _ask_once(self, role: dspy.Module, fields: dict[str, Any]) -> dspy.Prediction:
         renamed = role.renamed if isinstance(role, Role) else {}
         inputs = self._inputs(role, fields)
+        if type(role) in (dspy.Predict, dspy.ChainOfThought):  # A Role checks its own inputs.
+            inputs = complete_inputs(getattr(role, "predict", role), inputs)
         keywords = {name: inputs.pop(name) for name in _FOR_THE_PREDICTOR if name in inputs}
         name, trace = name_of(self._pattern, role), list[Any]()
         dropped = self._conversation.turns_dropped
@@ -348,7 +350,7 @@ class Run:
         self, outputs: dict[str, Any] | None = None, verdict: Verdict | None = None
     ) -> RunRecord:
         return RunRecord(
-            inputs=dict(self.inputs),
+            inputs=dict(self._conversation.full_inputs),
             outputs=outputs,
             steps=tuple(self._steps),
             stop_reason=str(self.stop_reason),

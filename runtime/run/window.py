@@ -17,9 +17,9 @@ _DROPPED = "[Earlier steps are left out.]"
 def make_room(conversation: Conversation, lists: list[list[Any]]) -> bool:
     """Shorten the conversation or these lists, whichever is longer. False if neither can be."""
     gathered = sum(len(_text(item)) for items in lists for item in items)
-    if conversation.size > gathered and conversation.drop_older_half():
+    if conversation.size > gathered and conversation.shrink():
         return True
-    return any(map(shrink, lists)) or conversation.drop_older_half()
+    return any(map(shrink, lists)) or conversation.shrink()
 
 
 def shrink(items: list[Any]) -> bool:

@@ -80,7 +80,7 @@ def test_demos_are_set_apart_from_the_conversation():
 
 
 @pytest.mark.parametrize("kind", [sg.ZeroShot, sg.SelfConsistency])
-def test_a_long_history_loses_its_oldest_turns(kind):
+def test_the_prompt_loses_the_oldest_turns_and_the_history_does_not(kind):
     def reply(request):
         too_long = dspy.ContextWindowExceededError(message="Too long.")
         return too_long if len(request.messages) > 9 else request.valid_reply()
@@ -88,7 +88,36 @@ def test_a_long_history_loses_its_oldest_turns(kind):
     rules = {"role": "system", "content": "Be brief."}
     out = ask(kind(TASK), ScriptedModel(reply), question="Now?", history=history(rules, *turns(8)))
     assert out.run.turns_dropped == 6
-    assert out.run.history.messages[:-1] == [rules, *turns(8)[6:]]
+    assert out.run.history.messages[:-1] == [rules, *turns(8)]
+    assert out.run.inputs["history"] == history(rules, *turns(8))
+
+
+HUGE = "word " * 40_000
+
+
+@pytest.mark.parametrize("kind", [sg.ZeroShot, sg.SelfConsistency])
+@pytest.mark.parametrize("position", [0, 50, 100])
+@pytest.mark.parametrize(
+    "oversized",
+    [
+        {"question": HUGE, "answer": "Read."},
+        {"question": "List them.", "answer": HUGE.split()},
+        {"role": "user", "content": HUGE},
+        {"answer": "Read.", "_tool_results": [{"tool": "read", "args": {}, "result": HUGE}]},
+    ],
+    ids=["input", "output", "message", "tool result"],
+)
+def test_an_oversized_turn_is_truncated_and_costs_no_other_turn(kind, position, oversized):
+    def reply(request):
+        too_long = dspy.ContextWindowExceededError(message="Too long.")
+        return too_long if len(request.text) > 10_000 else request.valid_reply()
+
+    entries = turns(101)
+    entries.insert(position, oversized)
+    out = ask(kind(TASK), lm := ScriptedModel(reply), question="Now?", history=history(*entries))
+    assert out.run.history.messages[:-1] == entries
+    assert all(f"Question {n}?" in lm.calls[-1].text for n in range(101))
+    assert "word" in lm.calls[-1].text
 
 
 @pytest.mark.parametrize(
