@@ -14,7 +14,7 @@ def evaluate(script, count=9, program=None, **options):
 
 def test_a_score_has_its_n_interval_usage_and_outcomes_in_order():
     result = evaluate(learner)
-    assert str(result) == "33.3% (95% interval 12.1% to 64.6%, n=9)"
+    assert str(result) == "33.3% (95% interval 9.8% to 68.4%, n=9)"
     assert [outcome.example for outcome in result.outcomes] == examples(9)
     assert result.usage.calls == 9
 
