@@ -20,10 +20,16 @@ class Mistake(pydantic.BaseModel, frozen=True):
     count: int
     expected: str | None
     given: str | None
+    _is_private: bool = False
+
+    @pydantic.field_serializer("expected", "given", when_used="json")
+    def _redact(self, text: str | None) -> str | None:
+        """Keep held-out examples out of saved programs. A loaded report is saved as it was."""
+        return None if self._is_private else text
 
     def __str__(self) -> str:
         case = " for ".join(repr(text) for text in (self.given, self.expected) if text is not None)
-        return f"{self.count} {self.kind}, such as {case}"
+        return f"{self.count} {self.kind}" + (f", such as {case}" if case else "")
 
 
 class FieldReport(pydantic.BaseModel, frozen=True):
@@ -62,4 +68,5 @@ def _mistakes(fields: list[FieldScore]) -> list[Mistake]:
             text and shorten(text, MAX_QUOTE_LENGTH) for text in cases.most_common(1)[0][0]
         )
         mistakes.append(Mistake(kind=kind, count=count, expected=expected, given=given))
+        mistakes[-1]._is_private = True  # type: ignore[misc]
     return mistakes

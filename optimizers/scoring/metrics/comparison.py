@@ -87,7 +87,7 @@ def _labels_to_score(labels: tuple[str, ...], outputs: tuple[str, ...]) -> dict[
 
 def _match_names(keys: Collection[str], names: Collection[str]) -> dict[str, str]:
     """Return the key for each name: the same one, or else one that is spelled differently."""
-    matched = {}
+    matched: dict[str, str] = {}
     for key in keys:
         alike = [n for n in names if n not in keys and _spelling(n) == _spelling(key)]
         for name in [key] if key in names else alike:

@@ -1,6 +1,7 @@
 """`fields`, `set_f1` and `judge`, and how values compare."""
 
 import datetime
+import json
 from decimal import Decimal
 from typing import Literal
 
@@ -131,6 +132,15 @@ def test_the_report_has_each_fields_score_and_mistakes(tmp_path):
     assert f"{dish.score.n} wrong, such as '<b>stew' for 'soup'" in str(search.report)
     sg.write_report(search, tmp_path / "page.html")
     assert "such as &#39;&lt;b&gt;stew" in (tmp_path / "page.html").read_text()
+
+
+def test_a_saved_report_counts_mistakes_and_quotes_none(tmp_path):
+    search = sg.DemoSearch(metrics.fields(), budget=sg.Budget(calls=60))
+    with dspy.context(lm=ScriptedModel(lambda _: {"city": "Oslo", "dish": "stew"})):
+        sg.save(search.compile(sg.FewShot("text -> city, dish"), trainset=ROWS), tmp_path / "p")
+    (mistake,) = json.loads((tmp_path / "p").read_text())["report"]["fields"][0]["mistakes"]
+    assert (mistake["kind"], mistake.get("expected"), mistake.get("given")) == ("wrong", None, None)
+    sg.load(tmp_path / "p")
 
 
 def test_a_judges_calls_count_and_its_failure_is_no_zero():
