@@ -1,8 +1,7 @@
-"""How long an artifact takes to load, and how reading a data file grows with its rows."""
+"""CPU time to load an artifact, and the time and memory to read a data file."""
 
 import csv
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,14 +24,29 @@ sg.load, sg.read_examples  # The first use of a name imports its module.
 def peak():  # Linux's own figure: getrusage would start from the parent's.
     return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) / 1024
 
-memory, started = peak(), time.perf_counter()
+memory, started = peak(), time.process_time()
 {work}
-print(json.dumps([time.perf_counter() - started, peak() - memory]))
+print(json.dumps([time.process_time() - started, peak() - memory]))
+"""
+TASK = "text, price: float -> label"
+# Each reader runs once on a small file first, so that no import is measured.
+READERS = """
+import csv, dspy, gc
+
+def stratagem(file):
+    return sg.read_examples(file, {task!r})
+
+def baseline(file):
+    with open(file, encoding="utf-8", newline="") as lines:
+        return [dspy.Example(**row).with_inputs("text", "price") for row in csv.DictReader(lines)]
+
+{reader}({small!r})
+gc.collect()
 """
 
 
-def measured(prepare, work):
-    """Seconds and added megabytes, in a new process after its imports."""
+def measure(prepare, work):
+    """Return CPU seconds and added megabytes, in a new process after its imports."""
     command = [sys.executable, "-c", MEASURE.format(prepare=prepare, work=work)]
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
@@ -56,8 +70,8 @@ def write(file, count):
 
 
 flags = parser(__doc__, data=False)
-flags.add_argument("--rows", type=int, default=10_000, help="read so many, and ten times as many")
-fewer = flags.parse_args().rows
+flags.add_argument("--rows", type=int, default=100_000, help="the rows in each file")
+count = flags.parse_args().rows
 with tempfile.TemporaryDirectory() as folder:
     loading, reading, file = {}, {}, Path(folder, "program.json")
     agent = sg.ReAct(
@@ -68,21 +82,29 @@ with tempfile.TemporaryDirectory() as folder:
         ("ReAct, 4 demos", agent, "tools = [sg.data.atlas().look_up, sg.calculator]"),
     ):
         sg.save(program, file)
-        times = [measured(prepare, f"sg.load({str(file)!r}, tools=tools)")[0] for _ in range(3)]
-        loading[name] = round(1000 * statistics.median(times), 1)
-    for suffix in (".csv", ".jsonl", ".parquet", ".xlsx"):
-        figures = []
-        for count in (fewer, 10 * fewer):
-            write(file := Path(folder, f"data{suffix}"), count)
-            work = f"sg.read_examples({str(file)!r}, 'text, price: float -> label')"
-            figures.append(
-                measured("import dspy, openpyxl, pyarrow.parquet; sg.ZeroShot('a -> b')", work)
-            )
-        reading[suffix] = {
-            unit: [round(small, 2), round(large, 2), round(large / small, 1)]
-            for unit, small, large in zip(("seconds", "megabytes"), *figures, strict=True)
+        seconds, _ = measure(prepare, f"sg.load({str(file)!r}, tools=tools)")
+        loading[name] = round(1000 * seconds, 1)
+    for name, reader, suffix, rows in (
+        ("csv and dspy.Example", "baseline", ".csv", count),
+        ("CSV", "stratagem", ".csv", count),
+        ("JSON Lines", "stratagem", ".jsonl", count),
+        ("Parquet", "stratagem", ".parquet", count),
+        ("xlsx", "stratagem", ".xlsx", count // 5),
+    ):
+        write(small := Path(folder, f"small{suffix}"), 200)
+        write(file := Path(folder, f"data{suffix}"), rows)
+        prepare = READERS.format(task=TASK, reader=reader, small=str(small))
+        seconds, megabytes = measure(prepare, f"examples = {reader}({str(file)!r})")
+        reading[name] = {
+            "rows": rows,
+            "microseconds per row": round(1e6 * seconds / rows, 1),
+            "bytes per row": round(2**20 * megabytes / rows),
         }
+ratios = {
+    unit: round(reading["CSV"][unit] / reading["csv and dspy.Example"][unit], 2)
+    for unit in ("microseconds per row", "bytes per row")
+}
 record(
     "files",
-    {"milliseconds to load": loading, f"{fewer:,} rows, {10 * fewer:,}, and the ratio": reading},
+    {"milliseconds to load": loading, "reading": reading, "CSV over the baseline": ratios},
 )

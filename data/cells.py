@@ -1,4 +1,4 @@
-"""Cells as values of their fields' types."""
+"""Conversion of cells to their fields' types."""
 
 import ast
 import contextlib
@@ -9,7 +9,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from types import UnionType
@@ -20,8 +20,9 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from stratagem.data import dates
-from stratagem.data.columns import MissingValueError
-from stratagem.data.formats import Typed
+from stratagem.data.columns import MissingValueError, Table
+from stratagem.data.formats import TypedCell
+from stratagem.data.records import unwrap_annotation
 from stratagem.runtime.common.errors import InputError, explain
 from stratagem.runtime.common.history import is_history
 from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
@@ -33,111 +34,178 @@ _NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
-
-
-_BETWEEN_ITEMS = "\n;；|,，、"
+_INTEGER = re.compile(r"-?[0-9]{1,30}")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,30}(?:\.[0-9]+)?")
 _ISO_OR_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?|(\d{9,11}|\d{13})(\.\d+)?")
+_ITEM_SEPARATORS = "\n;；|,，、"
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_IMMUTABLE = (str, int, float, Decimal, datetime.date, enum.Enum)
 
 
 @dataclass(frozen=True)
-class Habits:
-    """What a column's cells show of how it writes 1,234 and 03/04/2024."""
+class ColumnFormat:
+    """How a column writes values like 1,234 and 03/04/2024, as inferred from all its cells."""
 
     decimal_mark: str | None
     date_orders: frozenset[str]
+    may_be_padded: bool  # Every cell ends in ".000", so integers may have been given decimals.
 
 
-def habits_of(cells: Sequence[Any], field: FieldInfo, separator: str) -> Habits:
-    written = filter(None, (_written_date(cell, field) for cell in cells))
-    return Habits(_decimal_mark(cells, field, separator), dates.orders_shown(written))
+def infer_format(cells: Sequence[Any], field: FieldInfo, delimiter: str) -> ColumnFormat:
+    texts = {cell for cell in cells if isinstance(cell, str)} if _number_types(field) else set()
+    date_texts = (_date_text(cell, field) for cell in cells)
+    return ColumnFormat(
+        _infer_decimal_mark(texts, field, delimiter),
+        dates.infer_orders(filter(None, date_texts)) if _is_date(field) else frozenset(),
+        all(text.strip().endswith(".000") for text in texts if text.strip()),
+    )
 
 
-def typed(cell: Any, name: str, field: FieldInfo, where: str, habits: Habits) -> Any:
-    """A cell, or an argument on the command line."""
+def parse_column(table: Table, name: str, title: str, field: FieldInfo) -> list[Any]:
+    """Convert a column's cells. An invalid cell gives None, and its error is added to the table."""
+    cells = table.columns[name]
+    column_format = infer_format(cells, field, table.delimiter)
+    is_text = str in _types(field) and len(_types(field)) == 1 and not field.metadata
+    is_plain = (_PLAIN_NUMBER if column_format.decimal_mark == "." else _INTEGER).fullmatch
+    is_number, validate = bool(_number_types(field)), validator(field).validator.validate_python
+    values: list[Any] = []
+    cache: dict[str, Any] = {}
+    for index, cell in enumerate(cells):
+        value = None
+        if type(cell) is str:  # Fast paths, with the same results as `parse_cell`.
+            if is_text and cell.strip() and (cell.isascii() or cell.isprintable()):
+                value = cell
+            elif is_number and is_plain(cell):
+                try:  # noqa: SIM105
+                    value = validate(cell)
+                except pydantic.ValidationError:
+                    pass
+            else:
+                value = cache.get(cell)
+        if value is None:
+            where = f"{table.location(index)}, column {title!r},"
+            try:
+                value = parse_cell(cell, name, field, where, column_format)
+            except InputError as error:
+                table.errors.setdefault(index, error)
+            if type(cell) is str and cell.strip() and isinstance(value, _IMMUTABLE):
+                cache[cell] = value
+        values.append(value)
+    return values
+
+
+def parse_cell(cell: Any, name: str, field: FieldInfo, where: str, form: ColumnFormat) -> Any:
+    """Convert one cell, or one command-line argument, to its field's type."""
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         if is_history(field):
             return dspy.History(messages=[])
-        if not is_optional(field):
-            raise MissingValueError(f"{where} is empty. Fill it in.", name)
-        return None if field.is_required() else field.get_default(call_default_factory=True)
+        if is_optional(field):
+            return None if field.is_required() else field.get_default(call_default_factory=True)
+        if cell is not None and is_list(field):
+            with contextlib.suppress(pydantic.ValidationError):
+                return validator(field).validate_python([])
+        raise MissingValueError(f"{where} is empty. Give a value for {name!r}.")
     check_text(where, cell)
-    readings = _readings(cell, field)
-    if is_history(field):  # It is mostly written as the bare list of its messages.
-        readings = [{"messages": each} if isinstance(each, list) else each for each in readings]
-    if written := _written_date(cell, field):
-        readings = [_date(written, where, habits.date_orders)]
-    if numbers := _numbers(cell, field):
-        is_open = len(set(numbers.values())) > 1 and habits.decimal_mark is None
-        if is_open and _kinds(field) == {int}:  # A whole number has no three decimals.
-            numbers = {mark: plain for mark, plain in numbers.items() if "." not in plain}
-        elif is_open:
-            raise InputError(
-                f"{where} holds {cell!r}, which may be {' or '.join(numbers.values())}. "
-                "Write it without a thousands separator, and with two or four decimals."
-            )
-        readings = [numbers.get(habits.decimal_mark or "") or next(iter(numbers.values()))]
+    if text := _date_text(cell, field):
+        candidates: list[Any] = [dates.parse_date(text, where, form.date_orders)]
+    elif numbers := _numbers(cell, field):
+        candidates = [_choose_number(cell, numbers, field, where, form)]
+    else:
+        candidates = _candidates(cell, field)
     problem = ""
-    for reading in readings:
+    for candidate in candidates:
         try:
-            value = validator(field).validate_python(reading)
+            value = validator(field).validate_python(candidate)
         except pydantic.ValidationError as error:
             problem = explain(error)
         else:
             if not isinstance(value, float) or math.isfinite(value):
                 return value
-            problem = "it is no finite number"
-    raise InputError(f"{where} holds {str(cell)[:60]!r}, which doesn't fit: {problem}.")
+            problem = "it is not a finite number"
+    raise InputError(f"{where} holds {str(cell)[:60]!r}, which is not valid: {problem}.")
 
 
-def _written_date(cell: Any, field: FieldInfo) -> str | None:
-    """In a date field, the text of a cell that pydantic can't be left to read."""
-    kinds = _types(field)
-    if not (kinds and kinds <= {datetime.date, datetime.datetime}) or cell is None:
+habits_of, typed = infer_format, parse_cell  # The names that `stratagem run` imports.
+
+
+def _candidates(cell: Any, field: FieldInfo) -> list[Any]:
+    """Return the values that a cell may stand for, the most literal first."""
+    if (items := list_items(cell, field)) is not None:
+        return [items]
+    if isinstance(cell, TypedCell):
+        single = cell.value if isinstance(cell.value, list) and len(cell.value) == 1 else []
+        return [cell.value, cell.text, *single, cell.text.lower()]
+    found = [cell]
+    if isinstance(cell, str):
+        found.append(cell.strip())
+        with contextlib.suppress(ValueError, RecursionError):
+            if field.annotation is not str and not is_deeper(
+                data := json.loads(cell), DEEPEST_VALUE
+            ):
+                found.append(data)
+    elif str in _types(field) or label_set(field):
+        found.append(json.dumps(cell, ensure_ascii=False, default=str))
+    if is_history(field):  # It is usually written as a plain list of messages.
+        return [{"messages": each} if isinstance(each, list) else each for each in found]
+    return found
+
+
+def list_items(cell: Any, field: FieldInfo) -> list[Any] | None:
+    """Return a cell's items if its field is a list of texts or labels, and None otherwise."""
+    if not is_list(field) or len(_types(field)) > 1 or (labels := text_labels(field)) is None:
+        return None
+    cell = unwrap_annotation(cell)
+    if isinstance(cell, TypedCell):
+        is_texts = isinstance(cell.value, list) and all(isinstance(x, str) for x in cell.value)
+        cell = cell.value if is_texts else cell.text
+    if not (isinstance(cell, str) and (text := cell.strip())):
+        return cell if isinstance(cell, list) else None
+    if text.casefold() in map(str.casefold, labels):  # A declared label may contain a comma.
+        return [text]
+    if text.startswith(("[", "{", "('", '("')):
+        return _parse_list_literal(text)
+    separator = next((mark for mark in _ITEM_SEPARATORS if mark in text), "\n")
+    return [item.strip() for item in text.split(separator) if item.strip()]
+
+
+def _parse_list_literal(text: str) -> list[Any] | None:
+    """Parse a list as JSON, Python or NumPy writes it."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return items if isinstance(items := json.loads(text), list) else None
+    # Only quoted items and commas are accepted. NumPy omits the commas.
+    if re.fullmatch(r"[\[({][\s,]*[\])}]", _QUOTED.sub("", text)):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in _QUOTED.findall(text)]
+    return None
+
+
+def _date_text(cell: Any, field: FieldInfo) -> str | None:
+    """Return the text of a date cell that pydantic cannot parse safely, or else None."""
+    if cell is None or not _is_date(field):
         return None
     if isinstance(getattr(cell, "value", None), datetime.date):
         return None
     return None if _ISO_OR_TIMESTAMP.fullmatch(text := str(cell).strip()) else text
 
 
-def _date(text: str, where: str, orders: frozenset[str]) -> datetime.datetime:
-    found, remedy = dates.meanings(text, orders), "Write it as year-month-day, like 2024-12-31."
-    if not found:
-        raise InputError(f"{where} holds {text[:60]!r}, which is no whole date. {remedy}")
-    if len(found) > 1:
-        either = " or ".join(str(date.date()) for date in found)
-        raise InputError(f"{where} holds {text!r}, which may be {either}. {remedy}")
-    return found[0]
-
-
-def _decimal_mark(cells: Iterable[Any], field: FieldInfo, separator: str) -> str | None:
-    """The mark that a column's other cells show it to use. None if they leave that open."""
-    shown, has_commas = set(), False
-    for cell in cells if _kinds(field) else ():
-        if numbers := _numbers(cell, field):
-            has_commas |= "," in cell
-            shown |= set(numbers) if len(numbers) == 1 else set()
-    if len(shown) == 1:
-        return shown.pop()
-    # Those who write decimal commas separate their cells with semicolons.
-    return None if shown or has_commas or separator == ";" or _kinds(field) == {int} else "."
-
-
-@functools.lru_cache(maxsize=1024)
-def _types(field: FieldInfo) -> frozenset[Any]:
-    """The members of its union less None, or else its one type."""
-    is_union = get_origin(field.annotation) in (Union, UnionType)
-    return frozenset(get_args(field.annotation) if is_union else [field.annotation]) - {type(None)}
-
-
-@functools.lru_cache(maxsize=1024)
-def _kinds(field: FieldInfo) -> frozenset[Any]:
-    """Its types of number, if it takes nothing else."""
-    return _types(field) if _types(field) <= {int, float, Decimal} else frozenset()
+def _infer_decimal_mark(texts: set[str], field: FieldInfo, delimiter: str) -> str | None:
+    """Return the column's decimal mark, or None if its cells don't determine one."""
+    # Locales with a decimal comma delimit their cells with semicolons.
+    default = None if delimiter == ";" or _number_types(field) == {int} else "."
+    marks: set[str] = set()
+    for text in texts:
+        if _PLAIN_NUMBER.fullmatch(text) and ("." in marks or "." not in text):
+            continue  # It adds no evidence.
+        if len(numbers := _numbers(text, field)) == 1:
+            marks.update(numbers)
+        if numbers and "," in text:
+            default = None
+    return marks.pop() if len(marks) == 1 else None if marks else default
 
 
 def _numbers(cell: Any, field: FieldInfo) -> dict[str, str]:
-    """In a number field, what the cell means under each decimal mark that it can be read with."""
-    if not (isinstance(cell, str) and _kinds(field)):
+    """Return a number cell in plain notation, under each decimal mark that it is valid with."""
+    if not (isinstance(cell, str) and _number_types(field)):
         return {}
     text, found = unicodedata.normalize("NFKC", cell).strip().replace("−", "-"), {}
     for mark, number in _NUMBERS.items():
@@ -146,38 +214,53 @@ def _numbers(cell: Any, field: FieldInfo) -> dict[str, str]:
     return found
 
 
-def _readings(cell: Any, field: FieldInfo) -> list[Any]:
-    """What the cell may mean, the most literal first."""
-    if isinstance(cell, Typed):
-        return [cell.value, cell.text, cell.text.lower()]
-    if not isinstance(cell, str):
-        wants_text = str in (field.annotation, *get_args(field.annotation)) or label_set(field)
-        return [cell, json.dumps(cell, ensure_ascii=False, default=str)] if wants_text else [cell]
-    readings = [cell, cell.strip()]
-    if field.annotation is not str:
-        with contextlib.suppress(ValueError, RecursionError):
-            if not is_deeper(parsed := json.loads(cell), DEEPEST_VALUE):
-                readings.append(parsed)
-    return readings + _as_lists(cell.strip(), field)
-
-
-def _as_lists(text: str, field: FieldInfo) -> list[Any]:
-    """For a list of texts or labels: `billing, login`, or the list as Python prints it."""
-    if (item := _text_item(field)) is None:
-        return []
-    if text.startswith("["):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return [ast.literal_eval(text)]
-        return []
-    mark = next((mark for mark in _BETWEEN_ITEMS if mark in text), "\n")
-    items = [part.strip() for part in text.split(mark) if part.strip()]
-    return [items] if item is str else [[text], items]  # A declared label may hold a comma.
+def _choose_number(
+    cell: str, numbers: dict[str, str], field: FieldInfo, where: str, form: ColumnFormat
+) -> str:
+    if form.decimal_mark or len(set(numbers.values())) == 1:
+        return numbers.get(form.decimal_mark or "") or next(iter(numbers.values()))
+    if _number_types(field) == {int} and not form.may_be_padded:
+        return next(plain for plain in numbers.values() if "." not in plain)
+    raise InputError(
+        f"{where} holds {cell!r}, which may be {' or '.join(numbers.values())}. "
+        "Write it without a thousands separator, and not with exactly three decimals."
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _text_item(field: FieldInfo) -> Any:
-    lists = [kind for kind in _types(field) if get_origin(kind) in (list, set, frozenset)]
-    for item in get_args(lists[0]) if lists else ():
-        if item is str or get_origin(item) is Literal or isinstance(item, enum.EnumType):
-            return item
+def _types(field: FieldInfo) -> frozenset[Any]:
+    """Return the members of a field's union except None, or else its single type."""
+    is_union = get_origin(field.annotation) in (Union, UnionType)
+    return frozenset(get_args(field.annotation) if is_union else [field.annotation]) - {type(None)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _number_types(field: FieldInfo) -> frozenset[Any]:
+    """Return a field's numeric types, if it accepts no others."""
+    return _types(field) if _types(field) <= {int, float, Decimal} else frozenset()
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_date(field: FieldInfo) -> bool:
+    return bool(_types(field)) and _types(field) <= {datetime.date, datetime.datetime}
+
+
+@functools.lru_cache(maxsize=1024)
+def is_list(field: FieldInfo) -> bool:
+    return {get_origin(kind) or kind for kind in _types(field)} in ({list}, {set}, {frozenset})
+
+
+@functools.lru_cache(maxsize=1024)
+def text_labels(field: FieldInfo) -> tuple[str, ...] | None:
+    """Return the labels declared for a field or its items: () for str, None if it is not text."""
+    kinds = list(_types(field))
+    kinds = [item for kind in kinds for item in get_args(kind)] if is_list(field) else kinds
+    if len(kinds) != 1:
+        return None
+    if isinstance(kind := kinds[0], enum.EnumType):
+        labels: Any = [member.value for member in kind.__members__.values()]
+    else:
+        labels = get_args(kind) if get_origin(kind) is Literal else ()
+    if kind is str or (labels and all(isinstance(label, str) for label in labels)):
+        return tuple(labels)
     return None

@@ -1,46 +1,73 @@
-"""Which column of a file holds which field."""
+"""The mapping from a signature's fields to a file's columns, and the table that it yields."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.text import fold
 
+_IGNORED_IN_TITLES = re.compile(r"[\s_\-\"\ufeff\u200b]")
+
 
 class Row(NamedTuple):
-    """`where` it stands, in words. A row that can't be read has the reason in place of cells."""
+    """A row's location and its values by field, or the error that makes it unreadable."""
 
     where: str
     cells: dict[str, Any] | InputError
 
 
 class MissingValueError(InputError):
-    """A row has nothing for this field."""
+    """A row has no value for a required field."""
 
-    def __init__(self, message: str, field: str = "") -> None:
-        super().__init__(message)
-        self.field = field
+
+@dataclass
+class Table:
+    """The cells of a file, stored by column.
+
+    Attributes:
+        source: The file, and the sheet or split within it.
+        unit: What `numbers` counts: "line", "row" or "item".
+        numbers: Each row's number, as an editor shows it.
+        columns: Each field's cells. A blank cell is "", and a null or absent one is None.
+        errors: The first error of each invalid row, by row index.
+        delimiter: The delimiter, for a CSV file.
+    """
+
+    source: str
+    unit: str
+    numbers: list[int]
+    columns: dict[str, list[Any]]
+    errors: dict[int, InputError] = field(default_factory=dict)
+    delimiter: str = ""
+
+    def position(self, index: int) -> str:
+        return f"{self.unit} {self.numbers[index]}"
+
+    def location(self, index: int) -> str:
+        return f"{self.source}, {self.position(index)}"
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """What is to be read from a file.
+class ColumnSpec:
+    """The columns to read from a file.
 
     Attributes:
-        titles: Of each field's column.
-        required: The fields that must have one.
-        outputs: Those that are no inputs.
-        history: The input that holds a conversation, if there is one.
-        splits: Of a file that has several sets of rows, the first of these is read.
+        titles: The title of each field's column.
+        required: The fields that must have a column.
+        outputs: The output fields.
+        lists: The fields whose values are lists.
+        history: The input field that holds a conversation, if any.
+        splits: The acceptable splits, in order of preference.
     """
 
     titles: Mapping[str, str]
     required: Sequence[str]
-    outputs: Sequence[str] = ()
-    history: str | None = None
-    splits: Sequence[str] = ("train",)
+    outputs: Sequence[str]
+    lists: Sequence[str]
+    history: str | None
+    splits: Sequence[str]
 
     @property
     def inputs(self) -> list[str]:
@@ -48,23 +75,23 @@ class Wanted:
 
     @property
     def numbered(self) -> dict[str, int]:
-        """Each field's position from 0, if the columns are named by their numbers from 1."""
+        """Each field's column index, if the columns are given as positions from 1."""
         found = {k: int(v) - 1 for k, v in self.titles.items() if v.isdecimal() and int(v)}
         return found if found.keys() >= set(self.required) else {}
 
-    def found_in(self, header: Sequence[Any]) -> int:
+    def count_matches(self, header: Sequence[Any]) -> int:
         keys = {title_key(title) for title in header}
         return sum(title_key(self.titles[name]) in keys for name in self.required or self.titles)
 
-    def is_all_in(self, header: Sequence[Any]) -> bool:
-        return self.found_in(header) == len(self.required or self.titles)
+    def matches(self, header: Sequence[Any]) -> bool:
+        return self.count_matches(header) == len(self.required or self.titles)
 
-    def positions(self, where: str, header: Sequence[Any]) -> dict[str, int]:
-        """Case, spaces and dashes count only where they tell columns apart."""
+    def indices(self, where: str, header: Sequence[Any]) -> dict[str, int]:
+        """Return each field's index in the header. An exact title wins over a normalized one."""
         columns, keys = {}, list(map(title_key, header))
         for name, wanted in self.titles.items():
-            found = [at for at, title in enumerate(header) if title == wanted] or [
-                at for at, key in enumerate(keys) if key == title_key(wanted)
+            found = [index for index, title in enumerate(header) if title == wanted] or [
+                index for index, key in enumerate(keys) if key == title_key(wanted)
             ]
             if len(found) > 1:
                 raise InputError(
@@ -73,14 +100,14 @@ class Wanted:
             if found:
                 columns[name] = found[0]
             elif name in self.required:
-                have = ", ".join(repr(str(title)[:40]) for title in header[:20])
+                available = ", ".join(repr(str(title)[:40]) for title in header[:20])
                 raise MissingValueError(
-                    f"{where} has no column {wanted!r}, only {have}. Use those names in the "
-                    f"signature, or map them, as with --column {name}=TITLE.",
-                    name,
+                    f"{where} has no column {wanted!r}, only {available}. Use those names in the "
+                    f"signature, or map them with --column {name}=TITLE (OUTER.INNER if nested)."
                 )
         return columns
 
 
 def title_key(title: Any) -> str:
-    return re.sub(r"[\s_\-\"\ufeff\u200b]", "", fold(str(title)))
+    """Normalize a title by removing case, spaces, underscores and dashes."""
+    return _IGNORED_IN_TITLES.sub("", fold(str(title)))

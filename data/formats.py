@@ -1,5 +1,6 @@
-"""Files as grids of cells or as records: CSV, xlsx, Parquet and JSON."""
+"""Parsers for the file formats: CSV, xlsx, Parquet and JSON."""
 
+import contextlib
 import csv
 import datetime
 import io
@@ -9,35 +10,27 @@ import math
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from stratagem.data.columns import ColumnSpec, title_key
 from stratagem.runtime.common.errors import InputError, missing_extra
 from stratagem.runtime.common.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
 
 logger = logging.getLogger(__name__)
 
-TEST_SPLITS = ("test", "validation", "val", "dev")
-# A formula's cell as libraries write it. One whose result is empty text has the type "str".
-_UNCOMPUTED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
-
-
-class GridRow(NamedTuple):
-    """`number` is counted as the file's editor would."""
-
-    number: int
-    cells: list[Any]
-
-
+GridRow = tuple[int, list[Any]]  # The row's number as an editor shows it, and its cells.
 Grid = Iterator[GridRow]
 
+_SPLIT_NAME = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval", re.IGNORECASE)
 
-@dataclass(frozen=True)
-class Typed:
-    """A cell that its file holds as a number, a date or a truth value, and how it reads as text."""
+
+@dataclass(frozen=True, slots=True)
+class TypedCell:
+    """A cell that the file stores as a number, a date or a boolean, with its displayed text."""
 
     value: Any
     text: str
@@ -46,13 +39,52 @@ class Typed:
         return self.text
 
 
-def csv_grid(path: Path, text: str, separator: str, **dialect: Any) -> Grid:
+FORMULA_WITHOUT_RESULT = TypedCell(None, "")
+
+
+def decode(path: Path, content: bytes, encoding: str | None) -> str:
+    """Decode a text file, and normalize its line endings to line feeds."""
+    codec = encoding or _detect_encoding(content)
+    try:
+        text = content.decode(codec)
+    except LookupError:
+        raise InputError(f"There is no encoding {codec!r}. Try utf-8 or gb18030.") from None
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise InputError(
+            f"{path}, line {line}, is not {codec} text. Correct that line, "
+            "save the file as UTF-8, or name its encoding (--encoding)."
+        ) from None
+    if not (encoding or text.isascii() or codec.lower().startswith("utf")):
+        sample = re.search(r"[^\0-\x7f].{0,20}", text)
+        message = "Reading %s as %s, which gives %r. If that is wrong, name its encoding."
+        logger.warning(message, path, codec, sample and sample[0])
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _detect_encoding(content: bytes) -> str:
+    import chardet
+
+    encoding = chardet.detect(
+        content,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=max(len(content), 1),
+        prefer_superset=True,
+    )["encoding"]
+    if encoding and encoding.lower().startswith("utf"):
+        return encoding
+    # One stray byte makes chardet rule out UTF-8, which would garble all the valid text.
+    runs = re.findall(r"[^\0-\x7f]+", content.decode(errors="replace"))
+    is_mostly_utf8 = runs and 2 * sum("\ufffd" in run for run in runs) <= len(runs)
+    return "utf-8" if is_mostly_utf8 or not encoding else encoding
+
+
+def csv_grid(path: Path, text: str, delimiter: str, **dialect: Any) -> Grid:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
-    reader, line = csv.reader(lines, delimiter=separator, **dialect), 1
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, **dialect), 1
     try:
         for cells in reader:
-            yield GridRow(line, cells)
+            yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -60,99 +92,88 @@ def csv_grid(path: Path, text: str, separator: str, **dialect: Any) -> Grid:
         ) from None
 
 
-def sheets(path: Path, content: bytes) -> dict[str, Any]:
-    """The visible sheets by name. A formula's cell holds its last result."""
-    import openpyxl
+class Workbook:
+    """The visible sheets of an xlsx file. A formula's cell holds its cached result."""
 
-    try:
-        with zipfile.ZipFile(file := io.BytesIO(content)) as archive:
-            unpacked = sum(item.file_size for item in archive.infolist())
-            if unpacked > LARGEST_DATA_FILE:
+    def __init__(self, path: Path, content: bytes) -> None:
+        self._path = path
+        with self._reporting_damage(), zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if sum(item.file_size for item in archive.infolist()) > LARGEST_DATA_FILE:
                 raise too_large(path, LARGEST_DATA_FILE)
-            parts = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
-            if any(_UNCOMPUTED.search(archive.read(name)) for name in parts):
-                logger.warning(
-                    "%s has formulas without a result, which read as empty. "
-                    "Open it in a spreadsheet program, and save it again.",
-                    path,
-                )
-        with warnings.catch_warnings(action="ignore"):  # About styles and other things not read.
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-    except InputError:
-        raise
-    except Exception as error:  # A damaged part fails in whatever way its parser does.
-        raise _no_workbook(path, error) from None
-    return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
+
+            def contains(part: str, pattern: bytes) -> bool:
+                names = (name for name in archive.namelist() if name.startswith(part))
+                return any(re.search(pattern, archive.read(name)) for name in names)
+
+            has_formulas = contains("xl/worksheets/", rb"[<:]f[ >]")
+            # XlsxWriter stores 0 as every result, and asks for a calculation on opening.
+            self._is_uncalculated = contains("xl/workbook", rb'fullCalcOnLoad="(1|true)"')
+            self._values = self._load(content, data_only=True)
+            self._formulas = self._load(content, data_only=False) if has_formulas else {}
+        self.sheet_names = list(self._values)
+
+    def grid(self, name: str) -> Grid:
+        with self._reporting_damage():
+            formulas = self._formulas[name].iter_rows() if self._formulas else iter(())
+            for number, row in enumerate(self._values[name].iter_rows(), 1):
+                cells = list(map(_excel_cell, row))
+                for index, source in enumerate(next(formulas, ())):
+                    if source.data_type == "f" and not self._is_result(row[index]):
+                        cells[index] = FORMULA_WITHOUT_RESULT
+                yield number, cells
+
+    def _is_result(self, cell: Any) -> bool:
+        if cell.value is None:
+            return bool(cell.data_type == "str")  # The result is the empty string.
+        return cell.data_type != "e" and not (self._is_uncalculated and cell.value == 0)
+
+    @staticmethod
+    def _load(content: bytes, data_only: bool) -> dict[str, Any]:
+        import openpyxl
+
+        with warnings.catch_warnings(action="ignore"):  # They concern styles and extensions.
+            book = openpyxl.load_workbook(
+                io.BytesIO(content), read_only=True, data_only=data_only, keep_links=False
+            )
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some writers state them incorrectly.
+        return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
+
+    @contextlib.contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # Each part's parser raises its own exception types.
+            raise InputError(
+                f"{self._path} is not a valid xlsx file ({error}). Save it again as xlsx or CSV."
+            ) from None
 
 
-def sheet_grid(path: Path, sheet: Any) -> Grid:
-    try:
-        sheet.reset_dimensions()  # Some writers state them wrongly.
-        for number, row in enumerate(sheet.iter_rows(), 1):
-            yield GridRow(number, [_cell(cell) for cell in row])
-    except Exception as error:
-        raise _no_workbook(path, error) from None
+def _excel_cell(cell: Any) -> str | TypedCell:
+    value = cell.value
+    if value is None or isinstance(value, str):
+        return (value or "").replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(value, bool):
+        return TypedCell(value, str(value).upper())
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return TypedCell(value, value.date().isoformat())
+    if not isinstance(value, int | float):
+        return TypedCell(value, str(value))
+    # A spreadsheet converts 007, 1.50 and 5% to numbers, and keeps the text as a number format.
+    if number_format := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format):
+        whole, decimals, percent = number_format.groups("")
+        places = len(decimals)
+        width = len(f"{whole}.{decimals}" if decimals else whole)
+        number = value * 100 if percent else value
+        if abs(round(number, places) - number) < 1e-9:
+            return TypedCell(value, f"{number:0{width}.{places}f}{percent}")
+    return TypedCell(value, f"{value:.15g}" if isinstance(value, float) else str(value))
 
 
-def json_items(path: Path, text: str, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """From a list, from an object that holds one or a list for each split, or one on each line."""
-    try:
-        whole = _parse(text)
-    except ValueError as error:
-        whole = None
-        if not re.match(r"\s*\{.*\}[ \t]*(\n|$)", text) and path.suffix.lower() == ".json":
-            raise InputError(f"{path} is not valid JSON: {error}.") from None
-    place = f"{path},"
-    if isinstance(whole, dict):
-        name = _list_to_read(path, whole, splits) if path.suffix.lower() == ".json" else None
-        place += f" {name!r}," if name in splits else ""
-        whole = [whole] if name is None else whole[name]
-    elif isinstance(whole, list) and path.suffix.lower() != ".json" and _is_flat(whole):
-        whole = [whole]
-    if isinstance(whole, list):
-        for number, item in enumerate(whole, 1):
-            yield _checked(f"{place} item {number}", item)
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                item = _parse(line.removeprefix("\ufeff"))
-            except ValueError:
-                item = None
-            yield _checked(f"{path}, line {number}", item)
-
-
-def _list_to_read(path: Path, whole: dict[str, Any], splits: Sequence[str]) -> str | None:
-    """None if the object is itself the one example."""
-    names = [name for name, value in whole.items() if not _is_flat(value)]
-    if len(names) == 1 and names[0] not in ("train", *TEST_SPLITS):
-        return None if names[0] in ("messages", "annotations") and _is_one(whole) else names[0]
-    if (name := next((name for name in splits if name in names), None)) is not None:
-        if others := ", ".join(repr(other) for other in names if other != name):
-            logger.warning("Reading the rows under %r of %s, and not %s.", name, path, others)
-    elif len(names) == 1:
-        name = names[0]
-        logger.warning(
-            "%s has no rows under %r, so those under %r are read.", path, splits[0], name
-        )
-    elif "train" in names:
-        have = ", ".join(map(repr, names))
-        raise InputError(f"{path} has no split {splits[0]!r}, only {have}.")
-    return name
-
-
-def _is_one(whole: dict[str, Any]) -> bool:
-    """Whether it is one chat, or one task of Label Studio's."""
-    first = (whole.get("messages") or whole["annotations"])[0]
-    return "role" in first or "result" in first
-
-
-def _is_flat(value: Any) -> bool:
-    return not (value and isinstance(value, list) and isinstance(value[0], dict | list))
-
-
-def parquet_grid(path: Path, content: bytes, is_wanted: Callable[[str], bool]) -> Grid:
-    """The titles, and then the rows. The columns that aren't wanted are left empty."""
+def parquet_records(path: Path, content: bytes, spec: ColumnSpec) -> Iterator[dict[str, Any]]:
+    """Yield each row of a Parquet file, with only the columns that the fields need."""
     try:
         import pyarrow
         from pyarrow import parquet
@@ -163,72 +184,165 @@ def parquet_grid(path: Path, content: bytes, is_wanted: Callable[[str], bool]) -
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > LARGEST_DATA_FILE:
             raise too_large(path, LARGEST_DATA_FILE)
-        titles = file.schema_arrow.names
-        yield GridRow(0, titles)
-        batches = file.iter_batches(columns=list(filter(is_wanted, titles)))
-        for number, row in enumerate((row for each in batches for row in each.to_pylist()), 1):
-            yield GridRow(number, [_parquet_cell(row.get(title)) for title in titles])
-    except (pyarrow.ArrowException, OSError, OverflowError) as error:
-        raise InputError(f"{path} is not a whole Parquet file ({error}). Save it again.") from None
+        schema = file.schema_arrow
+        roots = {title: title.partition(".")[0] for title in spec.titles.values()}
+        nested = [t for t, root in roots.items() if root in schema.names and t not in schema.names]
+        spec.indices(str(path), schema.names + nested)  # Fails early if a column is missing.
+        keys = set(map(title_key, [*roots, *roots.values()]))
+        types = {each.name: each.type for each in schema if title_key(each.name) in keys}
+        metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        features = metadata.get("info", {}).get("features", {})
+        for batch in file.iter_batches(columns=list(types)):
+            columns = []
+            for title, kind in types.items():
+                values = batch[title].cast(_in_microseconds(kind), safe=False).to_pylist()
+                columns.append([_parquet_cell(v, kind, features.get(title)) for v in values])
+            yield from (dict(zip(types, row, strict=True)) for row in zip(*columns, strict=True))
+    except InputError:
+        raise
+    except (pyarrow.ArrowException, OSError, OverflowError, ValueError) as error:
+        raise InputError(f"{path} is not a valid Parquet file ({error}). Save it again.") from None
 
 
-def _parquet_cell(value: Any) -> Any:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
+def _in_microseconds(kind: Any) -> Any:
+    """Return the Arrow type with its nanosecond times at the resolution of Python's."""
+    import pyarrow as pa
+
+    if "[ns" not in str(kind):
+        return kind
+    if pa.types.is_map(kind):
+        return pa.map_(_in_microseconds(kind.key_type), _in_microseconds(kind.item_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([each.with_type(_in_microseconds(each.type)) for each in kind])
+    if hasattr(kind, "value_type"):
+        return pa.large_list(_in_microseconds(kind.value_type))
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+
+
+def _parquet_cell(value: Any, kind: Any, feature: Any) -> Any:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
-        return Typed(value, str(value))
-    return value
+        return TypedCell(value, str(value))
+    named = _from_arrow(value, kind, feature)
+    if feature and named is not None and named != (plain := _from_arrow(value, kind, None)):
+        # A field of type int still gets the class index.
+        return named if isinstance(named, dict) else TypedCell(plain, _json_text(named))
+    return named
 
 
-class _Written(float):
-    """A JSON number that remembers its digits, since 1.50 may be wanted as text."""
+def _from_arrow(value: Any, kind: Any, feature: Any) -> Any:
+    """Convert maps to dicts, NaN to None, and Hugging Face's class indices to their names."""
+    feature = {"feature": feature[0]} if isinstance(feature, list) else feature or {}
+    if isinstance(value, dict):
+        members = feature.get("feature", feature)
+        return {k: _from_arrow(v, kind.field(k).type, members.get(k)) for k, v in value.items()}
+    if isinstance(value, list) and hasattr(kind, "item_type"):
+        return {key: _from_arrow(item, kind.item_type, None) for key, item in value}
+    if isinstance(value, list):
+        return [_from_arrow(v, kind.value_type, feature.get("feature", feature)) for v in value]
+    if isinstance(value, int) and feature.get("_type") == "ClassLabel" and "names" in feature:
+        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
+    return None if isinstance(value, float) and math.isnan(value) else value
 
-    digits: str
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _parse(text: str) -> Any:
-    def number(digits: str) -> _Written:
-        value = _Written(digits)
-        value.digits = digits
-        return value
-
+def json_items(path: Path, text: str, spec: ColumnSpec) -> tuple[str, str, Iterator[Any]]:
+    """Return the source's name, the unit of its numbering, and its items with their numbers."""
+    is_document, source = path.suffix.lower() == ".json", str(path)
     try:
-        return json.loads(text, parse_float=number)
+        root = _parse_json(text)
+    except ValueError as error:
+        root = None
+        if is_document and not re.match(r"\s*\{.*\}[ \t]*(\n|$)", text):
+            raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if isinstance(root, dict) and is_document:
+        key = _key_of_rows(path, root, spec)
+        source += f", {key!r}" if key in spec.splits else ""
+        root = _transposed(path, root, spec) if key is None else root[key]
+    elif isinstance(root, dict) or (isinstance(root, list) and not (is_document or _is_rows(root))):
+        root = [root]
+    if isinstance(root, list):
+        return source, "item", enumerate(map(_depth_checked, root), 1)
+    lines = enumerate(text.split("\n"), 1)
+    return source, "line", ((number, _parse_line(line)) for number, line in lines if line.strip())
+
+
+def _key_of_rows(path: Path, root: dict[str, Any], spec: ColumnSpec) -> str | None:
+    """Return the key that holds the rows, or None if the object has no such key."""
+    keys = [key for key, value in root.items() if _is_rows(value)]
+    for split in spec.splits:
+        if matching := [key for key in keys if key == split or key.lower() == split]:
+            return matching[0]
+    if any(map(_SPLIT_NAME.fullmatch, keys)):
+        raise InputError(
+            f"{path} has no split {spec.splits[0]!r}, only {', '.join(map(repr, keys))}. "
+            "Name one with split=, or save the rows to read as a file of their own."
+        )
+    if len(keys) != 1:
+        return None
+    first = root[keys[0]][0]
+    is_chat_or_task = keys[0] in ("messages", "annotations") and (
+        "role" in first or "result" in first
+    )
+    has_fields = spec.matches(list(root)) and not spec.matches(first)
+    return None if is_chat_or_task or has_fields else keys[0]
+
+
+def _transposed(path: Path, root: dict[str, Any], spec: ColumnSpec) -> list[dict[str, Any]]:
+    """Return the rows of an object of columns, as pandas writes, or else the object as one row."""
+    columns = {k: dict(enumerate(v)) if isinstance(v, list) else v for k, v in root.items()}
+    if len(spec.lists) == len(spec.titles) or not spec.matches(list(root)):
+        return [root]
+    first = next(iter(columns.values()))
+    if not all(isinstance(each, dict) for each in columns.values()) or not all(
+        str(index).isdecimal() for index in first
+    ):
+        return [root]
+    if any(column.keys() != first.keys() for column in columns.values()):
+        raise InputError(
+            f"{path} has columns of different lengths. Give each a value for every row."
+        )
+    return [{key: column[index] for key, column in columns.items()} for index in first]
+
+
+def _is_rows(value: Any) -> bool:
+    return bool(value) and isinstance(value, list) and isinstance(value[0], dict | list)
+
+
+class JsonFloat(float):
+    """A JSON number that keeps its digits, so that a text field reads 1.50 as written."""
+
+    __slots__ = ("digits",)
+
+    def __init__(self, digits: str) -> None:
+        self.digits = digits
+
+
+_DECODER = json.JSONDecoder(
+    parse_float=JsonFloat, parse_constant=lambda name: None if name == "NaN" else float(name)
+)
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
     except RecursionError:
         raise ValueError(f"it nests over {DEEPEST_VALUE} levels deep") from None
 
 
-def _checked(where: str, item: Any) -> tuple[str, Any]:
+def _parse_line(line: str) -> Any:
+    try:
+        item = _parse_json(line.removeprefix("\ufeff"))
+    except ValueError as error:
+        return InputError(f"is not a JSON object: {getattr(error, 'msg', error)}. Correct it.")
+    return _depth_checked(item) if line.count("[") + line.count("{") > DEEPEST_VALUE else item
+
+
+def _depth_checked(item: Any) -> Any:
     if is_deeper(item, DEEPEST_VALUE):
-        return where, InputError(f"{where}, nests over {DEEPEST_VALUE} levels deep. Flatten it.")
-    return where, item
-
-
-def as_cell(value: Any) -> Any:
-    """A JSON value. A number keeps its digits."""
-    return Typed(float(value), value.digits) if isinstance(value, _Written) else value
-
-
-def _cell(cell: Any) -> str | Typed:
-    value = cell.value
-    if value is None or isinstance(value, str):
-        return (value or "").replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
-    if isinstance(value, bool):
-        return Typed(value, str(value).upper())
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return Typed(value, value.date().isoformat())
-    if not isinstance(value, int | float):
-        return Typed(value, str(value))
-    # A spreadsheet turns 007, 1.50 and 5% into numbers, and keeps their look as a format.
-    if shown := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format):
-        whole, decimals, percent = shown.groups("")
-        places = len(decimals)
-        width = len(f"{whole}.{decimals}" if decimals else whole)
-        number = value * 100 if percent else value
-        if abs(round(number, places) - number) < 1e-9:
-            return Typed(value, f"{number:0{width}.{places}f}{percent}")
-    return Typed(value, f"{value:.15g}" if isinstance(value, float) else str(value))
-
-
-def _no_workbook(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path} is not a whole xlsx file ({error}). Save it again as xlsx or CSV.")
+        return InputError(f"nests over {DEEPEST_VALUE} levels deep. Flatten it.")
+    return item

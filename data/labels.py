@@ -1,97 +1,131 @@
-"""Telling a classification task by its examples, and checking their labels."""
+"""Labels: recognizing a closed set, normalizing spellings, and warning of likely mistakes."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from stratagem.data.cells import is_list, list_items, text_labels
+from stratagem.data.columns import Table
+from stratagem.data.formats import TypedCell
 from stratagem.runtime.common.task import label_set
-from stratagem.runtime.common.text import answer_key, fold, text_of
+from stratagem.runtime.common.text import answer_key, text_of
 
 logger = logging.getLogger(__name__)
 
-_MOST_LABELS = 10_000
-_MOST_LABELS_WITH_TYPOS = 100
-_MOST_SEEN_ONCE = 0.1
-_MOST_NAMED = 5
+MAX_LABELS = 10_000
+MAX_LABELS_WITH_TYPOS = 100
+MAX_SINGLETON_SHARE = 0.1
+MAX_LISTED = 5
 
 
 def closed_set(values: Sequence[str]) -> list[str] | None:
-    """The distinct values, if a new row is unlikely to bring another.
+    """Return the distinct values if a new row is unlikely to add another, and None otherwise.
 
-    The share of rows whose value occurs once estimates that chance (Good and Turing).
+    That probability is estimated by the share of values that occur once (Good-Turing).
     """
     counts = Counter(values)
-    seen_once = sum(count == 1 for count in counts.values())
-    if 2 <= len(counts) <= _MOST_LABELS and seen_once <= _MOST_SEEN_ONCE * len(values):
+    singletons = sum(count == 1 for count in counts.values())
+    if 2 <= len(counts) <= MAX_LABELS and singletons <= MAX_SINGLETON_SHARE * len(values):
         return sorted(counts)
     return None
 
 
 def label_key(label: str) -> str:
+    """Normalize a label by removing case and surrounding spaces."""
     return label.strip().casefold()
 
 
-def merge_spellings(file: str, rows: Sequence[dict[str, Any]], name: str, field: FieldInfo) -> None:
-    """Give labels that differ only in case or outer spaces the declared or the commonest form."""
-    cells = [row[name] for row in rows if isinstance(row.get(name), str) and row[name].strip()]
-    forms = [label for label in label_set(field) if isinstance(label, str)]
-    if field.annotation is str and _are_labels(list(map(label_key, cells))):
-        counts = Counter(cell.strip() for cell in cells)
-        forms = list({label_key(f): f for f, _ in reversed(counts.most_common())}.values())
-    meant = defaultdict(list)
-    for form in forms:
-        meant[label_key(form)].append(form)
-    merged = {}
-    for row in rows if forms else ():
-        cell = row.get(name)
-        if isinstance(cell, str) and len(found := meant[label_key(cell)]) == 1 and cell != found[0]:
-            merged[cell] = row[name] = found[0]
-    if merged:
-        pairs = some_of([f"{cell!r} as {form!r}" for cell, form in merged.items()])
-        logger.warning("%s: in %r, reading %s.", file, name, pairs)
+def normalize_labels(table: Table, name: str, field: FieldInfo) -> None:
+    """Replace variants in case or spacing with the declared or the most frequent spelling."""
+    if (declared := text_labels(field)) is None:
+        return
+    cells = table.columns[name]
+    if is_list(field):
+        parsed = [list_items(cell, field) for cell in cells]
+        cells = [cell if p is None else p for cell, p in zip(cells, parsed, strict=True)]
+        labels = [item for items in parsed for item in items or ()]
+    else:
+        known = set(map(label_key, declared))
+        labels = cells = [
+            c.text if type(c) is TypedCell and (not known or label_key(c.text) in known) else c
+            for c in cells
+        ]
+    counts = Counter([label for label in labels if isinstance(label, str) and label.strip()])
+    keys = {label: label_key(label) for label in counts}
+    spellings: dict[str, str] = {}
+    if declared:
+        uses = Counter(map(label_key, declared))
+        spellings = {label_key(label): label for label in declared if uses[label_key(label)] == 1}
+    elif _are_labels(list(map(keys.__getitem__, counts.elements()))):
+        stripped = Counter[str]()
+        for label, count in counts.items():
+            stripped[label.strip()] += count
+        spellings = {label_key(label): label for label, _ in reversed(stripped.most_common())}
+    changes = {old: new for old, key in keys.items() if (new := spellings.get(key, old)) != old}
+
+    def replace(cell: Any) -> Any:
+        return changes.get(cell, cell) if isinstance(cell, str) else cell
+
+    if changes:
+        cells = [
+            list(map(replace, c)) if is_list(field) and isinstance(c, list) else replace(c)
+            for c in cells
+        ]
+        pairs = summarize([f"{old!r} as {new!r}" for old, new in changes.items()])
+        logger.warning("%s: in %r, reading %s.", table.source, name, pairs)
+    table.columns[name] = cells
 
 
-def report_doubts(
-    file: str, places: Sequence[str], rows: Sequence[dict[str, Any]], task: Any
+def warn_of_label_issues(
+    table: Table, indices: Sequence[int], columns: Mapping[str, Sequence[Any]], task: Any
 ) -> None:
-    """Warn of inputs that stand twice with different answers, and of labels that stand once."""
-    first: dict[tuple[str, ...], int] = {}
+    """Warn of repeated inputs with different outputs, and of labels with only one example.
+
+    `columns` holds the parsed values of the table's rows at `indices`.
+    """
+    inputs = [map(label_key, _as_texts(columns[name])) for name in task.input_fields]
+    previous: dict[Any, int] = {}
     conflicts = []
-    for at, row in enumerate(rows):
-        other = first.setdefault(tuple(fold(text_of(row[name])) for name in task.input_fields), at)
-        if other != at and any(
-            answer_key(text_of(row[name])) != answer_key(text_of(rows[other][name]))
-            for name in task.output_fields
+    for row, key in enumerate(zip(*inputs, strict=True) if len(inputs) > 1 else inputs[0]):
+        other, previous[key] = previous.get(key), row
+        if other is not None and any(
+            _differ(columns[name][row], columns[name][other]) for name in task.output_fields
         ):
-            conflicts.append(f"{places[other]} and {places[at]}")
+            conflicts.append(f"{table.position(indices[other])} and {table.position(indices[row])}")
     if conflicts:
-        logger.warning(
-            "%s gives one input different answers, on %s. A search uses the first.",
-            *(file, some_of(conflicts)),
-        )
+        message = "%s has different outputs for the same input, on %s. Both rows are read."
+        logger.warning(message, table.source, summarize(conflicts))
     for name, field in task.output_fields.items():
-        labels = [text_of(row[name]) for row in rows]
-        if label_set(field) or (field.annotation is str and _are_labels(labels)):
-            counts = Counter(labels)
-            if rare := [
-                f"{v!r} ({p})" for v, p in zip(labels, places, strict=True) if counts[v] == 1
-            ]:
-                logger.warning(
-                    "%s has only one example of %s. Check the spelling, or add some.",
-                    *(file, some_of(rare)),
-                )
+        if not (label_set(field) or field.annotation is str):
+            continue
+        counts = Counter(labels := _as_texts(columns[name]))
+        if 1 in counts.values() and (label_set(field) or _are_labels(labels)):
+            pairs = zip(labels, indices, strict=True)
+            rare = [f"{label!r} ({table.position(i)})" for label, i in pairs if counts[label] == 1]
+            message = "%s has only one example of %s. Check the spelling, or add more."
+            logger.warning(message, table.source, summarize(rare))
+
+
+def summarize(items: Sequence[str]) -> str:
+    """Join the first few items, and count the rest."""
+    listed, more = "; ".join(items[:MAX_LISTED]), len(items) - MAX_LISTED
+    return f"{listed}; and {more} more" if more > 0 else listed
 
 
 def _are_labels(values: Sequence[str]) -> bool:
-    """Looser than `closed_set`, which a few misspelt labels would fail in a short file."""
-    are_few = len(set(values)) <= min(0.7 * len(values), _MOST_LABELS_WITH_TYPOS)
-    return are_few or (len(values) > _MOST_LABELS_WITH_TYPOS and closed_set(values) is not None)
+    """A looser test than `closed_set`, which a few typos would fail in a short file."""
+    are_few = len(set(values)) <= min(0.7 * len(values), MAX_LABELS_WITH_TYPOS)
+    return are_few or (len(values) > MAX_LABELS_WITH_TYPOS and closed_set(values) is not None)
 
 
-def some_of(items: Sequence[str]) -> str:
-    more = len(items) - _MOST_NAMED
-    named = "; ".join(items[:_MOST_NAMED])
-    return f"{named}; and {more} more" if more > 0 else named
+def _as_texts(values: Sequence[Any]) -> list[str]:
+    return [
+        v if type(v) is str else str(v) if type(v) in (int, float) else text_of(v) for v in values
+    ]
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return bool(first != second) and answer_key(text_of(first)) != answer_key(text_of(second))

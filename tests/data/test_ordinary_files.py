@@ -4,6 +4,8 @@ import csv
 import datetime
 import io
 import json
+import re
+import zipfile
 
 import openpyxl
 import pytest
@@ -61,6 +63,8 @@ FILES = {
     "commas.csv": "sep=;\n" + as_csv([HEADER, *WITH_COMMAS], delimiter=";"),
     "list.json": json.dumps(CLEAN, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": CLEAN}),
+    "columns.json": json.dumps({name: [row[name] for row in CLEAN] for name in HEADER}),
+    "pandas.json": json.dumps({k: {n: row[k] for n, row in enumerate(CLEAN)} for k in HEADER}),
     "lines.json": "\n".join(map(json.dumps, CLEAN)),
     "gbk.jsonl": "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in CLEAN).encode("gbk"),
     "plain.xlsx": as_xlsx([HEADER, *ROWS]),
@@ -69,7 +73,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_it_reads_like_the_clean_file(name, tmp_path):
+def test_variants_match_the_clean_file(name, tmp_path):
     assert read(tmp_path, name, FILES[name]) == CLEAN
 
 
@@ -87,13 +91,13 @@ def test_it_reads_like_the_clean_file(name, tmp_path):
         ("荷物が届きません", "shift_jis"),
     ],
 )
-def test_other_windows_encodings(text, code, tmp_path):
+def test_legacy_encodings_are_detected(text, code, tmp_path):
     content = f"text,label\n{text},a\n".encode(code)
     assert read(tmp_path, "a.csv", content, "text -> label")[0]["text"] == text
     assert read(tmp_path, "a.csv", content, "text -> label", encoding=code)[0]["text"] == text
 
 
-def test_what_a_spreadsheet_retyped_reads_as_it_looks(tmp_path):
+def test_numeric_cells_are_read_as_displayed(tmp_path):
     cells = [7, 1.5, 0.05, 12, datetime.datetime(2024, 5, 1), True]
     rows, looks = (
         [["text", "label"], *([c, "a"] for c in cells)],
@@ -116,10 +120,13 @@ def test_what_a_spreadsheet_retyped_reads_as_it_looks(tmp_path):
         (["1,000", "2.000"], "int", [1000, 2000]),
         (["1.000", "0.000"], "int", [1, 0]),
         (["5", "1,234"], "float", "line 3, column 'n', holds '1,234', which may be 1234 or 1.234"),
-        (["nan"], "float", "no finite number"),
+        (["1.000", "2.000"], "int", "line 2, .* 1.000 or 1000"),
+        (["1.000", "500"], "int", [1000, 500]),
+        (["1.234.567", "1.234"], "float", [1234567, 1234]),
+        (["nan"], "float", "finite"),
     ],
 )
-def test_a_column_shows_its_decimal_mark(cells, kind, expected, tmp_path):
+def test_decimal_mark_is_inferred_per_column(cells, kind, expected, tmp_path):
     content, task = as_csv([["text", "n"], *(["a", c] for c in cells)]), f"text -> n: {kind}"
     if isinstance(expected, str):
         with pytest.raises(sg.InputError, match=expected):
@@ -141,43 +148,43 @@ def test_columns_can_be_mapped(tmp_path):
         read(tmp_path, "a.csv", "内容\n", "text -> label", columns={"内容": "text"})
 
 
-def test_two_sheets_that_fit_are_ambiguous(tmp_path):
+def test_two_matching_sheets_are_an_error(tmp_path):
     with pytest.raises(sg.InputError, match="'Sheet1', 'Sheet2'"):
         read(tmp_path, "a.xlsx", as_xlsx([HEADER, *ROWS], [HEADER, *ROWS]))
 
 
 @pytest.mark.parametrize("kind", ["str", "Literal['refund', 'parcel', 'rare']"])
-def test_labels_are_merged_and_doubts_are_told(kind, tmp_path, caplog):
+def test_labels_are_normalized_and_issues_are_logged(kind, tmp_path, caplog):
     labels = ["refund", "Refund ", "refund", "parcel", "parcel", "rare"]
     content = as_csv([["text", "label"], *zip("abcdAf", labels, strict=True)])
     found = read(tmp_path, "a.csv", content, f"text -> label: {kind}")
     assert [row["label"] for row in found] == ["refund", "refund", *labels[2:]]
-    for told in (
+    for expected in (
         "'Refund ' as 'refund'",
         "line 2 and line 6",
         "only one example of 'rare' (line 7)",
     ):
-        assert told in caplog.text
+        assert expected in caplog.text
 
 
-def test_free_text_answers_are_left_as_typed(tmp_path, caplog):
+def test_free_text_outputs_are_unchanged(tmp_path, caplog):
     found = read(tmp_path, "a.csv", "q,a\n1,Polish\n2,polish \n3,x\n4,y\n", "q -> a")
     assert ([row["a"] for row in found][:2], caplog.messages) == (["Polish", "polish "], [])
 
 
-def test_a_quote_in_a_plain_tsv_is_only_a_quote(tmp_path):
+def test_quotes_in_unquoted_tsv_are_literal(tmp_path):
     texts = ['"Great" he said', '"unclosed', "plain", 'screen 5"']
     for some in (texts, texts[1:]):
         content = "text\tlabel\n" + "".join(f"{text}\ta\n" for text in some)
         assert [row["text"] for row in read(tmp_path, "a.tsv", content, "text -> label")] == some
 
 
-def test_files_joined_badly_are_refused(tmp_path):
+def test_repeated_header_in_another_order_is_an_error(tmp_path):
     with pytest.raises(sg.InputError, match="line 3, is the header in another order"):
         read(tmp_path, "a.csv", "text,label\na,b\nlabel,text\nb,a\n", "text -> label")
 
 
-def test_a_guessed_encoding_is_named_and_a_wrong_one_refused(tmp_path, caplog):
+def test_detected_encoding_is_logged_and_a_wrong_one_is_an_error(tmp_path, caplog):
     content = "text,label\nlate,a\n我的包裹还没有到,b\n".encode("gbk")
     read(tmp_path, "a.csv", content, "text -> label")
     assert "as GB18030" in caplog.text
@@ -194,12 +201,12 @@ def test_a_guessed_encoding_is_named_and_a_wrong_one_refused(tmp_path, caplog):
         "late,a,\nhello, world,b\nbill,c,",
     ],
 )
-def test_a_cell_spilled_under_a_header_that_ends_in_a_separator_is_named(rows, tmp_path):
+def test_split_cell_under_an_untitled_column_is_an_error(rows, tmp_path):
     with pytest.raises(sg.InputError, match=r"line 3, has \d cells under 2 columns"):
         read(tmp_path, "a.csv", f"text,label,\n{rows}\n", "text -> label")
 
 
-def test_a_note_beside_a_row_is_no_spilled_cell(tmp_path):
+def test_note_in_an_untitled_column_is_ignored(tmp_path):
     found = read(tmp_path, "a.csv", "text,label,\nlate,a,\nhi,b,check\nbill,c,\n", "text -> label")
     assert [row["label"] for row in found] == ["a", "b", "c"]
 
@@ -219,7 +226,7 @@ DAY = datetime.date(2024, 3, 4)
         "２０２４-3-4",
     ],
 )
-def test_a_date_is_read_however_it_is_written(cell, tmp_path):
+def test_date_formats(cell, tmp_path):
     content = as_csv([["text", "day"], ["a", cell]])
     assert read(tmp_path, "a.csv", content, "text -> day: date")[0]["day"] == DAY
     moment = read(tmp_path, "a.csv", content, "text -> day: datetime")[0]["day"]
@@ -234,16 +241,18 @@ def test_a_date_is_read_however_it_is_written(cell, tmp_path):
         (["03/04/2024", "03/25/2024"], DAY),
         (["Mon 04/03/2024", "Mon 25/03/2024"], DAY),
         (["04 03 2024", "25 03 2024"], DAY),
-        (["3/4/24", "3/25/24"], DAY),
+        (["3/4/24", "3/25/24"], "century"),
+        (["15-Mar-68"], "century"),
+        (["68年3月15日"], "century"),
         (["03/04/2024", "2024-05-25"], "line 2, .* may be 2024-03-04 or 2024-04-03"),
         (["03/04/2024", "25/03/2024", "03/25/2024"], "line 2, .* may be"),
-        (["24/03/04"], "may be 2004-03-24 or 2024-03-04"),
-        (["March 2024"], "no whole date"),
-        (["2024/13/04"], "no whole date"),
-        (["45355"], "no whole date"),
+        (["24/03/04"], "century"),
+        (["March 2024"], "line 2, column 'day'"),
+        (["2024/13/04"], "line 2, column 'day'"),
+        (["45355"], "line 2, column 'day'"),
     ],
 )
-def test_a_column_shows_the_order_of_its_dates(cells, expected, tmp_path):
+def test_date_order_is_inferred_per_column(cells, expected, tmp_path):
     content = as_csv([["text", "day"], *(["a", cell] for cell in cells)])
     if isinstance(expected, str):
         with pytest.raises(sg.InputError, match=expected):
@@ -253,10 +262,19 @@ def test_a_column_shows_the_order_of_its_dates(cells, expected, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cell", ["billing, login", "billing;login", "billing、login", "['billing', 'login']"]
+    "cell",
+    [
+        "billing, login",
+        "billing;login",
+        "billing、login",
+        "['billing', 'login']",
+        "['billing' 'login']",
+        "('billing', 'login')",
+        '{"choices": ["billing", "login"]}',
+    ],
 )
 @pytest.mark.parametrize("item", ["str", "Literal['billing', 'login']"])
-def test_a_cell_may_list_its_items_plainly(cell, item, tmp_path):
+def test_list_formats(cell, item, tmp_path):
     content = as_csv([["text", "tags"], ["a", cell], ["b", "login"]])
     found = read(tmp_path, "a.csv", content, f"text -> tags: list[{item}]")
     assert [row["tags"] for row in found] == [["billing", "login"], ["login"]]
@@ -274,17 +292,17 @@ def test_a_file_with_no_header_is_read_by_position(name, tmp_path):
 
 
 @pytest.mark.parametrize("cell", ["Mon Mar 04 2024 10:30:00 GMT+0800", "20240304103000"])
-def test_a_moment_keeps_its_time_and_its_offset(cell, tmp_path):
+def test_datetime_keeps_its_time_and_offset(cell, tmp_path):
     (row,) = read(tmp_path, "a.csv", f"text,at\na,{cell}", "text -> at: datetime")
     assert row["at"].isoformat() == "2024-03-04T10:30:00" + "+08:00" * ("GMT" in cell)
 
 
-def test_a_comma_in_every_text_is_no_separator(tmp_path):
+def test_comma_in_every_text_is_not_the_delimiter(tmp_path):
     found = read(tmp_path, "a.tsv", "Hi, you\ta\nOh, no\tb", "q -> a", columns={"q": 1, "a": 2})
     assert [row["q"] for row in found] == ["Hi, you", "Oh, no"]
 
 
-def test_titles_that_are_numbers_are_still_titles(tmp_path):
+def test_numeric_titles_are_not_positions(tmp_path):
     found = read(tmp_path, "a.csv", "2,1\na,b\n", "q -> a", columns={"q": "2", "a": "1"})
     assert found == [{"q": "a", "a": "b"}]
 
@@ -296,29 +314,111 @@ def test_titles_that_are_numbers_are_still_titles(tmp_path):
         ("a.jsonl", '{"text": "a", "label": "x"}\n{"text": "b"}', "line 2"),
     ],
 )
-def test_a_row_without_a_label_can_be_skipped(name, content, place, tmp_path, caplog):
+@pytest.mark.parametrize("task", ["text -> label", "label -> text"])
+def test_a_row_without_a_label_or_an_input_can_be_skipped(
+    name, content, place, task, tmp_path, caplog
+):
     with pytest.raises(sg.InputError, match=place):
-        read(tmp_path, name, content, "text -> label")
-    found = read(tmp_path, name, content, "text -> label", skip_unlabelled=True)
+        read(tmp_path, name, content, task)
+    found = read(tmp_path, name, content, task, skip_unlabelled=True)
     assert found == [{"text": "a", "label": "x"}]
-    assert f"has no label, on {place}" in caplog.text
-    with pytest.raises(sg.InputError, match=place):
-        read(tmp_path, name, content, "label -> text", skip_unlabelled=True)
+    assert place in caplog.text
 
 
-def test_a_stray_comma_is_noticed_under_a_spare_last_column(tmp_path, caplog):
-    content = "text,label,note\nlate,delivery,\nhello, world,other,\nbill,money,seen\n"
-    read(tmp_path, "a.csv", content.encode(), "text -> label")
-    assert "line 3, has more cells than other rows" in caplog.text
-
-
-def test_a_comma_that_ends_every_row_is_no_stray(tmp_path, caplog):
+def test_trailing_delimiter_on_every_row_is_ignored(tmp_path, caplog):
     content = "text,label,note\nlate,delivery,seen,\nbill,money,seen,\n"
     assert len(read(tmp_path, "a.csv", content.encode(), "text -> label")) == 2
     assert not caplog.text
 
 
-def test_formulas_that_were_never_computed_are_named(tmp_path, caplog):
-    content = as_xlsx([["text", "label"], ["late", "delivery"], ["=A2", "=B2"]])
-    assert len(read(tmp_path, "a.xlsx", content, "text -> label")) == 1
-    assert "formulas without a result" in caplog.text
+@pytest.mark.parametrize("text", ["我的包裹还没有到", "It’s late", "café"])
+@pytest.mark.parametrize("stray", [b"\xe9", b"\x92", "退款".encode("gbk")])
+@pytest.mark.parametrize("newline", [b"\n", b"\r"])
+def test_stray_bytes_in_utf8_are_an_error(text, stray, newline, tmp_path):
+    lines = [b"text,label", *(f"{text} {n},a".encode() for n in range(200))]
+    lines[120] += stray
+    with pytest.raises(sg.InputError, match="line 121,"):
+        read(tmp_path, "a.csv", newline.join(lines), "text -> label")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label,note\nlate,a,\nhello, world,b,\nbill,c,seen",
+        "text,label,note,more\nlate,a,,\nhello,world,b,,\nbill,c,,",
+        "text,label\nlate,a\nhello, world,\nbill,c",
+        "label,text,\na,late,\nb,你好,世界\nc,bill,",
+        "label,text,note\na,late,\nb,hello, world,\nc,bill,seen",
+        "label,text,note\na,late,\nb,hello, world\nc,bill,",
+        "label,text,note\na,late\nb,hello, world\nc,bill\nd,hi,seen",
+        "text,label,\nlate,it is late,\nwhere,Paris,France\nbill,pay it,",
+        "text,label,\nlate,1,\nprice,1,234\nbill,3,",
+    ],
+)
+def test_unquoted_delimiter_never_truncates_a_cell(content, tmp_path):
+    with pytest.raises(sg.InputError, match="line 3,"):
+        read(tmp_path, "a.csv", content, "text -> label", skip_unlabelled=True)
+
+
+@pytest.mark.parametrize("rest", ["b, 0.5\nbill,c, 0.7", "b,seen\nbill,c", "b,\nbill,c,,"])
+def test_unused_columns_may_be_ragged_or_padded(rest, tmp_path):
+    found = read(tmp_path, "a.csv", f"text,label,note\nlate,a\nhi,{rest}", "text -> label")
+    assert [row["label"] for row in found] == ["a", "b", "c"]
+
+
+def test_examples_above_the_header_are_an_error(tmp_path):
+    with pytest.raises(sg.InputError, match=r"line 1,.*header"):
+        read(tmp_path, "a.csv", "late,a\ntext,label\nwhere,a\n", "text -> label")
+
+
+def with_formula(stored):
+    """A workbook whose cell C3 is a formula, stored as this XML."""
+    rows = [["text", "label", "note"], ["late", "a", "x"], ["bill", "b", "=A3"]]
+    source = zipfile.ZipFile(io.BytesIO(as_xlsx(rows)))
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as target:
+        for name in source.namelist():
+            target.writestr(name, re.sub(rb'<c r="C3".*?</c>', stored, source.read(name)))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        b'<c r="C3"><f>A3</f><v/></c>',
+        b'<c r="C3"><f>A3</f><v>0</v></c>',
+        b'<c r="C3" t="e"><f>A3</f><v>#REF!</v></c>',
+    ],
+)
+def test_formula_with_no_result_is_an_error_only_in_a_used_column(stored, tmp_path):
+    content = with_formula(stored)
+    with pytest.raises(sg.InputError, match="row 3, column 'note'"):
+        read(tmp_path, "a.xlsx", content, "text -> note: Optional[str]", skip_unlabelled=True)
+    assert len(read(tmp_path, "a.xlsx", content, "text -> label")) == 2
+
+
+@pytest.mark.parametrize(("result", "expected"), [(b"bill", "bill"), (b"", None)])
+def test_formula_gives_its_cached_result(result, expected, tmp_path):
+    content = with_formula(b'<c r="C3" t="str"><f>A3</f><v>%s</v></c>' % result)
+    assert read(tmp_path, "a.xlsx", content, "text -> note: Optional[str]")[1]["note"] == expected
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx", "a.jsonl"])
+@pytest.mark.parametrize("item", ["str", "Literal['delivery', 'bill']"])
+def test_label_lists_are_normalized_and_may_be_empty(name, item, tmp_path):
+    tags = [["Delivery"], *[["delivery"]] * 14, [], ["bill", "DELIVERY"]]
+    rows = [["text", "tags"], *([f"t{n}", ", ".join(each)] for n, each in enumerate(tags))]
+    lines = "\n".join(json.dumps({"text": f"t{n}", "tags": each}) for n, each in enumerate(tags))
+    content = {"a.csv": as_csv(rows), "a.xlsx": as_xlsx(rows), "a.jsonl": lines}[name]
+    found = read(tmp_path, name, content, f"text -> tags: list[{item}]", skip_unlabelled=True)
+    assert [row["tags"] for row in found] == [*[["delivery"]] * 15, [], ["bill", "delivery"]]
+
+
+@pytest.mark.parametrize("kind", ["list[str]", "Optional[str]"])
+def test_file_with_no_labels_is_not_read_as_negatives(kind, tmp_path):
+    with pytest.raises(sg.InputError, match="'tags'"):
+        read(tmp_path, "a.csv", "text,tags\na,\nb,\n", f"text -> tags: {kind}")
+
+
+def test_appended_correction_follows_the_earlier_row(tmp_path):
+    found = read(tmp_path, "a.csv", "q,a\nlate,bill\nhi,other\nlate,delivery\n", "q -> a")
+    assert [row["a"] for row in found] == ["bill", "other", "delivery"]

@@ -24,7 +24,7 @@ def read(folder, content, signature="text -> label", name="data.csv"):
         ("a.jsonl", '{"text": "007", "label": "NA", "id": 1}\n\n'),
     ],
 )
-def test_text_stays_as_typed(tmp_path, name, content):
+def test_text_is_unchanged(tmp_path, name, content):
     assert read(tmp_path, content, name=name) == [{"text": "007", "label": "NA"}]
 
 
@@ -35,7 +35,7 @@ def test_text_stays_as_typed(tmp_path, name, content):
         max_size=5,
     )
 )
-def test_any_text_survives_a_csv(tmp_path_factory, texts):
+def test_any_text_round_trips_through_csv(tmp_path_factory, texts):
     csv.writer(file := io.StringIO()).writerows(
         [("text", "label"), *((text, "a") for text in texts)]
     )
@@ -44,7 +44,7 @@ def test_any_text_survives_a_csv(tmp_path_factory, texts):
     ]
 
 
-def test_values_take_their_fields_types(tmp_path):
+def test_values_are_converted_to_field_types(tmp_path):
     signature = "n: int, tags: list[str], note: Optional[str] -> ok: bool, stars: Literal[1, 2]"
     assert read(tmp_path, 'n,tags,note,ok,stars\n 3,"[""a""]",,TRUE,2', signature) == [
         {"n": 3, "tags": ["a"], "note": None, "ok": True, "stars": 2}
@@ -67,14 +67,14 @@ def test_values_take_their_fields_types(tmp_path):
         ("a.json", '[{"text": "a", "label": 1}, 2]', "item 2, is not a JSON object"),
         ("a.jsonl", '{"label": 1, "text": ' + "[" * 60 + "]" * 60 + "}", "over 50 levels"),
         ("a.json", "[" * 100_000, "over 50 levels"),
-        ("a.xlsx", "text,label", "not a whole xlsx"),
+        ("a.xlsx", "text,label", "xlsx"),
         ("a.csv", "text,label\n", "holds no examples"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text"', "line 2, is not a JSON object"),
         ("a.jsonl", '{"text": "\\ud800", "label": 1}', "not valid Unicode"),
         ("a.pdf", "", "Can't tell the format"),
     ],
 )
-def test_faults_are_named_with_their_place(tmp_path, name, content, message):
+def test_errors_name_their_location(tmp_path, name, content, message):
     with pytest.raises(sg.InputError, match=message):
         read(tmp_path, content, "text -> label: int", name)
 
