@@ -16,7 +16,8 @@ import stratagem as sg
 from stratagem.data import atlas, tickets
 
 MEASURE = """
-import json, time
+import json, os, time
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would count as CPU time.
 import stratagem as sg
 sg.load, sg.read_examples  # The first use of a name imports its module.
 {prepare}

@@ -130,7 +130,7 @@ habits_of, typed = infer_format, parse_cell  # The names that `stratagem run` im
 
 def _candidates(cell: Any, field: FieldInfo) -> list[Any]:
     """Return the values that a cell may stand for, the most literal first."""
-    if (items := list_items(cell, field)) is not None:
+    if (items := _list_items(cell, field)) is not None:
         return [items]
     if isinstance(cell, TypedCell):
         single = cell.value if isinstance(cell.value, list) and len(cell.value) == 1 else []
@@ -150,7 +150,35 @@ def _candidates(cell: Any, field: FieldInfo) -> list[Any]:
     return found
 
 
-def list_items(cell: Any, field: FieldInfo) -> list[Any] | None:
+def split_lists(cells: list[Any], field: FieldInfo) -> list[Any]:
+    """Split a column's cells into items, if its field is a list of texts or labels.
+
+    Where other cells separate items by a stronger mark, a comma is part of the item, as in
+    "Smith, John", unless the text on one side of it is an item of those cells.
+    """
+    if not is_list(field):
+        return cells
+    parsed = [(cell, _list_items(cell, field)) for cell in cells]
+    plain = [
+        (c, items)
+        for c, items in parsed
+        if items and isinstance(c, str) and c.strip()[0] not in "[{("
+    ]
+    marked = {cell for cell, _ in plain if re.search("[\n;；|]", cell.strip())}
+    known = {str(x) for c, items in plain if c in marked or len(items) == 1 for x in items}
+    known.update(text_labels(field) or ())
+    whole = {
+        cell: [cell.strip()]
+        for cell, items in (plain if marked else ())
+        if cell not in marked and (cell.strip() in known or known.isdisjoint(map(str, items)))
+    }
+    return [
+        list(whole[cell]) if isinstance(cell, str) and cell in whole else items or cell
+        for cell, items in parsed
+    ]
+
+
+def _list_items(cell: Any, field: FieldInfo) -> list[Any] | None:
     """Return a cell's items if its field is a list of texts or labels, and None otherwise."""
     if not is_list(field) or len(_types(field)) > 1 or (labels := text_labels(field)) is None:
         return None
@@ -258,7 +286,7 @@ def text_labels(field: FieldInfo) -> tuple[str, ...] | None:
     if len(kinds) != 1:
         return None
     if isinstance(kind := kinds[0], enum.EnumType):
-        labels: Any = [member.value for member in kind.__members__.values()]
+        labels: Any = [member.value for member in list[Any](kind)]
     else:
         labels = get_args(kind) if get_origin(kind) is Literal else ()
     if kind is str or (labels and all(isinstance(label, str) for label in labels)):

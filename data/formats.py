@@ -10,6 +10,7 @@ import math
 import re
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -108,18 +109,30 @@ class Workbook:
             has_formulas = contains("xl/worksheets/", rb"[<:]f[ >]")
             # XlsxWriter stores 0 as every result, and asks for a calculation on opening.
             self._is_uncalculated = contains("xl/workbook", rb'fullCalcOnLoad="(1|true)"')
-            self._values = self._load(content, data_only=True)
-            self._formulas = self._load(content, data_only=False) if has_formulas else {}
+            # openpyxl's streaming mode, which is faster, doesn't report merged cells.
+            streaming = not contains("xl/worksheets/", rb'mergeCell ref="\D+(\d+):\D+(?!\1")\d')
+            self._values = self._load(content, data_only=True, read_only=streaming)
+            self._formulas = (
+                self._load(content, data_only=False, read_only=streaming) if has_formulas else {}
+            )
         self.sheet_names = list(self._values)
 
     def grid(self, name: str) -> Grid:
         with self._reporting_damage():
             formulas = self._formulas[name].iter_rows() if self._formulas else iter(())
-            for number, row in enumerate(self._values[name].iter_rows(), 1):
+            sheet = self._values[name]
+            merged = defaultdict(list)  # For each row, the cells above that extend into it.
+            for area in getattr(sheet, "merged_cells", ()):
+                for number in range(area.min_row + 1, area.max_row + 1):
+                    merged[number].append((area.min_row, area.min_col - 1))
+            for number, row in enumerate(sheet.iter_rows(), 1):
                 cells = list(map(_excel_cell, row))
                 for index, source in enumerate(next(formulas, ())):
                     if source.data_type == "f" and not self._is_result(row[index]):
                         cells[index] = FORMULA_WITHOUT_RESULT
+                if number in merged and any(cell != "" for cell in cells):
+                    for top, index in merged[number]:
+                        cells[index] = _excel_cell(sheet.cell(top, index + 1))
                 yield number, cells
 
     def _is_result(self, cell: Any) -> bool:
@@ -128,15 +141,16 @@ class Workbook:
         return cell.data_type != "e" and not (self._is_uncalculated and cell.value == 0)
 
     @staticmethod
-    def _load(content: bytes, data_only: bool) -> dict[str, Any]:
+    def _load(content: bytes, data_only: bool, read_only: bool) -> dict[str, Any]:
         import openpyxl
 
         with warnings.catch_warnings(action="ignore"):  # They concern styles and extensions.
             book = openpyxl.load_workbook(
-                io.BytesIO(content), read_only=True, data_only=data_only, keep_links=False
+                io.BytesIO(content), read_only=read_only, data_only=data_only, keep_links=False
             )
         for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some writers state them incorrectly.
+            if read_only:
+                sheet.reset_dimensions()  # Some writers state them incorrectly.
         return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
 
     @contextlib.contextmanager

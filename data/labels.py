@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from stratagem.data.cells import is_list, list_items, text_labels
+from stratagem.data.cells import is_list, text_labels
 from stratagem.data.columns import Table
 from stratagem.data.formats import TypedCell
 from stratagem.runtime.common.task import label_set
-from stratagem.runtime.common.text import answer_key, text_of
+from stratagem.runtime.common.text import answer_key, plain_answer, text_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,31 +39,31 @@ def label_key(label: str) -> str:
 
 
 def normalize_labels(table: Table, name: str, field: FieldInfo) -> None:
-    """Replace variants in case or spacing with the declared or the most frequent spelling."""
+    """Replace spelling variants of a label with the declared or the most frequent one."""
     if (declared := text_labels(field)) is None:
         return
     cells = table.columns[name]
     if is_list(field):
-        parsed = [list_items(cell, field) for cell in cells]
-        cells = [cell if p is None else p for cell, p in zip(cells, parsed, strict=True)]
-        labels = [item for items in parsed for item in items or ()]
+        labels = [item for cell in cells if isinstance(cell, list) for item in cell]
     else:
-        known = set(map(label_key, declared))
+        known = set(map(_spelling_key, declared))
         labels = cells = [
-            c.text if type(c) is TypedCell and (not known or label_key(c.text) in known) else c
+            c.text if type(c) is TypedCell and (not known or _spelling_key(c.text) in known) else c
             for c in cells
         ]
     counts = Counter([label for label in labels if isinstance(label, str) and label.strip()])
-    keys = {label: label_key(label) for label in counts}
+    keys = {label: _spelling_key(label) for label in counts}
     spellings: dict[str, str] = {}
     if declared:
-        uses = Counter(map(label_key, declared))
-        spellings = {label_key(label): label for label in declared if uses[label_key(label)] == 1}
+        uses = Counter(map(_spelling_key, declared))
+        spellings = {
+            _spelling_key(label): label for label in declared if uses[_spelling_key(label)] == 1
+        }
     elif _are_labels(list(map(keys.__getitem__, counts.elements()))):
         stripped = Counter[str]()
         for label, count in counts.items():
             stripped[label.strip()] += count
-        spellings = {label_key(label): label for label, _ in reversed(stripped.most_common())}
+        spellings = {_spelling_key(label): label for label, _ in reversed(stripped.most_common())}
     changes = {old: new for old, key in keys.items() if (new := spellings.get(key, old)) != old}
 
     def replace(cell: Any) -> Any:
@@ -113,6 +113,10 @@ def summarize(items: Sequence[str]) -> str:
     """Join the first few items, and count the rest."""
     listed, more = "; ".join(items[:MAX_LISTED]), len(items) - MAX_LISTED
     return f"{listed}; and {more} more" if more > 0 else listed
+
+
+def _spelling_key(label: str) -> str:
+    return plain_answer(label) or label.strip()
 
 
 def _are_labels(values: Sequence[str]) -> bool:

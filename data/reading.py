@@ -9,7 +9,7 @@ from typing import Any
 import dspy
 from pydantic.fields import FieldInfo
 
-from stratagem.data.cells import is_list, parse_column
+from stratagem.data.cells import is_list, parse_column, split_lists
 from stratagem.data.columns import ColumnSpec, MissingValueError, Row, Table
 from stratagem.data.labels import normalize_labels, summarize, warn_of_label_issues
 from stratagem.data.tables import read_table
@@ -111,6 +111,7 @@ def _read_values(
     # Optional and list outputs accept a blank, so an unlabelled file would pass as negatives.
     is_unlabelled = all(_is_blank(cell) for name in outputs for cell in table.columns[name])
     for name, field in fields.items():
+        table.columns[name] = split_lists(table.columns[name], field)
         if name in outputs:
             normalize_labels(table, name, field)
         table.columns[name] = parse_column(table, name, spec.titles[name], field)

@@ -133,7 +133,9 @@ def _grid_table(
         if number <= start or not (first or _has_data(cells, indices)):
             continue
         if len(titles) > 1 and first[-2:].casefold()[-2:] in endings and title_key(first) in titles:
-            if (keys := list(map(title_key, cells))) == titles:  # From concatenated files.
+            keys = list(map(title_key, cells))
+            used = indices.values() if len(indices) > 1 else range(len(titles))
+            if all(keys[i : i + 1] == [titles[i]] for i in used):  # As in concatenated files.
                 continue
             if sorted(keys) == sorted(titles):
                 raise InputError(

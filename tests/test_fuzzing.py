@@ -91,6 +91,25 @@ def test_a_streamed_plan_gives_its_steps_however_it_is_cut(items, size):
     assert found == items
 
 
+KEYS = st.sampled_from(["text", "label", "messages", "data", "annotations", "choices", "train"])
+RECORDS = st.recursive(
+    JSON, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner), max_leaves=4
+)
+
+
+@settings(max_examples=150)
+@given(
+    st.tuples(st.sampled_from(["json", "jsonl"]), RECORDS.map(json.dumps))
+    | st.tuples(st.just("csv"), st.text(',;\n "[]{1.a', max_size=30).map("text,label,\n".__add__)),
+    st.sampled_from(["str", "float", "date", "list[str]"]),
+)
+def test_any_data_file(tmp_path_factory, content, kind):
+    (file := tmp_path_factory.getbasetemp() / f"fuzzed.{content[0]}").write_text(content[1])
+    with contextlib.suppress(sg.InputError):
+        examples = sg.read_examples(file, f"text -> label: {kind}", skip_unlabelled=True)
+        assert examples and all(each.text.strip() and each.label is not None for each in examples)
+
+
 def test_beyond_the_limits_is_refused(tmp_path):
     with (huge := tmp_path / "huge.csv").open("wb") as file:
         file.truncate(600_000_000)

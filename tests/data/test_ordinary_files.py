@@ -422,3 +422,27 @@ def test_file_with_no_labels_is_not_read_as_negatives(kind, tmp_path):
 def test_appended_correction_follows_the_earlier_row(tmp_path):
     found = read(tmp_path, "a.csv", "q,a\nlate,bill\nhi,other\nlate,delivery\n", "q -> a")
     assert [row["a"] for row in found] == ["bill", "other", "delivery"]
+
+
+def test_labels_are_normalized_in_width_and_final_period(tmp_path):
+    labels = ["refund", "ｒｅｆｕｎｄ", "refund.", "refund"]
+    found = read(tmp_path, "a.csv", as_csv([["q", "a"], *enumerate(labels)]), "q -> a")
+    assert [row["a"] for row in found] == ["refund"] * 4
+
+
+def test_comma_is_part_of_an_item_in_a_column_with_semicolons(tmp_path):
+    cells = ["Smith, John; Li", "Doe, Jane", "Li, Wu"]
+    content = as_csv([["q", "names"], *enumerate(cells)])
+    found = [row["names"] for row in read(tmp_path, "a.csv", content, "q -> names: list[str]")]
+    assert found == [["Smith, John", "Li"], ["Doe, Jane"], ["Li", "Wu"]]
+
+
+def test_merged_cell_applies_to_each_of_its_rows(tmp_path):
+    sheet = (book := openpyxl.Workbook()).active
+    for row in (["text", "tags", "source"], [None, None, "id"], ["a", "x"], ["b"], ["c"]):
+        sheet.append(row)
+    for area in ("A1:A2", "B1:B2", "B3:B4"):
+        sheet.merge_cells(area)
+    book.save(file := io.BytesIO())
+    found = read(tmp_path, "a.xlsx", file.getvalue(), "text -> tags: list[str]")
+    assert [row["tags"] for row in found] == [["x"], ["x"], []]
