@@ -16,7 +16,7 @@ import stratagem as sg
 from stratagem.data import atlas, tickets
 
 MEASURE = """
-import json, os, time
+import gc, json, os, time
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would count as CPU time.
 import stratagem as sg
 sg.load, sg.read_examples  # The first use of a name imports its module.
@@ -25,6 +25,7 @@ sg.load, sg.read_examples  # The first use of a name imports its module.
 def peak():  # Linux's own figure: getrusage would start from the parent's.
     return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) / 1024
 
+gc.collect()
 memory, started = peak(), time.process_time()
 {work}
 print(json.dumps([time.process_time() - started, peak() - memory]))
@@ -32,7 +33,7 @@ print(json.dumps([time.process_time() - started, peak() - memory]))
 TASK = "text, price: float -> label"
 # Each reader runs once on a small file first, so that no import is measured.
 READERS = """
-import csv, dspy, gc
+import csv, dspy
 
 def stratagem(file):
     return sg.read_examples(file, {task!r})
@@ -42,7 +43,6 @@ def baseline(file):
         return [dspy.Example(**row).with_inputs("text", "price") for row in csv.DictReader(lines)]
 
 {reader}({small!r})
-gc.collect()
 """
 
 
