@@ -1,4 +1,4 @@
-"""The sandbox as a pattern uses it: with the task's inputs, the tools, and a way to answer."""
+"""A code interpreter for patterns: the sandbox with a task's inputs, tools and `final_answer`."""
 
 import builtins
 import keyword
@@ -37,12 +37,11 @@ from stratagem.signatures.turns import ToolCall, answer_of, answer_type
 
 _ROLE = "sandbox"
 _RESET = "Your variables are lost."
-_KEPT = (
-    "_kept_"  # Each function has a second name, since the code may give the first to a variable.
-)
-# Small models often assign to the function's name, and that value is taken.
+# Each function has an alias with this prefix, since the code may rebind its name.
+_ALIAS = "_kept_"
+# Small models often assign to the function's name, which counts as calling it.
 _ASSIGNS_ANSWER = re.compile(rf"^[ \t]*{ANSWER} *=[^=]", re.MULTILINE)
-_GIVE_ASSIGNED = f"if type({ANSWER}) != type({_KEPT}{ANSWER}):\n    {_KEPT}{ANSWER}({ANSWER})"
+_SUBMIT_ASSIGNED = f"if type({ANSWER}) != type({_ALIAS}{ANSWER}):\n    {_ALIAS}{ANSWER}({ANSWER})"
 
 
 class Interpreter:
@@ -59,13 +58,13 @@ class Interpreter:
         self._task, self._tools = task, tools
         self._names = _python_names(tools, taken=[ANSWER, *task.input_fields])
         outputs = pydantic.TypeAdapter(answer_type(task)).json_schema()
-        lines = [_declared(self._names[t.name], t.parameters, t.description) for t in tools]
-        lines.append(_declared(ANSWER, canonical(self_contained(outputs)), ""))
+        lines = [_declaration(self._names[t.name], t.parameters, t.description) for t in tools]
+        lines.append(_declaration(ANSWER, canonical(self_contained(outputs)), ""))
         self.functions = "\n".join(lines)
 
     @asynccontextmanager
     async def session(self, run: Run) -> AsyncIterator["CodeSession"]:
-        """Variables last as long as the block. A resumed run has the same clock and seed."""
+        """Open a session whose variables last for the block. Resuming keeps its clock and seed."""
 
         async def begin() -> tuple[float, int]:
             return time.time(), secrets.randbits(32)
@@ -77,7 +76,7 @@ class Interpreter:
             yield session
 
     def code_of(self, worked: Worked) -> list[CodeStep]:
-        """A worked example as pieces of code with their output. The last one answers."""
+        """Convert a worked example to code steps with their output. The last one answers."""
         return [
             CodeStep(role=_ROLE, code=code, output=output)
             for code, output in code_of(worked, self._names)
@@ -85,7 +84,7 @@ class Interpreter:
 
 
 class CodeSession:
-    """One run's use of the sandbox.
+    """The sandbox session of one run.
 
     Attributes:
         answer: The outputs, once the code has given valid ones.
@@ -103,10 +102,10 @@ class CodeSession:
         self._run, self._task, self._tools = run, task, tools
         variables = {k: _as_data(v) for k, v in run.inputs.items() if not holds_media(v)}
         functions = {names[tool.name]: self._function_for(tool) for tool in tools}
-        functions[ANSWER] = self._give_answer
+        functions[ANSWER] = self._submit_answer
         self._names = list(functions)
         self._sandbox = Session(
-            variables, functions | {_KEPT + k: v for k, v in functions.items()}, start=start
+            variables, functions | {_ALIAS + k: v for k, v in functions.items()}, start=start
         )
 
     async def run(self, code: str) -> CodeStep:
@@ -114,11 +113,11 @@ class CodeSession:
         assigns_answer = bool(_ASSIGNS_ANSWER.search(code))
         needed = [name for name in self._names if re.search(rf"\b{name}\(", code)]
         if needed := needed + [ANSWER] * assigns_answer:
-            await self._sandbox.run("\n".join(f"{name} = {_KEPT}{name}" for name in needed))
+            await self._sandbox.run("\n".join(f"{name} = {_ALIAS}{name}" for name in needed))
         execution = await self._sandbox.run(code)
         error = execution.error
         if assigns_answer and not (error or execution.was_reset):
-            error = without_line((await self._sandbox.run(_GIVE_ASSIGNED)).error, _KEPT)
+            error = without_line((await self._sandbox.run(_SUBMIT_ASSIGNED)).error, _ALIAS)
         error = f"{error} {_RESET}" if error and execution.was_reset else error
         step = CodeStep(role=_ROLE, code=code, output=execution.output, error=error)
         self._run.record(step)
@@ -126,7 +125,7 @@ class CodeSession:
 
     def _function_for(self, tool: Tool) -> Function:
         async def call(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-            named = _by_name(tool.name, list(tool.parameters["properties"]), args, keywords)
+            named = _bind_arguments(tool.name, list(tool.parameters["properties"]), args, keywords)
             step, value = await self._tools.call(self._run, ToolCall(tool=tool.name, args=named))
             if step.error is not None:
                 raise FunctionError(step.error)
@@ -134,8 +133,8 @@ class CodeSession:
 
         return call
 
-    async def _give_answer(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        outputs = _by_name(ANSWER, list(self._task.output_fields), args, keywords)
+    async def _submit_answer(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        outputs = _bind_arguments(ANSWER, list(self._task.output_fields), args, keywords)
         try:
             answer = pydantic.TypeAdapter(answer_type(self._task)).validate_python(outputs)
         except pydantic.ValidationError as error:
@@ -144,7 +143,7 @@ class CodeSession:
         raise StopCode
 
 
-def _by_name(
+def _bind_arguments(
     function: str, names: list[str], args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> dict[str, Any]:
     named = dict(zip(names, args, strict=False))
@@ -154,7 +153,7 @@ def _by_name(
 
 
 def _as_data(value: Any) -> Any:
-    """Only data goes in, so that no object's methods can be reached from the code."""
+    """Convert a value to JSON data, so that the code can't reach a host object's methods."""
     try:
         return jsonable(value)
     except (InputError, RecursionError):
@@ -162,7 +161,7 @@ def _as_data(value: Any) -> Any:
 
 
 def _python_names(tools: Toolbox, taken: Iterable[str]) -> dict[str, str]:
-    """For each tool, a name that Python allows and that hides nothing else."""
+    """Map each tool to a valid Python identifier that shadows no other name."""
     used, names = {*taken, *dir(builtins), *keyword.kwlist}, {}
     for tool in tools:
         name = re.sub(r"\W|^(?=\d)", "_", tool.name)
@@ -173,8 +172,8 @@ def _python_names(tools: Toolbox, taken: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def _declared(name: str, parameters: Schema, description: str) -> str:
-    """For example `price(item: string, count: integer = None)  # Gives the price.`"""
+def _declaration(name: str, parameters: Schema, description: str) -> str:
+    """Format a declaration, such as `price(item: string, count: integer = None)  # The price.`"""
     declared, definitions = [], dict[str, None]()
     for parameter, node in parameters["properties"].items():
         shape, *more = describe({**node, "$defs": parameters.get("$defs", {})}).splitlines()

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _Inbox = queue.SimpleQueue[Callable[[], None]]
 
-_SECONDS_TO_CANCEL = 5
-_MOST_IDLE = 16
-# Event loops are lent out again, not closed, since a stock LM keeps its connections in one.
+MAX_CANCEL_SECONDS = 5
+MAX_IDLE = 16
+# Event loops are reused, not closed, since a `dspy.LM` keeps its connections in one.
 _idle: list[asyncio.Runner] = []
 _idle_threads: list[_Inbox] = []
 _io_loop: asyncio.AbstractEventLoop | None = None
@@ -25,7 +25,7 @@ _io_lock = threading.Lock()
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine to its end from synchronous code, also under a running event loop."""
+    """Run a coroutine to completion from synchronous code, also under a running event loop."""
     if in_event_loop():
         with in_background(work) as outcome:
             return outcome.result()
@@ -37,8 +37,8 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
         return runner.run(work, context=contextvars.copy_context())
     finally:
         if asyncio.all_tasks(runner.get_loop()):
-            in_thread(runner.close)  # What is left may ignore its cancellation, so don't wait.
-        elif len(_idle) < _MOST_IDLE:
+            in_thread(runner.close)  # Pending tasks may ignore cancellation, so don't wait.
+        elif len(_idle) < MAX_IDLE:
             _idle.append(runner)
         else:
             runner.close()
@@ -61,14 +61,14 @@ def in_background(work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
             task = started.result()
             with suppress(RuntimeError):  # Its loop has just closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
-            wait([outcome], _SECONDS_TO_CANCEL)
+            wait([outcome], MAX_CANCEL_SECONDS)
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
-    """Call a function in a daemon thread, so that a hung one can't hold up the exit."""
+    """Call a function in a daemon thread, so that a hung one can't block interpreter exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-    _hand_over(function, functools.partial(_settle, future))
+    _submit(function, functools.partial(_resolve, future))
     return future
 
 
@@ -78,14 +78,14 @@ async def off_loop(function: Callable[[], T]) -> T:
     future: asyncio.Future[T] = loop.create_future()
 
     def report(*outcome: Any) -> None:
-        with suppress(RuntimeError):  # It was given up, and the loop has closed since.
-            loop.call_soon_threadsafe(_settle, future, *outcome)
+        with suppress(RuntimeError):  # The caller was cancelled and its loop has closed.
+            loop.call_soon_threadsafe(_resolve, future, *outcome)
 
-    _hand_over(function, report)
+    _submit(function, report)
     return await future
 
 
-def _settle(future: Future[T] | asyncio.Future[T], result: T, error: BaseException | None) -> None:
+def _resolve(future: Future[T] | asyncio.Future[T], result: T, error: BaseException | None) -> None:
     if future.cancelled():
         return
     if error is None:
@@ -94,13 +94,13 @@ def _settle(future: Future[T] | asyncio.Future[T], result: T, error: BaseExcepti
         future.set_exception(error)
 
 
-def _hand_over(
+def _submit(
     function: Callable[[], Any], report: Callable[[Any, BaseException | None], None]
 ) -> None:
     def work() -> None:
         try:
             result = function()
-        except StopIteration as error:  # Asyncio can't carry it, and would wait for ever.
+        except StopIteration as error:  # An asyncio future rejects it, and would never resolve.
             report(None, RuntimeError(repr(error)))
         except BaseException as error:
             report(None, error)
@@ -111,16 +111,16 @@ def _hand_over(
         inbox = _idle_threads.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+        threading.Thread(target=_worker, args=(inbox,), daemon=True).start()
     inbox.put(functools.partial(contextvars.copy_context().run, work))
 
 
-def _serve(inbox: _Inbox) -> None:
-    """A thread is used again, since starting one costs more than most tools do."""
+def _worker(inbox: _Inbox) -> None:
+    """Run submitted jobs. Threads are reused, since starting one costs more than most tools do."""
     while True:
         inbox.get()()
         asyncio.set_event_loop(None)  # A tool may have left one behind, closed.
-        if len(_idle_threads) >= _MOST_IDLE:
+        if len(_idle_threads) >= MAX_IDLE:
             return
         _idle_threads.append(inbox)
 
@@ -152,8 +152,8 @@ def _close_idle() -> None:
 _inherited: list[object] = []
 
 
-def _forget_parent() -> None:
-    """A forked child has none of the parent's threads, and must not close its selectors."""
+def _reset_after_fork() -> None:
+    """Reset the pools in a forked child, without closing the parent's selectors."""
     global _io_loop, _io_lock
     _inherited.extend([*_idle, _io_loop])
     _idle.clear()
@@ -162,4 +162,4 @@ def _forget_parent() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(after_in_child=_reset_after_fork)

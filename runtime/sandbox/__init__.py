@@ -1,1 +1,1 @@
-"""Where does a model's code run?"""
+"""The sandbox that runs a model's code, and the test runner built on it."""

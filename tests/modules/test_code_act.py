@@ -73,7 +73,7 @@ def test_names_that_python_would_refuse_or_hide_are_changed():
     [("while True: pass", "endless loop"), ("while True: add(1, 1)", "200 tool calls")],
 )
 def test_a_limit_resets_the_variables_but_not_the_inputs(code, told, monkeypatch):
-    monkeypatch.setattr(advice, "SECONDS", 0.3)
+    monkeypatch.setattr(advice, "MAX_SECONDS", 0.3)
     out, lm = run(code, "final_answer(len(question))", tools=[add])
     assert told in lm.calls[1].last
     assert "Your variables are lost." in lm.calls[1].last

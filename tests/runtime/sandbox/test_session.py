@@ -1,10 +1,12 @@
 import asyncio
 import os
 import signal
+import subprocess
 import sys
 
 import dspy
 import pytest
+from sandbox_exit import SCRIPTS
 
 import stratagem as sg
 from stratagem.runtime.sandbox import advice
@@ -15,7 +17,7 @@ from support.agents import call
 
 @pytest.fixture(autouse=True)
 def short_limit(monkeypatch):
-    monkeypatch.setattr(advice, "SECONDS", 0.5)
+    monkeypatch.setattr(advice, "MAX_SECONDS", 0.5)
 
 
 def observed(code):
@@ -32,6 +34,7 @@ def observed(code):
         ("print('茶', 2 ** 10)", "茶 1024"),
         ("import math\nprint(1)\n[math.floor(2.5), 'a']", "1\n[2, 'a']"),
         ("0", "0"),
+        ("class A:\n    n = 1\nclass B(A): pass\nB().n", "1"),
         ("x = 1", "It printed nothing. Use print() to see a value."),
         ("import time\ntime.sleep(3600)\n'awake'", "awake"),
     ],
@@ -53,6 +56,7 @@ def test_it_gives_what_is_printed_and_the_last_value(code, output):
         ("def f(): f()\nf()", "Check the base case"),
         ("import heapq", "The sandbox lacks that module"),
         ("def f():\n    yield 1", "does not support yield expressions"),
+        ("class E(ValueError): pass", "does not support subclassing"),
         ("import socket", "The sandbox lacks that module"),
         ("import os\nos.environ", "has no files, network, environment"),
         ("input()", "has no files, network, environment"),
@@ -82,7 +86,7 @@ def test_a_crash_costs_only_the_variables():
     async def crash():
         async with Session({"given": 1}) as session:
             await session.run("own = 2")
-            os.kill(session._worker.worker_pid, signal.SIGKILL)
+            os.kill(session._worker.pid, signal.SIGKILL)
             return [await session.run(code) for code in ("own", "own", "given")]
 
     crashed, lost, kept = asyncio.run(crash())
@@ -91,11 +95,35 @@ def test_a_crash_costs_only_the_variables():
     assert kept.value == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Monty has a CPU clock only on Linux.")
+def test_time_without_the_cpu_does_not_count():
+    async def starved():
+        async with Session(seconds=0.5) as session:
+            await session.run("1")
+            process = session._worker.pid
+            code = "print(0)\nfor n in range(500_000): pass\nn"
+            running = asyncio.create_task(session.run(code))
+            while not (session.printed or running.done()):  # noqa: ASYNC110
+                await asyncio.sleep(0)
+            os.kill(process, signal.SIGSTOP)
+            await asyncio.sleep(0.6)
+            os.kill(process, signal.SIGCONT)
+            return await running
+
+    assert asyncio.run(starved()).value == 499_999
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_that_ends_just_after_using_the_sandbox_exits_cleanly(name):
+    ended = subprocess.run([sys.executable, "-c", SCRIPTS[name]], capture_output=True, check=False)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
 def test_a_cancelled_run_leaves_no_process():
     async def cancel():
         async with Session(seconds=3600) as session:
             await session.run("1")
-            process = session._worker.worker_pid
+            process = session._worker.pid
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(session.run("while True: pass"), 0.05)
         with pytest.raises(ProcessLookupError):
