@@ -1,16 +1,18 @@
-"""Seeded, stratified splits in which no input stands on two sides."""
+"""Seeded, stratified splits in which near-duplicate rows stay on one side."""
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import dspy
 
-from stratagem.data.labels import closed_set
+from stratagem.data.labels import closed_set, some_of
+from stratagem.modules.classifying.near_duplicates import group_rows
 from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import as_text, fold, text_of
+from stratagem.runtime.common.media import holds_media
+from stratagem.runtime.common.text import as_text, digest, fold, readable, text_of
 
 FEWEST_EXAMPLES = 10
 _TEST_SHARE = 0.25
@@ -18,18 +20,22 @@ _SELECTION_SHARE = 0.3
 # Further rows would hardly narrow an interval, and serve better as demos.
 _LARGEST_TEST = 500
 _LARGEST_SELECTION = 600
+_MIN_ROWS_PER_TEMPLATE = 5
+_MAX_QUOTED = 80  # Characters.
 
 
 @dataclass(frozen=True)
 class Split:
     """Examples to make demos of, to choose among candidates with, and to report on.
 
-    Any leading part of `selection` or `test` is stratified too.
+    `selection` and `test` hold one row of each group of near-duplicates, so that their rows are
+    independent. Any leading part of either is stratified too.
 
     Attributes:
         declared: The outputs whose type lists their labels.
         test_was_given: Whether `test` is the user's own test set, and not a part of the trainset.
-        repeats: For a classifier, the rows that were left out because another has their input.
+        duplicates: Rows in none of the three parts, because they repeat a held-out row or a demo.
+            A final fit may use them. Those that repeat a row of the user's test set are not here.
         notes: What the report should say about the split, such as which labels were corrected.
     """
 
@@ -38,8 +44,14 @@ class Split:
     test: list[dspy.Example]
     declared: Collection[str] = ()
     test_was_given: bool = False
-    repeats: Sequence[dspy.Example] = ()
+    duplicates: Sequence[dspy.Example] = ()
     notes: Sequence[str] = ()
+
+    @property
+    def all_training_rows(self) -> list[dspy.Example]:
+        """Every row that a final fit may use: all but the user's test set and its duplicates."""
+        test = [] if self.test_was_given else self.test
+        return [*self.pool, *self.selection, *test, *self.duplicates]
 
 
 def split(
@@ -50,32 +62,45 @@ def split(
     seed: int,
     shown: Iterable[Any] = (),
     declared: Collection[str] = (),
+    outputs: Collection[str] = (),
 ) -> Split:
     """Take from `trainset` whichever of the other two sets is not given.
 
-    An input counts once, in the first of these that has it: the demos that a program already
-    has (`shown`), `testset`, `valset`, `trainset`. The outputs named in `declared` are labels,
-    however few examples each label has.
-    """
-    names = sorted(trainset[0].inputs().keys())
-    seen = {input_key(demo, names) for demo in shown}
-    known = [example for example in trainset if input_key(example, names) in seen]
+    A group of near-duplicates belongs to the first of these that has one of its rows: the demos
+    that a program already has (`shown`), `testset`, `valset`, `trainset`. Of rows in one set with
+    the same input, the later label wins.
 
-    def unseen(examples: Sequence[dspy.Example] | None) -> list[dspy.Example]:
+    Args:
+        declared: The outputs that are labels, however few examples each label has.
+        outputs: The fields that hold the answer. By default, all that are not inputs.
+    """
+    names, outputs = sorted(trainset[0].inputs().keys()), _outputs_of(trainset[0], outputs)
+    given = [testset or [], valset or [], trainset]
+    sets = [distinct(examples, names, outputs=outputs) for examples in given]
+    demos = [demo for demo in shown if any(name in demo for name in names)]
+    rows = [*(row for examples in sets for row in examples), *demos]
+    groups, are_templates = groups_to_hold_out(rows, names, outputs)
+    group_of = dict(zip(map(id, rows), groups, strict=True))
+
+    def groups_in(examples: Iterable[Any]) -> set[int]:
+        return {group_of[id(example)] for example in examples}
+
+    def unseen(examples: list[dspy.Example]) -> list[dspy.Example]:
         kept = []
-        for example in examples or ():
-            if (key := input_key(example, names)) not in seen:
-                seen.add(key)
+        for example in examples:
+            if (group := group_of[id(example)]) not in seen:
+                seen.add(group)
                 kept.append(example)
         return stratified(kept, seed, declared)
 
-    test, selection, pool = unseen(testset), unseen(valset), unseen(trainset)
+    seen = groups_in(demos)
+    test, selection, pool = map(unseen, sets)
     if (total := len(test) + len(selection) + len(pool)) < FEWEST_EXAMPLES:
         raise InputError(
             f"Only {total} distinct examples are left to search with, and it takes at least "
-            f"{FEWEST_EXAMPLES}. Label some more; 50 to 200 work well."
+            f"{FEWEST_EXAMPLES}. Near-duplicates count once. Label some more; 50 to 200 work well."
         )
-    size = len(pool)
+    size, in_testset = len(pool), groups_in(test)
     if testset is None:
         pool, test = _take(pool, min(round(size * _TEST_SHARE), _LARGEST_TEST), seed, declared)
     if valset is None:
@@ -84,23 +109,134 @@ def split(
     for name, part in (("demos", pool), ("selection", selection), ("the test", test)):
         if not part:
             raise InputError(f"No example is left for {name}. Give sets that don't overlap.")
-    return Split([*known, *pool], selection, test, declared, test_was_given=testset is not None)
+
+    of_demos, of_pool, first = groups_in(demos), groups_in(pool), set(map(id, pool))
+    known = [row for row in sets[-1] if group_of[id(row)] in of_demos]
+    copies = [row for row in sets[-1] if group_of[id(row)] in of_pool and id(row) not in first]
+    pool = [*known, *pool, *copies]
+    unique = distinct([*sets[2], *sets[1], *sets[0]], names, outputs=outputs)
+    rest = distinct(unique, names, without=[*pool, *selection, *test])
+    notes = [note for examples in given for note in _repeat_notes(examples, names, outputs)]
+    if are_templates:
+        notes.append(
+            f"The rows are variants of fewer than {FEWEST_EXAMPLES} texts. The scores hold only "
+            "for further variants of those texts, and say nothing of new ones."
+        )
+    elif count := len(unique) - len(groups_in(unique)):
+        notes.append(
+            f"{count:,} rows are near-duplicates of others. Each group was kept in one split and "
+            "one fold, and scored once."
+        )
+    duplicates = [row for row in rest if group_of[id(row)] not in in_testset]
+    return Split(pool, selection, test, declared, testset is not None, duplicates, notes)
+
+
+def near_duplicate_groups(
+    examples: Sequence[Any], names: Sequence[str] = (), outputs: Collection[str] = ()
+) -> list[int]:
+    """Return, for each example, the position of the first in its group of near-duplicates.
+
+    A group has the same input, or nearly the same input and the same answer. No example may be
+    scored by a program that was fitted on another of its group.
+
+    Args:
+        examples: Any but the first may be a demo, which may lack the outputs.
+        names: The inputs. By default, those of the first example.
+        outputs: The fields that hold the answer. By default, all that are not inputs.
+    """
+    if not examples:
+        return []
+    names, outputs = names or sorted(examples[0].inputs().keys()), _outputs_of(examples[0], outputs)
+    rows, answers = [], list[Hashable]()
+    for example in examples:
+        values = {name: example.get(name) for name in names}
+        media = {name: digest(as_text(v)) for name, v in values.items() if holds_media(v)}
+        rows.append([media.get(name) or as_text(value) for name, value in values.items()])
+        answer = _answer(example, outputs)
+        answers.append((answer, *media.values()) if media else answer)  # Media must be equal.
+    return group_rows(rows, answers)
+
+
+def groups_to_hold_out(
+    examples: Sequence[Any], names: Sequence[str] = (), outputs: Collection[str] = ()
+) -> tuple[list[int], bool]:
+    """Return the groups for a split or for folds, and whether the rows are a few templates.
+
+    Many variants of a handful of texts, such as generated messages, can't be split by text. The
+    variants are then the population, and only equal inputs are grouped.
+    """
+    names = names or sorted(examples[0].inputs().keys())
+    groups, first = near_duplicate_groups(examples, names, outputs), dict[Hashable, int]()
+    if (count := len(set(groups))) >= FEWEST_EXAMPLES:
+        return groups, False
+    exact = [first.setdefault(input_key(row, names), at) for at, row in enumerate(examples)]
+    return (exact, True) if len(first) >= _MIN_ROWS_PER_TEMPLATE * count else (groups, False)
+
+
+def independent(
+    examples: Sequence[dspy.Example], outputs: Collection[str] = (), *, without: Iterable[Any] = ()
+) -> list[dspy.Example]:
+    """Return the first example of each group of near-duplicates that has none of `without`."""
+    groups = near_duplicate_groups([*examples, *without], (), outputs) if examples else []
+    taken = set(groups[len(examples) :])
+    return [row for at, row in enumerate(examples) if groups[at] == at and at not in taken]
 
 
 def distinct(
-    examples: Sequence[dspy.Example], names: Sequence[str] = (), *, without: Iterable[Any] = ()
+    examples: Sequence[dspy.Example],
+    names: Sequence[str] = (),
+    *,
+    without: Iterable[Any] = (),
+    outputs: Collection[str] = (),
 ) -> list[dspy.Example]:
-    """The first example of each input, unless one of `without` has that input."""
-    names = names or sorted(examples[0].inputs().keys())
-    first = {input_key(example, names): example for example in reversed(examples)}
+    """Return one example of each input that none of `without` has. The later label wins."""
+    if not examples:
+        return []
+    names, outputs = names or sorted(examples[0].inputs().keys()), _outputs_of(examples[0], outputs)
+    kept: dict[tuple[str, ...], dspy.Example] = {}
+    for example in examples:
+        earlier = kept.setdefault(key := input_key(example, names), example)
+        if earlier is not example and corrects(example, earlier, outputs):
+            kept[key] = example
     for example in without:
-        first.pop(input_key(example, names), None)
-    kept = set(map(id, first.values()))
-    return list({id(example): example for example in examples if id(example) in kept}.values())
+        kept.pop(input_key(example, names), None)
+    return list(kept.values())
+
+
+def corrects(later: Any, earlier: Any, outputs: Collection[str]) -> bool:
+    """Whether the later row has an answer, and it is not the earlier row's."""
+    return _answer(later, outputs) not in (None, _answer(earlier, outputs))
 
 
 def input_key(example: Any, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(fold(as_text(example.get(name))) for name in names)
+
+
+def quoted(examples: Iterable[dspy.Example]) -> str:
+    """Return the first few rows' inputs, for a note."""
+    return some_of([repr(readable(example.inputs(), _MAX_QUOTED)) for example in examples])
+
+
+def _outputs_of(example: dspy.Example, outputs: Collection[str]) -> list[str]:
+    return list(outputs) or [name for name in example.labels().keys() if name != "reasoning"]  # noqa: SIM118
+
+
+def _answer(example: Any, outputs: Collection[str]) -> tuple[str, ...] | None:
+    """Return a key that is the same for 1, 1.0 and "1", or None if the row has no answer."""
+    values = [example[name] for name in outputs if name in example]
+    plain = (int(v) if isinstance(v, float) and v.is_integer() else v for v in values)
+    return tuple(fold(text_of(value)) for value in plain) or None
+
+
+def _repeat_notes(
+    examples: Sequence[dspy.Example], names: Sequence[str], outputs: Collection[str]
+) -> Iterator[str]:
+    kept = {input_key(row, names): row for row in distinct(examples, names, outputs=outputs)}
+    if len(kept) == len(examples):
+        return
+    yield f"Rows left out because another has the same input: {len(examples) - len(kept):,}."
+    if old := [row for row in examples if corrects(kept[input_key(row, names)], row, outputs)]:
+        yield f"Labels corrected by a later row with the same input: {len(old):,} ({quoted(old)})."
 
 
 class Labelling:

@@ -35,7 +35,7 @@ class Classifier(FewShot, name="classifier"):
 
     A regression is fitted on all the demos. Where it is unsure, the model is shown the nearest
     demos and a shortlist of labels, and both are weighed. `DemoSearch` learns the weights, and
-    where a call is worth making.
+    where a call is worth making. An input unlike any demo is marked unsure, with a confidence of 0.
 
     Args:
         signature: With one output: a label, or a list of labels. They are those that its type
@@ -99,7 +99,7 @@ class Classifier(FewShot, name="classifier"):
                 embeddings(self.predict.embedder, [texts_of(each, names) for each in inputs])
 
     async def solve(self, run: Run) -> dspy.Prediction:
-        examples, scores = await asyncio.to_thread(self._scored, run.inputs)
+        examples, scores, is_novel = await asyncio.to_thread(self._scored, run.inputs)
         if examples is None:  # Nothing says what the labels are.
             return await run.ask(self.predict)
         labels, policy = examples.labels, self.policy.value or Policy()
@@ -109,8 +109,11 @@ class Classifier(FewShot, name="classifier"):
             judgement = judge(policy, labels, scores, examples.frequencies, opinion)
         chances = zip(labels.values, judgement.probabilities.tolist(), strict=True)
         ranked = dict(sorted(chances, key=lambda pair: -pair[1]))
-        unsure = None if policy.unsure_below is None else judgement.confidence < policy.unsure_below
-        run.set_confidence(judgement.confidence, ranked, unsure=unsure)
+        untrained = set(policy.untrained or ()).intersection(examples.untrained)
+        is_untrained = any(labels.names[at] in untrained for at in judgement.chosen)
+        confidence = 0.0 if is_novel or is_untrained else judgement.confidence
+        unsure = None if policy.unsure_below is None else confidence < policy.unsure_below
+        run.set_confidence(confidence, ranked, unsure=unsure)
         return dspy.Prediction({labels.output.name: labels.answer(judgement.chosen)})
 
     def _needs_model(self, confidence: float) -> bool:
@@ -134,9 +137,10 @@ class Classifier(FewShot, name="classifier"):
             run.stop_reason = getattr(error, "reason", StopReason.CONTEXT_LIMIT)
             return None
 
-    def _scored(self, inputs: Mapping[str, Any]) -> tuple[Examples | None, Any]:
-        examples = self._examples()
-        return examples, examples and examples.scores([inputs])[0]
+    def _scored(self, inputs: Mapping[str, Any]) -> tuple[Examples | None, Any, bool]:
+        if (examples := self._examples()) is None:
+            return None, None, False
+        return examples, examples.scores([inputs])[0], examples.is_novel(inputs)
 
     def _examples(self) -> Examples | None:
         """Made again whenever the demos have changed, as DSPy's optimizers change them."""

@@ -12,6 +12,7 @@ import numpy as np
 from stratagem.authoring import Index, InputError, embed
 from stratagem.modules.classifying.features import Embedder, Ngrams, Texts, embeddings, texts_of
 from stratagem.modules.classifying.labels import Labels
+from stratagem.modules.classifying.novelty import NoveltyDetector
 from stratagem.modules.classifying.state import Regression
 
 _PROBE_SIZE = 16
@@ -29,6 +30,7 @@ class Examples:
     Attributes:
         targets: Each demo's labels.
         frequencies: For each label, the logarithm of its share among the demos.
+        untrained: The names of the labels that no demo has.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Examples:
             np.array([at for own in self.targets for at in own], dtype=int), minlength=len(labels)
         )
         self.frequencies = np.log((counts + 0.5) / (len(demos) + 1))
+        self.untrained = [labels.names[at] for at in np.flatnonzero(counts == 0)]
         content = [labels.names, self.descriptions, self._texts, self.targets]
         digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
         self.regression = saved if saved and saved.fitted_on == digest else self._fitted(digest)
@@ -67,6 +70,10 @@ class Examples:
             scores = np.array([np.array(values) @ self._weights[at] for at, values in features])
         return scores + np.array(self.regression.intercepts)
 
+    def is_novel(self, inputs: Any) -> bool:
+        """Whether the input is unlike any of the demos."""
+        return bool(self._novelty and self._novelty.is_novel(texts_of(inputs, self._inputs)))
+
     def nearest(self, inputs: Any, shortlist: Sequence[int], count: int) -> list[Any]:
         """So many of the demos whose labels are all on the shortlist. The nearest stands last."""
         listed, query = set(shortlist), texts_of(inputs, self._inputs)
@@ -80,6 +87,11 @@ class Examples:
             vectors = embeddings(self.embedder, [query, *(self._texts[at] for at in among)])
             among = [among[at] for at in np.argsort(-(vectors[1:] @ vectors[0]), kind="stable")]
         return [self.demos[at] for at in reversed(among[:count])]
+
+    @cached_property
+    def _novelty(self) -> NoveltyDetector | None:
+        novelty, source = self.regression.novelty, self.embedder or self._ngrams
+        return NoveltyDetector(novelty, self.regression.features, source) if novelty else None
 
     @cached_property
     def _index(self) -> Index:
@@ -97,9 +109,8 @@ class Examples:
         named += self.descriptions.items()
         rows: list[Texts] = [*self._texts, *((text,) * len(self._inputs) for _, text in named)]
         targets = [*self.targets, *((at,) for at, _ in named)]
-        fields = fit(
-            rows, targets, len(self.labels), self.embedder, several=self.labels.are_several
-        )
+        count, several = len(self.labels), self.labels.are_several
+        fields = fit(rows, targets, count, self.embedder, several=several, demos=len(self.demos))
         return Regression(fitted_on=digest, probe=self._probe(), **fields)
 
     def _probe(self) -> list[float] | None:

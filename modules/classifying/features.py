@@ -49,19 +49,27 @@ class Ngrams:
     def __init__(self, frequencies: Sequence[Mapping[str, float]]) -> None:
         self._frequencies = frequencies
         self._columns: list[dict[str, int]] = []
+        self._rarest = [max(ngrams.values(), default=1.0) for ngrams in frequencies]
         self.size = 0
         for ngrams in frequencies:
             self._columns.append({ngram: self.size + at for at, ngram in enumerate(ngrams)})
             self.size += len(ngrams)
 
-    def of(self, texts: Texts) -> tuple[list[int], list[float]]:
-        """The columns that are not zero, and their values."""
+    def of(self, texts: Texts, *, count_unknown: bool = False) -> tuple[list[int], list[float]]:
+        """Return the columns that are not zero, and their values.
+
+        Args:
+            count_unknown: Whether n-grams without a column count towards each input's length.
+        """
         columns: list[int] = []
         values: list[float] = []
-        for text, inverse, column in zip(texts, self._frequencies, self._columns, strict=True):
-            counts = Counter(ngram for ngram in ngrams_in(text) if ngram in inverse)
+        inputs = zip(texts, self._frequencies, self._columns, self._rarest, strict=True)
+        for text, inverse, column, rarest in inputs:
+            ngrams = ngrams_in(text)
+            counts = Counter(ngram for ngram in ngrams if ngram in inverse)
             own = [(1 + math.log(count)) * inverse[ngram] for ngram, count in counts.items()]
-            length = math.hypot(*own) or 1.0
+            unknown = len(set(ngrams)) - len(counts) if count_unknown else 0
+            length = math.hypot(*own, rarest * math.sqrt(unknown)) or 1.0
             columns += [column[ngram] for ngram in counts]
             values += [value / length for value in own]
         return columns, values

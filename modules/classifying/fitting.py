@@ -1,9 +1,7 @@
 """Fitting the regression. Only this file needs scikit-learn."""
 
-import base64
 import math
 import warnings
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +14,8 @@ from sklearn.preprocessing import normalize
 from threadpoolctl import ThreadpoolController
 
 from stratagem.modules.classifying.features import Embedder, Ngrams, Texts, embeddings, ngrams_in
-from stratagem.modules.classifying.state import MOST_WEIGHTS
+from stratagem.modules.classifying.novelty import fit_novelty
+from stratagem.modules.classifying.state import MOST_WEIGHTS, packed
 
 _MOST_NGRAMS = 20_000
 _C_FOR_EMBEDDINGS, _C_FOR_NGRAMS = 10.0, 30.0
@@ -41,8 +40,13 @@ def fit(
     embedder: Embedder | None,
     *,
     several: bool,
+    demos: int,
 ) -> dict[str, Any]:
-    """The fields of a `Regression` over `count` labels, each of which must have a row."""
+    """The fields of a `Regression` over `count` labels, each of which must have a row.
+
+    Args:
+        demos: How many of the leading rows are examples. The rest are names and descriptions.
+    """
     if embedder:
         ngrams, table, c = None, embeddings(embedder, rows), _C_FOR_EMBEDDINGS
     else:
@@ -58,11 +62,14 @@ def fit(
         intercepts = np.array([own[1] - own[0] for _, own in each])
     else:
         weights, intercepts = _logistic(table, [labels[0] for labels in targets], c)
+    with one_thread():
+        novelty = fit_novelty(rows[:demos], targets, table, embedder or Ngrams(ngrams or []))
     return {
         "ngrams": ngrams,
         "features": len(weights),
         "intercepts": np.round(intercepts.astype(float), 4).tolist(),
-        "weights": base64.b64encode(zlib.compress(weights.astype("<f2").tobytes(), 1)).decode(),
+        "weights": packed(weights.astype("<f2").tobytes()),
+        "novelty": novelty,
     }
 
 

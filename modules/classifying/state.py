@@ -2,7 +2,7 @@
 
 import base64
 import zlib
-from typing import Self
+from typing import Annotated, Any, Self
 
 import pydantic
 
@@ -10,9 +10,49 @@ MOST_WEIGHTS = 50_000_000
 ALWAYS = 1.01  # Every confidence is below this.
 _BYTES_OF_A_WEIGHT = 2
 
+Accuracy = Annotated[float, pydantic.Field(gt=0, lt=1)]
+
 
 class _Saved(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     pass
+
+
+def _added_later() -> Any:
+    """A field that is left out where it is None, so that older files are saved as they were."""
+    return pydantic.Field(default=None, exclude_if=lambda value: value is None)
+
+
+def packed(content: bytes) -> str:
+    """Compress with zlib, and encode in Base64."""
+    return base64.b64encode(zlib.compress(content, 1)).decode()
+
+
+def _unpacked(text: str, size: int, what: str) -> bytes:
+    if size > 2 * MOST_WEIGHTS * _BYTES_OF_A_WEIGHT:
+        raise ValueError(f"there are too many {what}")
+    try:
+        content = zlib.decompressobj().decompress(base64.b64decode(text), size + 1)
+    except zlib.error as error:
+        raise ValueError(f"the {what} can't be read ({error})") from None
+    if len(content) != size:
+        raise ValueError(f"the {what} don't match the features and the labels")
+    return content
+
+
+class Novelty(_Saved, frozen=True):
+    """What tells an input that is unlike any training row.
+
+    Attributes:
+        threshold: An input is novel if its cosine similarity to every prototype is below this.
+        prototypes: A row for each feature and `count` columns, as 8-bit integers, `packed`.
+    """
+
+    threshold: float
+    count: pydantic.PositiveInt
+    prototypes: str
+
+    def prototype_bytes(self, features: int) -> bytes:
+        return _unpacked(self.prototypes, features * self.count, "prototypes")
 
 
 class Regression(_Saved, frozen=True):
@@ -27,6 +67,7 @@ class Regression(_Saved, frozen=True):
         features: The number of columns that the n-grams or the embeddings make.
         weights: A row for each feature and a column for each label, as little-endian 16-bit
             floats, compressed by zlib and written in Base64.
+        novelty: None if there were too few rows, and in files from release 0.1.
     """
 
     fitted_on: str
@@ -35,24 +76,19 @@ class Regression(_Saved, frozen=True):
     features: pydantic.NonNegativeInt
     intercepts: list[float]
     weights: str
+    novelty: Novelty | None = _added_later()
 
     def weight_bytes(self) -> bytes:
         size = self.features * len(self.intercepts) * _BYTES_OF_A_WEIGHT
-        try:
-            content = zlib.decompressobj().decompress(base64.b64decode(self.weights), size + 1)
-        except zlib.error as error:
-            raise ValueError(f"the weights can't be read ({error})") from None
-        if len(content) != size:
-            raise ValueError("the weights don't match the features and the labels")
-        return content
+        return _unpacked(self.weights, size, "weights")
 
     @pydantic.model_validator(mode="after")
     def _check_sizes(self) -> Self:
-        if self.features * len(self.intercepts) > 2 * MOST_WEIGHTS:
-            raise ValueError("there are too many weights")
         if self.ngrams is not None and sum(map(len, self.ngrams)) != self.features:
             raise ValueError("the n-grams don't match the features")
         self.weight_bytes()
+        if self.novelty:
+            self.novelty.prototype_bytes(self.features)
         return self
 
 
@@ -86,6 +122,8 @@ class Policy(_Saved, frozen=True):
         shows_demos: Whether the model is shown the nearest demos.
         alone: The weights where the model is not asked, or its reply can't be used.
         favourites: By label, the logarithm of the model's mean probability over an even share.
+        min_accuracy: What `unsure_below` was chosen to keep to. A later compile keeps it too.
+        untrained: The labels that no training row had. An answer with one has a confidence of 0.
     """
 
     ask_below: pydantic.NonNegativeFloat = 0.9
@@ -96,3 +134,16 @@ class Policy(_Saved, frozen=True):
     with_vote: Weights = Weights(vote=3.0)
     with_probabilities: Weights = Weights(vote=1.0, probability=0.5)
     favourites: dict[str, float] = {}
+    min_accuracy: Accuracy | None = _added_later()
+    untrained: list[str] | None = _added_later()
+
+
+class Certificate(_Saved, frozen=True):
+    """What a cascade promises of its strong module's answers.
+
+    Attributes:
+        threshold: They are marked unsure below this confidence. One without any counts as 1.
+    """
+
+    min_accuracy: Accuracy
+    threshold: pydantic.NonNegativeFloat = ALWAYS

@@ -72,11 +72,11 @@ def in_words(tuning: Tuning) -> str:
 
 
 def coverage(answers: Sequence[Answer]) -> list[Coverage]:
-    confidences = sorted((answer.judgement.confidence for answer in answers), reverse=True)
+    confidences = sorted((answer.confidence for answer in answers), reverse=True)
     levels = [confidences[max(round(share * len(answers)), 1) - 1] for share in _SHARES_ANSWERED]
     points = []
     for least in dict.fromkeys(levels):
-        kept = [answer for answer in answers if answer.judgement.confidence >= least]
+        kept = [answer for answer in answers if answer.confidence >= least]
         accuracy = summarize([float(each.judgement.chosen == each.row.target) for each in kept])
         share = round(len(kept) / len(answers), 3)
         points.append(Coverage(confidence=round(least, 3), share=share, accuracy=accuracy))

@@ -6,6 +6,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.data.splitting import groups_to_hold_out
 from stratagem.modules.classifier import Classifier
 from stratagem.modules.classifying.asking import Opinion
 from stratagem.modules.classifying.examples import Examples
@@ -24,6 +25,7 @@ class Row:
 
     Attributes:
         fold: The number of its fold.
+        is_novel: Whether it is unlike any row that its regression was fitted on.
         outcome: Of asking the model, once that has been tried.
         opinion: The model's, if its reply could be used.
     """
@@ -32,6 +34,7 @@ class Row:
     target: tuple[int, ...]
     scores: Any
     fold: int
+    is_novel: bool = False
     outcome: Outcome | None = None
     opinion: Opinion | None = None
 
@@ -62,21 +65,25 @@ def give_examples(classifier: Classifier, examples: Sequence[dspy.Example]) -> E
 def cross_validated(
     classifier: Classifier, whole: Examples, examples: Sequence[dspy.Example]
 ) -> tuple[list[Row], list[Examples]]:
-    """The rows in the order given, and for each fold the other folds' examples.
+    """Return the rows in the order given, and for each fold the other folds' examples.
+
+    A group of near-duplicates stays in one fold, and only its first example becomes a row.
 
     Args:
         whole: What `give_examples` made of these examples.
     """
+    groups, _ = groups_to_hold_out(examples, outputs=[whole.labels.output.name])
     count = next((n for size, n in _FOLDS_UP_TO.items() if len(examples) <= size), _FEWEST_FOLDS)
-    by_label = sorted(range(len(examples)), key=whole.targets.__getitem__)
+    by_label = sorted(sorted(set(groups)), key=whole.targets.__getitem__)
     rows, folds = dict[int, Row](), list[Examples]()
-    for fold in range(min(count, len(examples))):
+    for fold in range(min(count, len(by_label))):
         held_out = by_label[fold::count]
-        rest = sorted(set(by_label) - set(held_out))
-        folds.append(classifier._examples_of(whole.labels, [whole.demos[at] for at in rest]))
+        excluded = set(held_out)
+        rest = [demo for demo, at in zip(whole.demos, groups, strict=True) if at not in excluded]
+        folds.append(classifier._examples_of(whole.labels, rest))
         scored = rows_of(folds[fold], [examples[at] for at in held_out], fold)
         rows.update(zip(held_out, scored, strict=True))
-    return [rows[at] for at in range(len(examples))], folds
+    return [rows[at] for at in sorted(rows)], folds
 
 
 def rows_of(fitted: Examples, examples: Sequence[dspy.Example], fold: int) -> list[Row]:
@@ -90,4 +97,4 @@ def rows_of(fitted: Examples, examples: Sequence[dspy.Example], fold: int) -> li
         return tuple(sorted({len(labels) if at is None else at for at in positions}))
 
     scored = zip(examples, fitted.scores(examples), strict=True) if examples else ()
-    return [Row(example, target(example), scores, fold) for example, scores in scored]
+    return [Row(each, target(each), scores, fold, fitted.is_novel(each)) for each, scores in scored]

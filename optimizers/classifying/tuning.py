@@ -4,10 +4,12 @@ import logging
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import dspy
 import numpy as np
 
+from stratagem.data.splitting import independent
 from stratagem.modules.classifier import USUAL_NEAREST, Classifier
 from stratagem.modules.classifying.state import ALWAYS, Policy
 from stratagem.modules.classifying.weighing import Judgement
@@ -54,6 +56,11 @@ class Answer:
     alone: Judgement
     was_asked: bool
 
+    @property
+    def confidence(self) -> float:
+        """The confidence that the classifier reports."""
+        return 0.0 if self.row.is_novel else self.judgement.confidence
+
 
 class Tuning:
     """Changes the classifier in place. From the start it is fit for use, as a regression alone.
@@ -63,6 +70,8 @@ class Tuning:
         test: To estimate on. Without any, the estimate is cross-validated.
 
     Attributes:
+        rows: One for each group of near-duplicates.
+        untrained: The declared labels that no example has.
         answers: What the estimate rests on, once `run` has ended.
         sample: The rows that the model was asked about whatever the regression said.
     """
@@ -77,12 +86,14 @@ class Tuning:
         options: Options,
     ) -> None:
         self.classifier, self._options = classifier, options
+        earlier = classifier.policy.value
+        self._min_accuracy = options.min_accuracy or (earlier.min_accuracy if earlier else None)
         self._runs, self._spending = runs, spending
         logger.info("Fitting and cross-validating the regression on %d rows.", len(examples))
         whole = give_examples(classifier, examples)
         self.rows, folds = cross_validated(classifier, whole, examples)
         self.test = rows_of(whole, test, fold=len(folds))
-        self.folds = len(folds)
+        self.folds, self.untrained = len(folds), whole.untrained
         self.consultant = Consultant(classifier, [*folds, whole], runs, spending)
         self.learner = Learner(whole.labels, whole.frequencies, options.margin)
         self.alone = self.policy = self.learner.without_model(self.rows)
@@ -92,7 +103,7 @@ class Tuning:
         self.sample: list[Row] = []
         self.promise: Promise | None = None
         self._estimated_on = self.rows
-        classifier.policy.value = self.policy
+        classifier.policy.value = self.policy.model_copy(update=self._safeguards())
 
     async def run(self, until: float = 1.0) -> None:
         """Spend until this share of the budget is used, or less."""
@@ -182,7 +193,7 @@ class Tuning:
 
     async def _estimate_on_test(self, until: float) -> None:
         """The promise is made on the training rows, so that the test bears on nothing."""
-        if self._options.min_accuracy:
+        if self._min_accuracy:
             await self._cross_validate(self._part_of_the_rest(1 / 3, until))
         if models_of(self.classifier):
             part = self._part_of_the_rest(1 / 2, until)
@@ -209,20 +220,28 @@ class Tuning:
         return self._spending.share_used + (until - self._spending.share_used) * part
 
     def _certify(self, answers: list[Answer]) -> None:
-        if accuracy := self._options.min_accuracy:
+        if self._min_accuracy:
+            outputs = list(self.classifier.signature.output_fields)
+            counted = set(map(id, independent([a.row.example for a in answers], outputs)))
             rated = [
-                Rated(a.judgement.confidence, a.judgement.chosen == a.row.target) for a in answers
+                Rated(answer.confidence, answer.judgement.chosen == answer.row.target)
+                for answer in answers
+                if id(answer.row.example) in counted
             ]
-            self.promise = certify(rated, accuracy)
+            self.promise = certify(rated, self._min_accuracy)
+
+    def _safeguards(self) -> dict[str, Any]:
+        """Return the policy's fields that mark answers unsure. Until certified, all of them are."""
+        changes: dict[str, Any] = {"untrained": self.untrained or None}
+        if self._min_accuracy:
+            threshold = self.promise and self.promise.threshold
+            changes |= {"min_accuracy": self._min_accuracy, "unsure_below": threshold or ALWAYS}
+        return changes
 
     def _give_policy(self) -> None:
-        changes: dict[str, float] = {
-            "shortlist": self.form.shortlist,
-            "shows_demos": self.form.demos > 0,
-        }
-        if self.promise:
-            changes["unsure_below"] = self.promise.threshold or ALWAYS
-        self.classifier.policy.value = self.policy = self.policy.model_copy(update=changes)
+        changes = {"shortlist": self.form.shortlist, "shows_demos": self.form.demos > 0}
+        self.policy = self.policy.model_copy(update=changes | self._safeguards())
+        self.classifier.policy.value = self.policy
         self.classifier.nearest = self.form.demos or None
 
     def _confidences(self) -> list[float]:

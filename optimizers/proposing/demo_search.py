@@ -9,13 +9,18 @@ from stratagem.data.splitting import Split, split, stratified
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.classifying.cascades import choose_threshold
-from stratagem.optimizers.classifying.parts import with_demos_of
+from stratagem.optimizers.classifying.parts import (
+    promised_accuracy,
+    require_accuracy,
+    with_demos_of,
+)
 from stratagem.optimizers.classifying.tuning import Options, Tuning
 from stratagem.optimizers.proposing.demos.from_chains import DEFAULT_TOOL_CALLS
 from stratagem.optimizers.proposing.demos.racing import search_demos
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.search.classifier_findings import classifier_findings, scored_answers
+from stratagem.optimizers.search.earlier_program import with_corrections
 from stratagem.optimizers.storage.trial import Trial
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.common.checks import check_count
@@ -39,7 +44,8 @@ class DemoSearch(Search):
         max_tool_calls: For a tool pattern without worked examples, the most calls of its tools
             without side effects in looking for chains that lead to the answers. 0 makes none.
         min_accuracy: For a `Classifier` or a `Cascade`, the accuracy that its sure answers must
-            keep to on new data, such as 0.95.
+            keep to on new data, such as 0.95. By default, the one that the student or `start` was
+            compiled with.
     """
 
     max_demos: int = 24
@@ -66,7 +72,10 @@ class DemoSearch(Search):
             raise InputError(
                 f"min_accuracy is for a Classifier or a Cascade, not for {type(student).__name__}."
             )
-        return super()._student(student, worked)
+        given = super()._student(student, worked)
+        if isinstance(given, Classifier | Cascade) and (accuracy := promised_accuracy(given)):
+            require_accuracy(given := given.deepcopy(), accuracy)  # A copy has no report.
+        return given
 
     def _split(
         self,
@@ -78,17 +87,17 @@ class DemoSearch(Search):
         shown: list[Any],
     ) -> Split:
         if not _is_classifier(program):
-            return super()._split(program, trainset, valset, testset, shown=shown)
+            parts = super()._split(program, trainset, valset, testset, shown=shown)
+            return with_corrections(parts, program)
         examples = with_demos_of(program, [*trainset, *(valset or ())])
-        declared = list(program.signature.output_fields)
-        parts = split(examples, None, testset, seed=self.seed, declared=declared)
-        test = parts.test if parts.test_was_given else []
-        rows = [*parts.pool, *parts.selection, *([] if test else parts.test)]
+        outputs, accuracy = list(program.signature.output_fields), promised_accuracy(program)
+        parts = split(examples, None, testset, seed=self.seed, declared=outputs, outputs=outputs)
         program.predict.demos, program.regression.value, program.policy.value = [], None, None
-        kept = {id(row) for row in (*rows, *test)}
-        repeats = [row for row in (*trainset, *(valset or ())) if id(row) not in kept]
-        pool = stratified(rows, self.seed, declared)
-        return replace(parts, pool=pool, selection=[], test=test, repeats=repeats)
+        if accuracy:
+            require_accuracy(program, accuracy)
+        pool = stratified(parts.all_training_rows, self.seed, outputs)
+        test = parts.test if parts.test_was_given else []
+        return replace(parts, pool=pool, selection=[], test=test, duplicates=())
 
     def _search(
         self, session: Session, program: dspy.Module, given: dspy.Module, worked: list[Worked]
@@ -107,7 +116,7 @@ class DemoSearch(Search):
 
     async def _explore(self, session: Session, worked: list[Worked]) -> None:
         start, used = session.race.candidates[0], session.share_used
-        chooses = isinstance(start.program, Cascade) and not self.min_accuracy
+        chooses = isinstance(start.program, Cascade) and not start.program.certificate
         until = used + (1 - used) * _FOR_A_CASCADES_DEMOS if chooses else 1.0
         limits = {"most": self.max_demos, "tool_calls": self.max_tool_calls}
         await search_demos(self, session, start, worked, until=until, **limits)

@@ -35,6 +35,7 @@ class Promise(pydantic.BaseModel, frozen=True):
         threshold: Answers of this confidence or more keep the promise. None if none could be found.
         answered: How many of the `rows` reach it.
         needed: The fewest rows that could show it, if all of them were right.
+        then: For a cascade, the same for its second module, on the rows that the first passes on.
     """
 
     accuracy: float
@@ -42,30 +43,38 @@ class Promise(pydantic.BaseModel, frozen=True):
     answered: int
     rows: int
     needed: int
+    then: "Promise | None" = None
 
     def __str__(self) -> str:
+        if not self.then:
+            return self._verdict("answer", "is marked unsure")
+        first = self._verdict("answer of the first module", "goes to the second module")
+        return f"{first}\n{self.then._verdict('answer of the second module', 'is marked unsure')}"
+
+    def _verdict(self, answer: str, otherwise: str) -> str:
         promise = f"{100 * self.accuracy:g}% accuracy"
         if self.threshold is not None:
             return (
-                f"Answers with a confidence of {self.threshold:.3f} or more keep to {promise}, "
-                f"with {CONFIDENCE_LEVEL:.0%} confidence. That was {self.answered} of {self.rows} "
-                "rows. The others are marked unsure."
+                f"An {answer} keeps to {promise} from a confidence of {self.threshold:.3f}, with "
+                f"{CONFIDENCE_LEVEL:.0%} confidence. That was {self.answered} of {self.rows} "
+                f"rows. Any other {otherwise}."
             )
         cause = (
             "there are only" if self.rows < self.needed else "there were errors among the surest of"
         )
         return (
-            f"No threshold can promise {promise}, so every answer is marked unsure. It takes at "
+            f"No threshold can promise {promise}, so every {answer} {otherwise}. It takes at "
             f"least {self.needed} sure rows without an error, and {cause} {self.rows}. "
             "Label more rows, raise the budget, or ask for less."
         )
 
 
 def certify(answers: Sequence[Rated], accuracy: float) -> Promise:
+    """Find the threshold. The answers must be independent. A confidence of 0 is never sure."""
     from scipy import stats
 
     needed = math.ceil(math.log(1 - CONFIDENCE_LEVEL) / math.log(accuracy))
-    ranked = sorted(answers, key=lambda answer: -answer.confidence)
+    ranked = sorted((a for a in answers if a.confidence), key=lambda answer: -answer.confidence)
     threshold, answered = None, 0
     for count in _counts_to_test([answer.confidence for answer in ranked], accuracy, needed):
         errors = sum(not answer.right for answer in ranked[:count])
@@ -73,7 +82,7 @@ def certify(answers: Sequence[Rated], accuracy: float) -> Promise:
             break
         threshold, answered = ranked[count - 1].confidence, count
     return Promise(
-        accuracy=accuracy, threshold=threshold, answered=answered, rows=len(ranked), needed=needed
+        accuracy=accuracy, threshold=threshold, answered=answered, rows=len(answers), needed=needed
     )
 
 

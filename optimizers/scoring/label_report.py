@@ -45,13 +45,37 @@ class Suspect(pydantic.BaseModel, frozen=True):
 
 
 class LabelReport(pydantic.BaseModel, frozen=True):
-    """`folds` are those of the cross-validation, or None if the scores are from a test set."""
+    """`folds` are those of the cross-validation, or None if the scores are from a test set.
+
+    Attributes:
+        untrained: The declared labels that no training row has.
+    """
 
     folds: int | None
     rivals: list[Rival]
     coverage: list[Coverage]
     labels: list[LabelScore]
     suspects: list[Suspect]
+    untrained: list[str] = []
+
+    @property
+    def scope(self) -> str | None:
+        """Which labels the scores say nothing about, if there are any."""
+        unscored = [each.label for each in self.labels if not each.rows]
+        said = []
+        if unscored:
+            said.append(
+                f"The scores cover only {len(self.labels) - len(unscored)} of the "
+                f"{len(self.labels)} labels, and say nothing of inputs that belong to: "
+                f"{', '.join(unscored)}."
+            )
+        if self.untrained:
+            which = "these" if self.untrained == unscored else ", ".join(self.untrained)
+            said.append(
+                f"No training row has {which}, so expect their inputs to get a wrong label. An "
+                "answer with one of them is marked unsure. Add rows for them."
+            )
+        return " ".join(said) or None
 
     def rival_lines(self) -> Iterator[str]:
         for rival in self.rivals:

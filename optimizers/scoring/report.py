@@ -114,6 +114,7 @@ class SearchReport(pydantic.BaseModel, frozen=True):
     def _classifier_lines(self, found: LabelReport) -> Iterator[str]:
         how = f"by {found.folds}-fold cross-validation" if found.folds else "on the test set"
         yield ", with ".join([f"Held-out {self.metric} {how}", *self.models])
+        yield from filter(None, [found.scope])
         yield from found.rival_lines()
         if self.calls_per_input[1]:
             yield f"Gain over no model: {self.gain}"

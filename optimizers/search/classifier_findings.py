@@ -1,10 +1,10 @@
 """What the search of a classifier has to show at its end, or when it is cut short."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from stratagem.data.splitting import Labelling, Split, input_key
+from stratagem.data.splitting import Labelling, Split
 from stratagem.modules.classifying.labels import Labels
 from stratagem.optimizers.classifying import reporting
 from stratagem.optimizers.classifying.tuning import Tuning
@@ -24,10 +24,8 @@ from stratagem.optimizers.search.findings import (
 )
 from stratagem.optimizers.storage.spending import Spending
 from stratagem.runtime.common.record import Usage
-from stratagem.runtime.common.text import readable
 
 _FEWEST_REPLIES_TO_JUDGE = 10
-_MOST_QUOTED, _LONGEST_TEXT = 5, 80
 
 _Pairs = list[tuple[Outcome, Outcome]]
 
@@ -55,7 +53,7 @@ def classifier_findings(
     outcomes = [*tuning.consultant.outcomes, *(o for _, o in scored or () if o.score is None)]
     examples = [row.example for row in (*tuning.rows, *tuning.test)]
     notes = list(_notes(tuning)) if scored is not None else []
-    notes += _repeats(examples, parts.repeats, tuning.learner.labels)
+    notes += parts.notes
     spent = sum((outcome.uncached for outcome in tuning.consultant.outcomes), Usage())
     dollars = winner.tokens * (spent.cost or 0) / max(spent.tokens, 1)
     report = SearchReport(
@@ -67,7 +65,7 @@ def classifier_findings(
         no_model=summarize(old) if pairs else None,
         chosen=summary,
         candidates=1 + tuning.forms_tried * bool(tuning.sample),
-        examples={"demos": len(tuning.rows), "selection": len(tuning.rows), "test": len(pairs)},
+        examples={"demos": len(parts.pool), "selection": len(tuning.rows), "test": len(pairs)},
         tokens_per_input=(0, winner.tokens),
         calls_per_input=(0, winner.calls),
         dollars_per_thousand=per_thousand(0, dollars),
@@ -108,11 +106,12 @@ def _label_report(tuning: Tuning, rivals: list[Rival]) -> LabelReport:
         coverage=reporting.coverage(tuning.answers),
         labels=reporting.label_scores(tuning.answers, tuning.learner.labels),
         suspects=reporting.suspects(tuning),
+        untrained=tuning.untrained,
     )
 
 
 def _notes(tuning: Tuning) -> Iterator[str]:
-    labels = tuning.learner.labels
+    labels, fitted = tuning.learner.labels, len(tuning.classifier.predict.demos)
     if not tuning.policy.ask_below:
         yield _why_no_model(tuning)
     if unknown := [
@@ -120,9 +119,9 @@ def _notes(tuning: Tuning) -> Iterator[str]:
     ]:
         yield f"No row has these labels, so their descriptions are not used: {', '.join(unknown)}."
     if tuning.test:
-        yield f"It is fitted on all {len(tuning.rows):,} training rows, and on none of the test."
+        yield f"It is fitted on all {fitted:,} training rows, and on none of the test."
     else:
-        yield f"After the estimate, it was fitted on all {len(tuning.rows):,} rows."
+        yield f"After the estimate, it was fitted on all {fitted:,} rows."
     if len(tuning.answers) < len(tuning.test):
         yield f"Only {len(tuning.answers)} test rows were scored. Raise the budget for the rest."
     if any(not _is_in_order(labels, row.example) for row in tuning.rows):
@@ -145,25 +144,15 @@ def _why_no_model(tuning: Tuning) -> str:
             f"The program makes no calls, since {replies} usable replies are too few to tell "
             "whether the model helps."
         )
+    if tuning.untrained:
+        return (
+            "The program makes no calls, since the model was not shown to help on the labels that "
+            "have rows. Whether it would help on the others is not known."
+        )
     return (
         f"No model is needed. Asked about {replies} rows, it was not shown to gain more than "
         "the margin over the regression, so the program makes no calls."
     )
-
-
-def _repeats(rows: Sequence[Any], left_out: Sequence[Any], labels: Labels) -> Iterator[str]:
-    if not left_out:
-        return
-    names = sorted(left_out[0].inputs().keys())
-
-    def labels_of(row: Any) -> set[int | None]:
-        return set(map(labels.position, labels.output.labels_in(row)))
-
-    kept = {input_key(row, names): labels_of(row) for row in rows}
-    yield f"Rows left out because another has the same input: {len(left_out):,}."
-    if others := [row for row in left_out if labels_of(row) != kept[input_key(row, names)]]:
-        texts = "; ".join(readable(row.inputs(), _LONGEST_TEXT) for row in others[:_MOST_QUOTED])
-        yield f"Of those, {len(others):,} had another label than the row that was kept: {texts}"
 
 
 def _is_in_order(labels: Labels, example: Any) -> bool:

@@ -2,23 +2,40 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import dspy
 
-from stratagem.data.splitting import Labelling, Split, distinct, input_key, stratified
+from stratagem.data.splitting import (
+    Labelling,
+    Split,
+    corrects,
+    distinct,
+    groups_to_hold_out,
+    input_key,
+    quoted,
+    stratified,
+)
+from stratagem.modules.cascade import Cascade
+from stratagem.modules.classifier import Classifier
+from stratagem.optimizers.classifying.parts import promised_accuracy, require_accuracy
 from stratagem.optimizers.search.preparing import discoverers
 from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.common.parts import parts_of, roles_of
 from stratagem.runtime.common.task import checked_demo, own_instructions
+from stratagem.runtime.common.text import jsonable
 from stratagem.runtime.run.role import Role
 
 logger = logging.getLogger(__name__)
 
 
 def carry_over(old: dspy.Module, new: dspy.Module) -> None:
-    """Give each role its namesake's instructions, and those of its demos that still fit."""
+    """Give each role its namesake's instructions, and those of its demos that still fit.
+
+    A classifier or a cascade also takes over its namesake's `min_accuracy`.
+    """
     if not isinstance(old, dspy.Module):
         raise InputError(f"start must be a program, as load returns, not {old!r}.")
     before, now = (roles_of(each) for each in (old, new))
@@ -36,6 +53,58 @@ def carry_over(old: dspy.Module, new: dspy.Module) -> None:
         _carry_over_instructions(path, namesake, role)
     for path, part in discoverers(new).items():
         part.structure = part.structure or getattr(discoverers(old).get(path), "structure", None)
+    namesakes, kept = parts_of(old, dspy.Module), False
+    for path, module in parts_of(new, dspy.Module).items():
+        accuracy = promised_accuracy(namesakes[path]) if path in namesakes else None
+        if accuracy and isinstance(module, Classifier | Cascade) and not _is_frozen(module):
+            require_accuracy(module, accuracy)
+            kept = True
+    if not kept and (accuracy := promised_accuracy(old)) and not promised_accuracy(new):
+        logger.warning("Only a Classifier or a Cascade can keep min_accuracy=%g.", accuracy)
+
+
+def _is_frozen(module: dspy.Module) -> bool:
+    return isinstance(module, Classifier) and bool(module._compiled)
+
+
+def with_corrections(parts: Split, program: dspy.Module) -> Split:
+    """Correct the program's demos whose input has another label in the rows, and note it.
+
+    A demo of only inputs and labels takes the new label. Where there is more, such as reasoning
+    or tool calls that led to the old label, that input's demos are removed from every role.
+    """
+    inputs = parts.pool[0].inputs().keys()
+    rows = {input_key(row, inputs): row for row in parts.all_training_rows}
+    roles = roles_of(program).values()
+    corrected = {
+        key: row
+        for role in roles
+        for demo in role.demos
+        if (row := rows.get(key := input_key(demo, inputs))) and _contradicts(row, demo, role)
+    }
+    if not corrected:
+        return parts
+    for role in roles:
+        demos = []
+        for demo in role.demos:
+            if (row := corrected.get(input_key(demo, inputs))) is None:
+                demos.append(demo)
+            elif role.signature.fields.keys() <= set(row.keys()):
+                demos += filter(None, [_fitting(role, row)])
+        role.demos = demos
+    note = f"Demos corrected by a later row: {len(corrected):,} ({quoted(corrected.values())})."
+    return replace(parts, notes=[*parts.notes, note])
+
+
+def _contradicts(row: dspy.Example, demo: Any, role: dspy.Predict) -> bool:
+    """The demo's answer is among its outputs, or within one, as in an agent's last action."""
+    outputs = {name: demo[name] for name in role.signature.output_fields if name in demo}
+    labels = set(row.labels().keys()) - {"reasoning"}
+    return any(
+        corrects(row, answer, sorted(labels & answer.keys()))
+        for answer in (outputs, *map(jsonable, outputs.values()))
+        if isinstance(answer, Mapping)
+    )
 
 
 def with_earlier_labels(parts: Split, program: dspy.Module) -> Split:
@@ -43,7 +112,11 @@ def with_earlier_labels(parts: Split, program: dspy.Module) -> Split:
 
     Otherwise a search on one new label's rows would give that label to everything, and score 100%.
     The demos that check are taken from the program. Each label keeps at least half of its own.
+    Demos that a row corrects are corrected first.
     """
+    parts = with_corrections(parts, program)
+    if parts_of(program, Classifier):  # Its cross-validation checks the earlier rows too.
+        return parts
     examples = [*parts.pool, *parts.selection, *parts.test]
     fields, inputs = examples[0].keys(), examples[0].inputs().keys()
     roles = roles_of(program).values()
@@ -58,22 +131,28 @@ def with_earlier_labels(parts: Split, program: dspy.Module) -> Split:
     checked = {label_of(example) for example in (*parts.selection, *parts.test)}
     in_trainset = set(map(label_of, examples))
     by_label = defaultdict(list)
-    for example in distinct(labelled):
-        if label_of(example) not in in_trainset:
+    labelled = distinct(labelled)
+    groups, _ = groups_to_hold_out([*labelled, *examples])
+    for at, example in enumerate(labelled):
+        if groups[at] == at and label_of(example) not in in_trainset:
             by_label[label_of(example)].append(example)
     if not by_label:
         return parts
     most = max((len(parts.selection) + len(parts.test)) // len(checked), 2)
     taken = [each for own in by_label.values() for each in own[: min(len(own) // 2, most)]]
-    keys = {input_key(example, inputs) for example in taken}
+    group_of = dict(zip(map(id, labelled), groups, strict=False))
+    held_out = {group_of[id(example)] for example in taken}
+    keys = {input_key(each, inputs) for each in labelled if group_of[id(each)] in held_out}
     for role in roles:
         role.demos = [demo for demo in role.demos if input_key(demo, inputs) not in keys]
-    if unchecked := [label for label, own in by_label.items() if len(own) == 1]:
-        logger.warning("These labels have one demo and no rows, so go unchecked: %s.", unchecked)
+    notes = list(parts.notes)
+    if unchecked := ", ".join(label for label, own in by_label.items() if len(own) == 1):
+        notes.append(f"The scores don't cover these labels with one demo and no row: {unchecked}.")
     for_test = [] if parts.test_was_given else taken[1::2]
     for_selection = taken if parts.test_was_given else taken[::2]
     return replace(
         parts,
+        notes=notes,
         selection=stratified([*parts.selection, *for_selection], 0, parts.declared),
         test=stratified([*parts.test, *for_test], 0, parts.declared),
     )

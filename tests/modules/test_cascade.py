@@ -88,3 +88,36 @@ def test_a_threshold_that_rests_on_few_mistakes_is_said_to():
     cheap._compiled = strong._compiled = True
     search = compiled(sg.Cascade(cheap, then=strong), rows(40), knowing, calls=1000)
     assert "got 0 of 30 rows wrong" in str(search.report)
+
+
+@pytest.mark.parametrize("threshold", [None, 0, 0.1])
+def test_an_input_unlike_the_training_rows_is_escalated(threshold):
+    lm = ScriptedModel([{"label": "bird"}])
+    text = "Two dogs run across a snowy field with a mango"
+    assert ask(cascade(threshold=threshold), lm, text=text).label == "bird"
+
+
+def promising(script, **options):
+    cheap, strong = sg.Classifier(TASK), sg.ZeroShot(TASK)
+    cheap.set_lm(ScriptedModel(lambda call: {"label": "fruit"}))
+    student = sg.Cascade(cheap, then=strong)
+    return compiled(student, rows(200, plain=0.5), script, calls=600, **options)
+
+
+@pytest.mark.parametrize("script", [knowing, guessing])
+def test_the_strong_modules_answers_are_certified_or_marked(script, tmp_path):
+    search = promising(script, min_accuracy=0.85)
+    assert (search.report.promise.then.threshold is not None) == (script is knowing)
+    sg.save(search.best, file := tmp_path / "program.json")
+    program, lm = sg.load(file), ScriptedModel(script)
+    outs = [(ask(program, lm, text=row.text), row) for row in rows(80, plain=0.5, first=1000)]
+    sure = [out.label == row.label for out, row in outs if not out.run.unsure]
+    assert sum(sure) / len(sure) >= 0.85
+    assert (len(sure) > 65) == (script is knowing)
+    assert ask(program, lm, text="Two dogs run across a snowy field 1").run.unsure
+
+
+def test_min_accuracy_is_kept_by_a_later_compile(tmp_path):
+    sg.save(promising(guessing, min_accuracy=0.85).best.deepcopy(), file := tmp_path / "old.json")
+    search = promising(guessing, start=sg.load(file))
+    assert search.report.promise.accuracy == search.best.certificate["min_accuracy"] == 0.85

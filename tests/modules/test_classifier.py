@@ -1,5 +1,6 @@
 import enum
 import json
+import random
 import subprocess
 import sys
 
@@ -7,12 +8,14 @@ import dspy
 import pytest
 
 import stratagem as sg
+from stratagem.data import tickets
 from stratagem.testing import ScriptedModel
 from support.server import failure
 from support.sorting import (
     LABELS,
     TASK,
     WordEmbedder,
+    copies,
     example,
     rows,
     with_probabilities,
@@ -229,3 +232,24 @@ def test_many_inputs_are_embedded_together(way):
         answers = [outcome.prediction for outcome in outcomes]
     assert [answer.label for answer in answers] == ["delivery"] * 30
     assert sizes == [30]
+
+
+@pytest.mark.parametrize(
+    ("language", "embedder", "off_topic"),
+    [
+        ("en", None, "Two brown puppies gallop across snowy meadows."),
+        ("en", WordEmbedder, "puppies gallop"),
+        ("zh", None, "两只小狗在雪地里奔跑"),
+    ],
+)
+def test_an_input_unlike_any_demo_is_unsure_also_after_load(
+    language, embedder, off_topic, tmp_path
+):
+    data = random.Random(0).sample(tickets(language), 120)
+    demos = copies(data[:80], "{text}", "Re: {text}")  # Copies must not narrow what is usual.
+    options = {"embedder": embedder()} if embedder else {}
+    sg.save(sg.Classifier("text -> label", demos=demos, **options), file := tmp_path / "a.json")
+    program = sg.load(file, **options)
+    run = program(text=off_topic).run
+    assert (run.unsure, run.confidence) == (True, 0)
+    assert sum(program(text=row.text).run.confidence == 0 for row in data[80:]) <= 8

@@ -1,5 +1,6 @@
 """Sorting tasks whose words give the label away for only some rows, and models for them."""
 
+import itertools
 import json
 import math
 import random
@@ -39,6 +40,28 @@ def rows(count, *, plain=1.0, first=0):
         word = rng.choice(WORDS[label]) if rng.random() < plain else "something"
         made.append(example(text=f"about {word} {number}", label=label))
     return made
+
+
+def sentences(count, *, chinese=False, seed=0):
+    """Rows of random words with random labels, so that only a leak can beat chance."""
+    rng = random.Random(seed)
+    if chinese:
+        vocabulary, space = [chr(0x4E00 + at) for at in range(600)], ""
+    else:
+        vocabulary, space = ["".join(rng.choices("abdeiklmnorstu", k=5)) for _ in range(600)], " "
+    return [
+        example(text=space.join(rng.sample(vocabulary, 12)), label=rng.choice(LABELS))
+        for _ in range(count)
+    ]
+
+
+def copies(examples, *forms):
+    """Each row in each form, such as "Re: {text}". `{number}` differs in every copy."""
+    pairs = itertools.product(forms, examples)
+    return [
+        row.copy(text=form.format(text=row.text, number=10_000 + at))
+        for at, (form, row) in enumerate(pairs)
+    ]
 
 
 def knowing(call):

@@ -1,5 +1,7 @@
 """`DemoSearch` on a `Classifier`."""
 
+from pathlib import Path
+
 import dspy
 import pytest
 
@@ -11,10 +13,12 @@ from support.sorting import (
     WordEmbedder,
     accuracy,
     compiled,
+    copies,
     example,
     guessing,
     knowing,
     rows,
+    sentences,
     truth,
     with_probabilities,
 )
@@ -228,9 +232,11 @@ def test_repeated_rows_and_unused_descriptions_are_reported():
     listed = rows(40)
     other = example(text=listed[0].text, label=next(x for x in LABELS if x != listed[0].label))
     student = sg.Classifier("text -> label", descriptions={"friut": "It grows on trees."})
-    report = str(compiled(student, [*listed, other, *rows(10)], None).report)
+    found = compiled(student, [*listed, *rows(10), other], None)
+    report = str(found.report)
     assert "another has the same input: 11." in report
-    assert "1 had another label than the row that was kept" in report
+    assert any("corrected" in note and other.text in note for note in found.report.notes)
+    assert [d.label for d in found.best.predict.demos if d.text == other.text] == [other.label]
     assert "descriptions are not used: friut." in report
 
 
@@ -238,3 +244,49 @@ def test_repeated_rows_and_unused_descriptions_are_reported():
 def test_labels_take_the_type_of_the_output(kind, given, wanted):
     demos = [example(text=t, label=x) for t, x in zip(["apple", "hammer"], given, strict=True)]
     assert sg.Classifier(f"text -> label: {kind}", demos=demos)(text="apple").label == wanted
+
+
+@pytest.mark.parametrize("chinese", [False, True])
+def test_near_duplicates_inflate_no_score_and_no_certificate(chinese):
+    trainset = copies(sentences(45, chinese=chinese), *["#{number} {text}"] * 3)
+    found = search(trainset, None, min_accuracy=0.8)
+    assert (found.report.after.n, found.report.promise.rows) == (45, 45)
+    assert found.report.after.mean < 0.6
+    assert found.report.promise.threshold is None
+    assert len(found.best.predict.demos) == 135
+
+
+def test_nothing_is_claimed_for_labels_without_rows(tmp_path):
+    student = sg.Classifier(TASK.replace("'bird'", "'bird', 'fish', 'tree'"))
+    found = compiled(student, rows(15), guessing)
+    assert found.report.classifier.untrained == ["fish", "tree"]
+    assert "fish, tree" in str(found.report).splitlines()[1]
+    assert "No model is needed" not in str(found.report)
+    sg.write_report(found, page := tmp_path / "report.html")
+    assert "fish, tree" in page.read_text()
+    out = found.best(text="fish")
+    assert (out.label, out.run.unsure) == ("fish", True)
+
+
+def test_a_new_row_corrects_a_demo_of_the_start():
+    old = search(rows(30), None).best
+    correction = rows(1)[0].copy(label=next(x for x in LABELS if x != rows(1)[0].label))
+    found = search([correction], None, start=old)
+    labels = [demo.label for demo in found.best.predict.demos if demo.text == correction.text]
+    assert (labels, len(found.best.predict.demos)) == ([correction.label], 30)
+    assert any("corrected" in note and correction.text in note for note in found.report.notes)
+
+
+def test_min_accuracy_is_kept_by_a_later_compile(tmp_path):
+    old = search(rows(40), None, min_accuracy=0.85).best
+    sg.save(old.deepcopy(), file := tmp_path / "old.json")  # A copy has no report.
+    released = Path(__file__).parents[2] / "compatibility/compiled/classifier-min-accuracy.json"
+    new = rows(10, first=500)
+    for found in (
+        search(new, None, start=sg.load(file)),
+        search(new, None, start=sg.load(released)),
+        compiled(sg.load(released), new, None),
+    ):
+        assert found.report.promise.accuracy == 0.85
+        assert found.best.policy.value.unsure_below == found.report.promise.threshold
+    assert search(new, None, start=old, min_accuracy=0.7).report.promise.accuracy == 0.7

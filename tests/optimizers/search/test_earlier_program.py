@@ -1,9 +1,14 @@
 """`compile(..., start=old)` keeps the instructions that `old` was tuned to."""
 
+import itertools
+import json
+
 import dspy
 import pytest
 
 import stratagem as sg
+from stratagem.data.splitting import split
+from stratagem.optimizers.search.earlier_program import with_earlier_labels
 from stratagem.testing import ScriptedModel
 from support.tasks import LABELS, SIGNATURE, examples, learner
 
@@ -57,3 +62,23 @@ def test_rows_of_only_a_new_label_keep_the_old_ones_and_check_them():
         answers = [program(text=f"another of kind {kind}").label for kind in range(4)]
     assert answers == [*LABELS, "grey"]
     assert search.report.after.n > 5  # The new label has only five rows there.
+
+
+def test_a_new_row_corrects_a_demo():
+    old, correction = sg.FewShot(SIGNATURE, demos=examples(6)), examples(1)[0].copy(label="blue")
+    search = sg.DemoSearch(sg.metrics.exact_match, budget=sg.Budget(calls=60))
+    with dspy.context(lm=(lm := ScriptedModel(learner))):
+        search.compile(sg.FewShot(SIGNATURE), trainset=[*examples(30), correction], start=old)
+    shown = [pair for call in lm.calls for pair in itertools.pairwise(call.messages)]
+    assert {json.loads(b.text)["label"] for a, b in shown if a.text == correction.text} == {"blue"}
+    assert old.predict.demos[0].label == "red"
+
+
+def test_a_demo_that_reasoned_its_way_to_the_old_label_is_removed():
+    program, rows = sg.ChainOfThought(SIGNATURE), examples(30)
+    (role,) = program.predictors()
+    role.demos = [row.copy(reasoning="So it is.") for row in rows[:2]]
+    parts = split([*rows, rows[0].copy(label="blue")], seed=0, shown=role.demos)
+    notes = with_earlier_labels(parts, program).notes
+    assert [demo.text for demo in role.demos] == [rows[1].text]
+    assert any("Demos" in note and rows[0].text in note for note in notes)
