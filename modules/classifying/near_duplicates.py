@@ -17,7 +17,8 @@ import numpy as np
 from stratagem.authoring import fold, words
 
 T = TypeVar("T")
-_Terms = frozenset[tuple[int, str]]  # Each word, with the position of the input that has it.
+_Token = tuple[int, str]  # A word or a number, after the position of the input that has it.
+_Terms = frozenset[_Token]
 
 MIN_SIMILARITY = 0.7  # The Jaccard similarity of two rows' words, weighted by IDF.
 _MIN_INPUT_SIMILARITY = 0.5  # For each input alone, so that a shared passage is not enough.
@@ -28,7 +29,7 @@ _MIN_TEMPLATE_DISAGREEMENTS = 3  # Fewer may be labelling errors.
 _MAX_SHARE = 0.1  # Within a template: of the rows in one group, and of copies that disagree.
 
 _REPLY_PREFIX = re.compile(r"^(?:(?:re|fwd?|回复|答复|转发) ?: ?)+")
-_CODE = re.compile(r"[a-z0-9]+(?:[-:./,][a-z0-9]+)*")
+_CODE = re.compile(r"(?<![a-z])((?:[a-z]+-?)?\d[a-z\d]*(?:[-:./,][a-z]*\d[a-z\d]*)*)")
 _DIGIT = re.compile(r"\d")
 
 
@@ -39,13 +40,13 @@ def group_rows(rows: Sequence[Sequence[str]], answers: Sequence[Hashable]) -> li
         rows: The text of each input of each row. Equal rows are one group, whatever their answers.
         answers: None stands for an unknown answer, which may be any.
     """
-    terms = [_terms(row) for row in rows]
+    tokens = [_tokens(row) for row in rows]
     groups = _buckets(range(len(rows)), lambda at: tuple(map(fold, rows[at])))
-    for cluster in _similar({at: _without_numbers(own) for at, own in enumerate(terms)}):
+    for cluster in _similar({at: _bag_of_words(own) for at, own in enumerate(tokens)}):
         known = [answers[at] for at in cluster if answers[at] is not None]
         parts = [cluster]
         if not known or _disagreements(known) >= _MIN_TEMPLATE_DISAGREEMENTS:
-            parts = _copies_in_template({at: terms[at] for at in cluster}, answers)
+            parts = _copies_in_template({at: tokens[at] for at in cluster}, answers)
         for part in parts:
             is_known = all(answers[at] is not None for at in part)
             groups += _buckets(part, answers.__getitem__) if is_known else [part]
@@ -55,43 +56,56 @@ def group_rows(rows: Sequence[Sequence[str]], answers: Sequence[Hashable]) -> li
     return [components.first(at) for at in range(len(rows))]
 
 
-def _copies_in_template(terms: dict[int, _Terms], answers: Sequence[Hashable]) -> list[list[int]]:
+def _copies_in_template(
+    tokens: dict[int, list[_Token]], answers: Sequence[Hashable]
+) -> list[list[int]]:
     """Group by the loosest comparison under which the groups are small and agree on answers.
 
-    A number that only one row has may be a ticket number. Any other is a part of the problem.
+    Here the order of the words counts, and so do numbers. Only a number that no other row has may
+    be a ticket number.
     """
-    counts = Counter(term for own in terms.values() for term in own)
+    counts = Counter(token for own in tokens.values() for token in own)
     shared = {
-        at: frozenset(term for term in own if counts[term] > 1 or not _DIGIT.search(term[1]))
-        for at, own in terms.items()
+        at: tuple(token for token in own if counts[token] > 1 or not _DIGIT.search(token[1]))
+        for at, own in tokens.items()
     }
-    for groups in (_similar(shared), _buckets(shared, shared.__getitem__)):
+    pairs = {
+        at: frozenset((b[0], f"{a[1]} {b[1]}") for a, b in itertools.pairwise(own))
+        for at, own in shared.items()
+    }
+    for groups in (_similar(pairs), _buckets(shared, shared.__getitem__)):
         known = ([answers[at] for at in group if answers[at] is not None] for group in groups)
         are_small = all(len(group) < _MAX_SHARE * len(answers) for group in groups)
-        if are_small and sum(map(_disagreements, known)) <= _MAX_SHARE * (len(terms) - len(groups)):
+        copies = len(tokens) - len(groups)
+        if are_small and sum(map(_disagreements, known)) <= _MAX_SHARE * copies:
             return groups
-    return _buckets(terms, terms.__getitem__)
+    return _buckets(tokens, lambda at: tuple(tokens[at]))
 
 
 def _disagreements(answers: Sequence[Hashable]) -> int:
     return len(answers) - max(Counter(answers).values(), default=0)
 
 
-def _terms(row: Sequence[str]) -> _Terms:
-    """A date or an id, such as `ab-123`, is one term. So is a text without any word."""
+def _tokens(row: Sequence[str]) -> list[_Token]:
+    """A date or an id, such as `ab-123`, is one token. So is a text without any word."""
     found = []
     for position, text in enumerate(row):
-        plain = _REPLY_PREFIX.sub("", fold(text))
-        numbers = [code for code in _CODE.findall(plain) if _DIGIT.search(code)]
-        rest = _CODE.sub(lambda code: " " if _DIGIT.search(code[0]) else code[0], plain)
-        found += [(position, term) for term in [*numbers, *words(rest)] or [plain]]
-    return frozenset(found)
+        plain, own = _REPLY_PREFIX.sub("", fold(text)), list[str]()
+        for at, piece in enumerate(_CODE.split(plain)):
+            own += [piece] if at % 2 else words(piece)
+        found += [(position, token) for token in own or [plain]]
+    return found
 
 
-def _without_numbers(terms: _Terms) -> _Terms:
-    """Numbers are kept where they are a third of the terms or more, as in a sum or a record."""
-    kept = frozenset(term for term in terms if not _DIGIT.search(term[1]))
-    return kept if 3 * len(kept) > 2 * len(terms) else terms
+def _bag_of_words(tokens: list[_Token]) -> _Terms:
+    """Numbers are kept only where they are a third of the tokens or more, as in a sum."""
+    kept = [token for token in tokens if not _DIGIT.search(token[1])]
+    counts = Counter(kept if 3 * len(kept) > 2 * len(tokens) else tokens)
+    return frozenset(
+        (position, f"{word} {repeat}")
+        for (position, word), count in counts.items()
+        for repeat in range(count)
+    )
 
 
 def _similar(terms: dict[int, _Terms]) -> list[list[int]]:
@@ -112,7 +126,7 @@ def _similar(terms: dict[int, _Terms]) -> list[list[int]]:
 
 
 def _candidates(
-    terms: dict[int, _Terms], weights: dict[tuple[int, str], float]
+    terms: dict[int, _Terms], weights: dict[_Token, float]
 ) -> Iterator[tuple[int, int]]:
     """Yield neighbours in the buckets of a weighted MinHash, so at most `_BANDS` pairs a row."""
     columns = {term: at for at, term in enumerate(weights)}
@@ -127,7 +141,7 @@ def _candidates(
         yield from zip(rows[order[:-1]][same].tolist(), rows[order[1:]][same].tolist(), strict=True)
 
 
-def _are_similar(one: _Terms, other: _Terms, weights: dict[tuple[int, str], float]) -> bool:
+def _are_similar(one: _Terms, other: _Terms, weights: dict[_Token, float]) -> bool:
     def jaccard(a: _Terms, b: _Terms) -> float:
         return math.fsum(weights[t] for t in a & b) / math.fsum(weights[t] for t in a | b)
 

@@ -86,6 +86,9 @@ class DemoSearch(Search):
         *,
         shown: list[Any],
     ) -> Split:
+        cheap = program.module if isinstance(program, Cascade) else None
+        if isinstance(cheap, Classifier) and not cheap._compiled:  # It is fitted anew on these.
+            trainset, cheap.predict.demos = with_demos_of(cheap, trainset), []
         if not _is_classifier(program):
             parts = super()._split(program, trainset, valset, testset, shown=shown)
             return with_corrections(parts, program)

@@ -239,7 +239,7 @@ def test_many_inputs_are_embedded_together(way):
     [
         ("en", None, "Two brown puppies gallop across snowy meadows."),
         ("en", WordEmbedder, "puppies gallop"),
-        ("zh", None, "两只小狗在雪地里奔跑"),
+        ("zh", None, "黄狗追逐蝴蝶，奔跑于草原"),
     ],
 )
 def test_an_input_unlike_any_demo_is_unsure_also_after_load(
