@@ -8,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.data.labels import closed_set, some_of
+from stratagem.data.labels import closed_set
 from stratagem.modules.classifying.near_duplicates import group_rows
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.media import holds_media
@@ -21,7 +21,7 @@ _SELECTION_SHARE = 0.3
 _LARGEST_TEST = 500
 _LARGEST_SELECTION = 600
 _MIN_ROWS_PER_TEMPLATE = 5
-_MAX_QUOTED = 80  # Characters.
+_MAX_QUOTED_ROWS, _MAX_QUOTED_LENGTH = 5, 80
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,11 @@ def split(
     pool = [*known, *pool, *copies]
     unique = distinct([*sets[2], *sets[1], *sets[0]], names, outputs=outputs)
     rest = distinct(unique, names, without=[*pool, *selection, *test])
-    notes = [note for examples in given for note in _repeat_notes(examples, names, outputs)]
+    notes = [
+        note
+        for name, examples in zip(("testset", "valset", "trainset"), given, strict=True)
+        for note in _repeat_notes(name, examples, names, outputs)
+    ]
     if are_templates:
         notes.append(
             f"The rows are variants of fewer than {FEWEST_EXAMPLES} texts. The scores hold only "
@@ -214,7 +218,8 @@ def input_key(example: Any, names: Sequence[str]) -> tuple[str, ...]:
 
 def quoted(examples: Iterable[dspy.Example]) -> str:
     """Return the first few rows' inputs, for a note."""
-    return some_of([repr(readable(example.inputs(), _MAX_QUOTED)) for example in examples])
+    first = list(examples)[:_MAX_QUOTED_ROWS]
+    return "; ".join(repr(readable(example.inputs(), _MAX_QUOTED_LENGTH)) for example in first)
 
 
 def _outputs_of(example: dspy.Example, outputs: Collection[str]) -> list[str]:
@@ -229,14 +234,16 @@ def _answer(example: Any, outputs: Collection[str]) -> tuple[str, ...] | None:
 
 
 def _repeat_notes(
-    examples: Sequence[dspy.Example], names: Sequence[str], outputs: Collection[str]
+    which: str, examples: Sequence[dspy.Example], names: Sequence[str], outputs: Collection[str]
 ) -> Iterator[str]:
+    """Only training rows are quoted, since the notes are saved with the program."""
     kept = {input_key(row, names): row for row in distinct(examples, names, outputs=outputs)}
-    if len(kept) == len(examples):
+    if not (count := len(examples) - len(kept)):
         return
-    yield f"Rows left out because another has the same input: {len(examples) - len(kept):,}."
+    yield f"Rows of the {which} left out because another has the same input: {count:,}."
     if old := [row for row in examples if corrects(kept[input_key(row, names)], row, outputs)]:
-        yield f"Labels corrected by a later row with the same input: {len(old):,} ({quoted(old)})."
+        texts = f" ({quoted(old)})" if which == "trainset" else ""
+        yield f"Labels in the {which} corrected by a later row: {len(old):,}{texts}."
 
 
 class Labelling:
