@@ -61,6 +61,7 @@ from .runtime.run.role import Role
 from .runtime.run.run import Run
 from .runtime.run.watching import stream, watch
 from .runtime.tools.calculator import calculator
+from .runtime.tools.calling import call_id
 from .runtime.tools.declaring import read_only
 from .runtime.tools.documents import document_search
 from .runtime.tools.mcp import mcp_tools
@@ -121,6 +122,7 @@ __all__ = [
     "aresume",
     "authoring",
     "calculator",
+    "call_id",
     "connect",
     "data",
     "document_search",

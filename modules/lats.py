@@ -1,5 +1,6 @@
 """Language Agent Tree Search (Zhou et al., arXiv 2310.04406)."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -42,6 +43,8 @@ from stratagem.signatures.react import AnswerFromFindings, Thought, act
 from stratagem.signatures.reflexion import Reflect
 from stratagem.signatures.turns import Turn, answer_of, answer_type
 
+logger = logging.getLogger(__name__)
+
 _LAST_TURN = "The next turn is your last, so answer in it."
 _LONGEST_IN_A_LESSON = 200
 
@@ -54,7 +57,8 @@ class LATS(Pattern, name="lats"):
     that of the budget.
 
     Args:
-        tools: Without any, it searches over thoughts.
+        tools: Without any, it searches over thoughts. Without `snapshot`, a step that calls an
+            undeclared tool is taken only if it is the most sampled, and is never taken back.
         demos: `Worked` examples, or earlier runs.
         evaluator: `evaluator(inputs, prediction)`. Without one, the model judges.
         threshold: The evaluator's passing score. A reward is a score's share of it.
@@ -106,6 +110,12 @@ class LATS(Pattern, name="lats"):
             raise InputError(
                 f"Branches that LATS abandons would really call {', '.join(writers)}. "
                 "Pass snapshot= and restore=, or use read-only tools."
+            )
+        if snapshot is None and (undeclared := [t.name for t in self.tools if not t.read_only]):
+            logger.warning(
+                "LATS will not try alternatives to a call to %s, which may have side effects. "
+                "Declare read-only tools with @stratagem.read_only.",
+                ", ".join(undeclared),
             )
         self.samples = samples
         self.max_rollouts = max_rollouts
@@ -211,7 +221,7 @@ class _Search:
         for reply in replies if lats._writes_code else ():
             reply.action = run.outputs(reply)
         is_deepest = len(parent.path) + 1 == lats.max_depth
-        for step in distinct_steps(replies):
+        for step in self._safe_to_try(parent, distinct_steps(replies)):
             step.world = parent.content.world
             self_consistency = step.samples / len(replies)
             child = parent.add(
@@ -231,6 +241,21 @@ class _Search:
                 child.content.world = await lats.snapshot()
         else:
             await run.gather(*map(self._carry_out, parent.children))
+
+    def _safe_to_try(self, parent: SearchNode, steps: list[SearchStep]) -> list[SearchStep]:
+        """Return the steps that can be abandoned, or else the one that the search commits to."""
+        lats = self._lats
+        harmless = [step for step in steps if all(map(lats.tools.is_read_only, step.asks_for))]
+        if lats.snapshot or len(harmless) == len(steps):
+            return steps
+        likeliest = max(steps, key=lambda step: step.samples)
+        if any(step is likeliest for step in harmless):
+            return harmless
+        others = [self.root]
+        for node in others:
+            node.closed |= node is not parent
+            others += node.children
+        return [likeliest]
 
     async def evaluate(self, children: list[SearchNode]) -> None:
         """Add the model's score to the value of each unfinished child, unless one has passed."""

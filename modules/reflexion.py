@@ -19,6 +19,7 @@ from stratagem.authoring import (
     SignatureLike,
     StopReason,
     Task,
+    Toolbox,
     ToolStep,
     check_count,
     readable,
@@ -48,7 +49,7 @@ class Reflexion(Pattern, name="reflexion"):
         memory: A list of yours that carries the lessons from call to call, so that one caller's
             may reach another's prompt. It is not saved, and a search leaves it out.
         reset: Called before each further attempt, to undo what the last did to the world.
-            Without it, a call with side effects that an earlier attempt made is not made again.
+            Without it, an earlier attempt's call is made again only if its tool is read-only.
             The world stays as the last attempt left it, even if an earlier answer is returned.
     """
 
@@ -81,6 +82,11 @@ class Reflexion(Pattern, name="reflexion"):
             )
         if memory is not None and not (reflect and isinstance(memory, MutableSequence)):
             raise InputError("memory must be a list to keep lessons in, and needs reflect=True.")
+        if max_trials > 1 and not reset and (names := Toolbox.undeclared_in(module, foreign=True)):
+            raise InputError(
+                f"Each attempt would repeat any side effects of {', '.join(names)}. Declare them "
+                "with @stratagem.read_only, use stratagem.ReAct as the actor, or pass reset=."
+            )
         self.module = module
         self.evaluator = judge
         self.max_trials = max_trials

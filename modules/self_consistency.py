@@ -1,5 +1,6 @@
 """Self-consistency (Wang et al., arXiv 2203.11171)."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from stratagem.authoring import (
 )
 from stratagem.modules.chain_of_thought import ChainOfThought
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Vote(Step):
@@ -39,6 +42,9 @@ class SelfConsistency(Pattern, name="self-consistency"):
 
     Samples are drawn concurrently, but only as many at a time as could settle the vote, and none
     once it is settled. A sample that fails has no vote.
+
+    Only the first sample calls tools that are not declared read-only. The others get its results,
+    and abstain if they ask for any other such call.
 
     Args:
         signature: A module to sample, or a signature to sample by chain of thought.
@@ -62,10 +68,10 @@ class SelfConsistency(Pattern, name="self-consistency"):
         outputs = list(self.signature.output_fields)
         if vote_on is not None and not (vote_on and set(vote_on) <= set(outputs)):
             raise InputError(f"vote_on must list some of the outputs {outputs}, not {vote_on!r}.")
-        if writers := Toolbox.side_effects_in(module):
+        if writers := Toolbox.side_effects_in(module) + Toolbox.undeclared_in(module, foreign=True):
             raise InputError(
-                f"Each sample would repeat the side effects of {', '.join(writers)}. "
-                "Sample a module with read-only tools."
+                f"Each sample would repeat any side effects of {', '.join(writers)}. "
+                "Sample a module whose tools are declared with @stratagem.read_only."
             )
         self.module = module
         self.samples = samples
@@ -75,10 +81,17 @@ class SelfConsistency(Pattern, name="self-consistency"):
         votes: Counter[str] = Counter()
         first: dict[str, dspy.Prediction] = {}
         task, left = Task(self.signature), self.samples
+        has_undeclared_tools, abstentions = bool(Toolbox.undeclared_in(self.module)), 0
         while wave := _enough_to_settle(votes, left):
+            wave = 1 if has_undeclared_tools and not votes else wave
             left -= wave
             try:
-                replies = await run.sample(self.module, wave)
+                if has_undeclared_tools and votes:
+                    drawn = await run.survivors(*(self._speculate(run) for _ in range(wave)))
+                    replies = [reply for reply in drawn if reply is not None]
+                    abstentions += len(drawn) - len(replies)
+                else:
+                    replies = await run.sample(self.module, wave)
             except BudgetExceededError as limit:
                 if not votes:
                     raise
@@ -99,13 +112,28 @@ class SelfConsistency(Pattern, name="self-consistency"):
             run.stop_reason = winner.run.stop_reason
         tally = tuple((run.outputs(first[ballot]), count) for ballot, count in ranking)
         run.record(Vote(role="vote", tally=tally))
-        run.set_confidence(share := winning_votes / votes.total(), self._shares(tally))
+        total = votes.total() + abstentions
+        run.set_confidence(share := winning_votes / total, self._shares(tally, total))
         agreement = {task.unused_name("agreement", winner.keys()): share}
         return dspy.Prediction(dict(winner) | agreement)
 
-    def _shares(self, tally: Sequence[tuple[dict[str, Any], int]]) -> dict[Any, float] | None:
+    async def _speculate(self, run: Run) -> dspy.Prediction | None:
+        """Draw a sample on the results of the first. Return None if it needed another call."""
+        with run.branch(fresh=True), Toolbox.speculating() as refused:
+            reply = await run.ask(self.module)
+        if refused:
+            logger.warning(
+                "A sample has no vote, since it asked for a new call to %s. If that changes "
+                "nothing, declare it with @stratagem.read_only.",
+                refused[0],
+            )
+        return None if refused else reply
+
+    def _shares(
+        self, tally: Sequence[tuple[dict[str, Any], int]], total: int
+    ) -> dict[Any, float] | None:
         """Each answer's share of the votes, where an answer is one plain value."""
-        (name, *others), total = self.vote_on, sum(count for _, count in tally)
+        name, *others = self.vote_on
         if others or not all(isinstance(each[name], str | int | float | Enum) for each, _ in tally):
             return None
         return {answer[name]: count / total for answer, count in tally}

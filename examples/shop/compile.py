@@ -21,6 +21,7 @@ NEW = dspy.History(messages=[])
 LOOK_UP = {"purpose": "Look the orders up.", "tool": "my_orders", "args": {}, "result": ORDERS}
 
 
+@sg.read_only
 def my_orders() -> list[dict]:
     """Lists the customer's orders."""
     return ORDERS

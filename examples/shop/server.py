@@ -52,7 +52,10 @@ class Desk:
                 out = await sg.aresume(self.agent, row["state"], approve=decision)
         except sg.ApprovalNeeded as paused:
             return self.keep_paused(row["customer"], row["name"], paused)
-        except sg.StratagemError as error:  # The refund may have been made, so it stays taken.
+        except sg.StratagemError as error:
+            if error.state:  # It has any refund that was made, so staff can safely try again.
+                release = "UPDATE approvals SET state = ?, is_taken = 0 WHERE id = ?"
+                self.shop.change(release, error.state, approval)
             raise HTTPException(502, type(error).__name__) from error
         return self.keep(row["customer"], row["name"], out)
 

@@ -34,6 +34,7 @@ from stratagem.runtime.requests.telemetry import span
 from stratagem.runtime.run.branches import opening_context
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.run.streamify import is_called_by_streamify, streamified, streamified_async
+from stratagem.runtime.tools.provided import callers_values
 from stratagem.runtime.tools.tool import Tool, tools_within
 from stratagem.runtime.tools.toolbox import Toolbox
 
@@ -144,10 +145,11 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
         return super().batch(listed, *args, **options)
 
     def forward(self, *args: Any, **inputs: Any) -> Result:
-        if is_called_by_streamify():
-            outcome: Result = streamified(self, lambda: self.aforward(*args, **inputs))
-            return outcome
-        return run_sync(self.aforward(*args, **inputs))
+        with callers_values():
+            if is_called_by_streamify():
+                outcome: Result = streamified(self, lambda: self.aforward(*args, **inputs))
+                return outcome
+            return run_sync(self.aforward(*args, **inputs))
 
     async def aforward(self, *args: Any, **inputs: Any) -> Result:
         if is_called_by_streamify():
@@ -162,10 +164,8 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
         if not current().in_a_pattern:
             for history in history_inputs(self.signature):
                 check_history(history, inputs[history], self.signature.fields)
-        for tool in self._tools_to_provide_for:
-            tool._provided()
         name = self.pattern_name or type(self).__name__
-        with span("invoke_agent", "gen_ai.agent.name", name) as agent:
+        with callers_values(), span("invoke_agent", "gen_ai.agent.name", name) as agent:
             trace: list[Any] = []
             outcome = await self._drive(inputs, trace)
             agent.set_usage(outcome.run.usage)
@@ -179,6 +179,11 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
 
     async def _drive(self, inputs: dict[str, Any], trace: list[Any]) -> Result:
         outer, context = current(), opening_context()
+        provided = {
+            k: v for tool in self._tools_to_provide_for for k, v in tool._provided().items()
+        }
+        if provided and not outer.in_a_pattern:
+            context = context.but(bound=provided)
         seconds_before = outer.resumed.seconds if outer.resumed else 0.0
         with spending(
             self.budget,

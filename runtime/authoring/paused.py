@@ -1,6 +1,8 @@
 """A paused run's state: writing it, and reading it for the program that it belongs to."""
 
 import json
+import math
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -12,13 +14,17 @@ from stratagem.runtime.adapter.prompt import system_message
 from stratagem.runtime.common.errors import ApprovalNeeded, InputError
 from stratagem.runtime.common.media import as_data, data_or_text
 from stratagem.runtime.common.parts import parts_of, roles_of
-from stratagem.runtime.common.text import digest
+from stratagem.runtime.common.text import digest, is_data
 from stratagem.runtime.context.context import current
 from stratagem.runtime.context.journal import Journal, SavedEntry, waiting_in
+from stratagem.runtime.tools.identity import identity_of
 from stratagem.runtime.tools.provided import IDENTIFIERS
 from stratagem.runtime.tools.tool import ForeignTool, tools_within
 
-FORMAT = 1
+FORMAT = 2
+MAX_STATE_BYTES = 16_000_000
+_ESCAPE = "$json"
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _DAMAGED = "This state is damaged: {}. Pass the text of ApprovalNeeded.state unchanged."
 
 
@@ -27,10 +33,11 @@ class PausedRun(pydantic.BaseModel, extra="forbid"):
 
     Attributes:
         program: A digest of the program's prompts and tools.
-        provided: For each provided text, integer or UUID, a digest of it with `salt`.
+        provided: For each provided value, a digest of its identity with `salt`. Format 1 has one
+            only for a text, an integer or a UUID.
     """
 
-    format: Literal[1]
+    format: Literal[1, 2]
     program: str
     salt: str
     provided: dict[str, str]
@@ -42,19 +49,40 @@ class PausedRun(pydantic.BaseModel, extra="forbid"):
 def pause(
     program: dspy.Module, inputs: Mapping[str, Any], journal: Journal, seconds: float
 ) -> ApprovalNeeded:
+    """Return the error that pauses a run. Raise `InputError` if it could not be resumed."""
+    for agent in parts_of(program, dspy.ReAct).values():
+        if names := [tool.name for tool in tools_within(agent) if not tool.read_only]:
+            raise InputError(
+                f"The run can't pause for approval, since a plain dspy.ReAct would call "
+                f"{', '.join(names)} again on resuming. "
+                "Use stratagem.ReAct, or declare the tools with @stratagem.read_only."
+            )
+    entries = journal.saved()
+    saved_inputs = {name: each if is_data(each) else as_data(each) for name, each in inputs.items()}
+    state = write_state(program, saved_inputs, entries, seconds)
+    if (size := len(state.encode())) > MAX_STATE_BYTES:
+        raise InputError(
+            f"The run can't pause for approval, since its state would take {size:,} bytes, and the "
+            f"limit is {MAX_STATE_BYTES:,}. Pass an id or a path in place of a large value."
+        )
+    return ApprovalNeeded([call for _, call in waiting_in(entries)], state)
+
+
+def write_state(
+    program: dspy.Module, inputs: dict[str, Any], entries: list[SavedEntry], seconds: float
+) -> str:
     salt = secrets.token_hex(16)
     paused = PausedRun(
-        format=1,
+        format=2,
         program=_program_digest(program),
         salt=salt,
-        provided=_provided_digests(program, salt),
-        inputs=as_data(dict(inputs)),
+        provided=_provided_digests(program, salt, FORMAT),
+        inputs=inputs,
         seconds=round(seconds, 3),
-        journal=journal.saved(),
+        journal=entries,
     )
-    data = paused.model_dump(mode="json", exclude_defaults=True)
-    state = json.dumps(data | {"checksum": _checksum(data)}, ensure_ascii=False)
-    return ApprovalNeeded([call for _, call in waiting_in(paused.journal)], state)
+    data = _escaped(paused.model_dump(exclude_defaults=True))
+    return json.dumps(data | {"checksum": _checksum(data)}, ensure_ascii=False, allow_nan=False)
 
 
 def read_paused(program: dspy.Module, state: str | bytes) -> PausedRun:
@@ -72,21 +100,46 @@ def read_paused(program: dspy.Module, state: str | bytes) -> PausedRun:
     if data.pop("checksum") != _checksum(data):
         raise InputError(_DAMAGED.format("its checksum doesn't match"))
     try:
-        paused = PausedRun.model_validate(data)
-    except pydantic.ValidationError:
+        paused = PausedRun.model_validate(_unescaped(data))
+    except (ValueError, TypeError):
         raise InputError(_DAMAGED.format("parts of it are missing")) from None
     if paused.program != _program_digest(program):
         raise InputError(
             "This state is from another program, or from this one before its prompts, options or "
             "tools changed. Resume it with the pattern that paused, as it was then."
         )
-    now = _provided_digests(program, paused.salt)
+    now = _provided_digests(program, paused.salt, paused.format)
     for name in sorted(now.keys() | paused.provided.keys()):
         if paused.provided.get(name) != now.get(name):
             raise InputError(
-                f"The run paused with another value for {name!r}. Provide the one that it had."
+                f"The run paused with another value for {name!r}. Provide the one that it had. "
+                "Give a token that may be renewed as a pydantic.SecretStr."
             )
     return paused
+
+
+def _escaped(data: Any) -> Any:
+    """Write what strict JSON or a database refuses, such as NaN, as JSON text of its own."""
+    if isinstance(data, list | tuple):
+        return list(map(_escaped, data))
+    if isinstance(data, dict) and not any(k == _ESCAPE or _UNSTORABLE.search(k) for k in data):
+        return {key: _escaped(item) for key, item in data.items()}
+    is_refused = (
+        isinstance(data, dict)
+        or (isinstance(data, float) and not math.isfinite(data))
+        or (isinstance(data, str) and _UNSTORABLE.search(data))
+    )
+    return {_ESCAPE: json.dumps(data)} if is_refused else data
+
+
+def _unescaped(data: Any) -> Any:
+    if isinstance(data, list):
+        return list(map(_unescaped, data))
+    if not isinstance(data, dict):
+        return data
+    if data.keys() == {_ESCAPE}:
+        return json.loads(data[_ESCAPE])
+    return {key: _unescaped(item) for key, item in data.items()}
 
 
 def _checksum(data: Any) -> str:
@@ -117,10 +170,9 @@ def _demos(role: dspy.Predict) -> list[Any]:
     return [{k: data_or_text(demo[k]) for k in fields if k in demo} for demo in role.demos]
 
 
-def _provided_digests(program: dspy.Module, salt: str) -> dict[str, str]:
+def _provided_digests(program: dspy.Module, salt: str, version: int) -> dict[str, str]:
     needed = {name for tool in tools_within(program) for name in tool._parameters.provided}
-    return {
-        name: digest(salt, value)
-        for name, value in current().provided.items()
-        if name in needed and isinstance(value, IDENTIFIERS)
-    }
+    values = {name: value for name, value in current().provided.items() if name in needed}
+    if version == 1:
+        return {k: digest(salt, v) for k, v in values.items() if isinstance(v, IDENTIFIERS)}
+    return {name: digest(salt, identity_of(value)) for name, value in values.items()}

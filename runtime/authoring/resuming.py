@@ -1,58 +1,76 @@
-"""Going on with a run that paused for approval."""
+"""Resuming a run that paused for approval."""
 
 import json
-import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import pydantic
+from dspy.utils.exceptions import AdapterParseError
 
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.authoring.paused import PausedRun, read_paused
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.authoring.paused import PausedRun, read_paused, write_state
+from stratagem.runtime.common.errors import ApprovalNeeded, InputError
 from stratagem.runtime.common.loops import run_sync
 from stratagem.runtime.common.media import from_data
 from stratagem.runtime.common.record import Result
 from stratagem.runtime.common.task import validator
 from stratagem.runtime.common.text import is_data
 from stratagem.runtime.context.context import Resumed, current, using
-from stratagem.runtime.context.journal import Journal, waiting_in
+from stratagem.runtime.context.journal import Journal, Replay, each_in, waiting_in
+from stratagem.runtime.tools.provided import callers_values
 
 Decision = bool | str
 
 
-def resume(program: Pattern, state: str, *, approve: Decision | Mapping[str, Decision]) -> Result:
-    """Go on with a paused run, in any process. No request or finished tool call is made again.
+def resume(
+    program: Pattern, state: str, *, approve: Decision | Mapping[str, Decision] | None = None
+) -> Result:
+    """Resume a paused run, in any process. No request or finished tool call is made again.
 
-    It may pause again. Nothing stops one state from being resumed twice, so the caller must.
+    It may pause again. If it fails, the error has a `state` that includes the calls made since:
+    resume from that one. Resuming the same state twice makes its calls twice.
 
     Args:
         program: The pattern that paused, or one loaded from the same file.
-        state: That of its `ApprovalNeeded`.
+        state: That of its `ApprovalNeeded`, or of the error that ended an earlier `resume`.
         approve: True, False, or the reason for refusing, which the model is told. For different
-            decisions, a dict with one for each call's id.
+            decisions, a dict with one for each call's id. An error's state needs none.
     """
-    return run_sync(aresume(program, state, approve=approve))
+    with callers_values():
+        return run_sync(aresume(program, state, approve=approve))
 
 
 async def aresume(
-    program: Pattern, state: str, *, approve: Decision | Mapping[str, Decision]
+    program: Pattern, state: str, *, approve: Decision | Mapping[str, Decision] | None = None
 ) -> Result:
     """As `resume`, to be awaited."""
     if not isinstance(program, Pattern):
         raise InputError(f"resume takes the pattern that paused, not a {type(program).__name__}.")
-    paused = read_paused(program, state)
-    _decide(paused, approve)
-    (replaying := threading.Event()).set()
-    resumed = Resumed(Journal(paused.journal, replaying), paused.seconds)
-    with using(current().but(resumed=resumed, position=None)):
-        outcome: Result = await program.acall(**_typed(program, paused.inputs))
+    with callers_values():
+        paused = read_paused(program, state)
+        _decide(paused, approve)
+        journal, started = Journal(paused.journal, Replay(paused.journal)), time.monotonic()
+        try:
+            with using(current().but(resumed=Resumed(journal, paused.seconds), position=None)):
+                outcome: Result = await program.acall(**_typed(program, paused.inputs))
+        except ApprovalNeeded:
+            raise
+        except BaseException as error:
+            journal.forget_failure(is_bad_reply=isinstance(error, AdapterParseError))
+            seconds = paused.seconds + time.monotonic() - started
+            vars(error)["state"] = write_state(program, paused.inputs, journal.saved(), seconds)
+            raise
     return outcome
 
 
 def _decide(paused: PausedRun, approve: Any) -> None:
     waiting = {call.id: entry for entry, call in waiting_in(paused.journal)}
     decisions = approve if isinstance(approve, Mapping) else dict.fromkeys(waiting, approve)
+    if not waiting:  # An error's state. An approval that has not been used can be withdrawn.
+        waiting = {each.id: each for each in each_in(paused.journal) if each.decision is True}
+        given = approve if isinstance(approve, Mapping) else dict.fromkeys(waiting, approve)
+        decisions = {name: True if given.get(name) is None else given[name] for name in waiting}
     if decisions.keys() != waiting.keys():
         raise InputError(
             f"approve must decide the calls {list(waiting)}, and it names {list(decisions)}."
@@ -60,7 +78,7 @@ def _decide(paused: PausedRun, approve: Any) -> None:
     for name, decision in decisions.items():
         if not isinstance(decision, Decision):
             raise InputError(f"A decision is True, False or a reason to refuse, not {decision!r}.")
-        waiting[name].call, waiting[name].decision = None, decision
+        waiting[name].call, waiting[name].decision, waiting[name].id = None, decision, name
 
 
 def _typed(program: Pattern, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -18,9 +18,15 @@ if TYPE_CHECKING:
 
 
 class StratagemError(Exception):
-    """The base of all our errors. `run` is the record of the run that it ended, if any."""
+    """The base of all our errors.
+
+    Attributes:
+        run: The record of the run that it ended, if any.
+        state: If it ended a resumed run, the state to resume from, with the calls made since.
+    """
 
     run: RunRecord | None = None
+    state: str | None = None
 
 
 class InputError(StratagemError, ValueError):
@@ -49,7 +55,7 @@ class PendingCall:
 
 
 class ApprovalNeeded(StratagemError):
-    """The run has paused before tool calls that a person must approve. `resume` goes on.
+    """The run has paused before tool calls that a person must approve. `resume` continues it.
 
     Attributes:
         calls: Each has an `id`, the `tool`'s name and the `args`.
@@ -57,6 +63,7 @@ class ApprovalNeeded(StratagemError):
     """
 
     reason = StopReason.APPROVAL_NEEDED.value
+    state: str
 
     def __init__(self, calls: Sequence[PendingCall] = (), state: str = "") -> None:
         super().__init__(calls, state)

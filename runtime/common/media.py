@@ -8,10 +8,11 @@ import dspy
 import pydantic
 
 from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import jsonable, text_of
+from stratagem.runtime.common.text import is_data, jsonable, text_of
 
 _SAVED_KINDS = ("Audio", "File", "Image")  # By name, since DSPy imports each when it is first used.
 _KEY = "$media"
+SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 
 
 def is_media(item: Any) -> bool:
@@ -64,6 +65,25 @@ def data_or_text(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {str(key): data_or_text(item) for key, item in value.items()}
         return list(map(data_or_text, value)) if isinstance(value, list | tuple) else text_of(value)
+
+
+def is_lossless(value: Any) -> bool:
+    """Return whether its JSON form has all of it: no secret, excluded field or other object."""
+
+    def hides_nothing(item: Any) -> bool:
+        if isinstance(item, pydantic.BaseModel) and (
+            item.__pydantic_private__ or len(_parts_of(item)) < len(dict(item))
+        ):
+            return False
+        parts = item if isinstance(item, set | frozenset) else _parts_of(item).values()
+        return not isinstance(item, SECRETS) and all(map(hides_nothing, parts))
+
+    try:
+        if not is_data(value):
+            as_data(value)
+        return hides_nothing(value)
+    except (InputError, RecursionError):
+        return False
 
 
 def from_data(value: Any) -> Any:

@@ -61,6 +61,11 @@ class Context:
         resumed: Set for a run that is about to be resumed.
         unattended: Set in a search or an evaluation, where nobody can approve a call.
         provided: The caller's values for tools.
+        provider: The `provide` block that gave them.
+        bound: Those of them that a paused run's state is bound to.
+        call_id: The id of the tool call around this block.
+        no_pause_in: The name of a tool around this block that a resumed run would run again.
+        speculative: Set where no new call to an undeclared tool may be made. It gets their names.
         media: Images, audio and files from tools, as a further input for every predictor.
         sample: Set where requests are samples, to a name that no other sample has.
         notes: Further inputs for every predictor, such as the lessons of earlier attempts.
@@ -80,6 +85,11 @@ class Context:
     resumed: Resumed | None = None
     unattended: bool = False
     provided: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    provider: Any = field(default=None, repr=False)
+    bound: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    call_id: str | None = None
+    no_pause_in: str | None = None
+    speculative: list[str] | None = None
     media: Sequence[Any] = ()
     sample: str | None = None
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)

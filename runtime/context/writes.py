@@ -1,6 +1,10 @@
 """The side effects of one run, with all that is nested in it."""
 
 import json
+import threading
+from collections import Counter
+from collections.abc import Hashable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from stratagem.runtime.common.record import ToolStep
@@ -25,12 +29,34 @@ class WriteLog:
         # The tools of calls that were given up. They may yet take effect, so nothing undoes them.
         self.unsettled: list[str] = undone.unsettled if undone else []
         self._made: dict[str, ToolResult] = {}
+        self._undeclared: dict[Hashable, list[Future[ToolResult]]] = {}
+        self._uses = Counter[Hashable]()
+        self._lock = threading.Lock()
 
     def find(self, key: str) -> ToolResult | None:
         return self._made.get(key)
 
     def add(self, key: str, made: ToolResult) -> None:
         self._made[key] = made
+
+    def find_or_claim(
+        self, key: Hashable, sample: str | None, *, may_claim: bool
+    ) -> tuple[Future[ToolResult] | None, bool]:
+        """Return the outcome of a call to an undeclared tool, and whether the caller must set it.
+
+        A sample's nth such call gets the outcome of the run's nth, so samples and retries repeat
+        nothing. Outside a sample, each call is the model's own and is made.
+        """
+        with self._lock:
+            outcomes, nth = self._undeclared.setdefault(key, []), self._uses[sample, key]
+            self._uses[sample, key] += 1
+            if sample is not None and nth < len(outcomes):
+                return outcomes[nth], False
+            if not may_claim:
+                return None, False
+            outcomes.append(outcome := Future[ToolResult]())
+            outcome.set_running_or_notify_cancel()  # So that no waiting sample can cancel it.
+            return outcome, True
 
 
 def call_key(tool: str, args: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import copy
+import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from stratagem.runtime.plans.checking import faults
 from stratagem.runtime.plans.references import as_declared, cited, fill, needed
 from stratagem.runtime.run.branches import Branch
 from stratagem.runtime.run.run import Run
+from stratagem.runtime.tools.calling import after_a_pause, holds_incomplete
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.plans import Evidence, Plan, PlanStep
 from stratagem.signatures.turns import ToolCall
@@ -136,6 +138,7 @@ class PlanExecutor:
         return evidence
 
     def _close(self, plan: Plan, current: _Pass) -> list[Evidence]:
+        self._check_can_pause(plan, current)
         evidence = []
         for step in plan.steps:
             if not (task := current.steps[step.id]).cancelled():
@@ -157,6 +160,40 @@ class PlanExecutor:
             if not call.cancelled() and call.result().step.error is None
         }
         return evidence
+
+    def _check_can_pause(self, plan: Plan, current: _Pass) -> None:
+        """Refuse to pause if a step would get other arguments in the resumed run."""
+        ended = {number: task for number, task in current.steps.items() if not task.cancelled()}
+        paused = {n for n, task in ended.items() if isinstance(task.exception(), ApprovalNeeded)}
+        if not paused:
+            return
+        known = {item.step.id: item for item in self.evidence}
+        known |= {n: task.result() for n, task in ended.items() if not task.exception()}
+        for step in (step for step in plan.steps if step.id in paused):
+            done = {n: known[n] for n in cited(step) if n in known and known[n].status == "done"}
+            saved = {
+                n: item.model_copy(update={"value": after_a_pause(item.value)})
+                for n, item in done.items()
+            }
+            if done.keys() == set(cited(step)):
+                differs = bool(done) and self._checked(step, done) != self._checked(step, saved)
+            else:
+                differs = any(holds_incomplete(item.value) for item in saved.values())
+            if differs:
+                tools = ", ".join(item.step.tool for item in done.values())
+                raise InputError(
+                    f"The run can't pause for approval, since {step.tool} would not get the same "
+                    f"result of {tools} afterwards. A paused run holds JSON, without secrets or "
+                    "excluded fields. Return an id or plain data, and annotate the parameter."
+                )
+
+    def _checked(self, step: PlanStep, known: Mapping[int, Evidence]) -> Any:
+        """Return the step's validated arguments, in a form in which NaN equals itself."""
+        try:
+            args = self._tools._arguments(self._filled(step, known))
+        except ValueError:
+            return None
+        return json.dumps(args) if is_data(args) else args
 
     def _schedule(self, step: PlanStep, current: _Pass) -> None:
         writes = self._tools.has_side_effects(step.call)
@@ -203,11 +240,8 @@ class PlanExecutor:
         async def make() -> _Made:
             async with self._slots:
                 with self._run.branch() as branch:
-                    made = await self._tools.call(
-                        self._run,
-                        call,
-                        purpose=step.purpose,
-                        function=self._functions.get(call.tool),
+                    made = await self._tools._call(
+                        self._run, call, step.purpose, self._functions.get(call.tool)
                     )
             return _Made(made.step, made.value, branch)
 

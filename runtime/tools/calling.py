@@ -1,26 +1,34 @@
 """Making one tool call: once, on time, and only with the approval that it needs."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from typing import Any
 
-from stratagem.runtime.common.errors import ApprovalNeeded
-from stratagem.runtime.common.media import data_or_text, from_data
+import pydantic
+
+from stratagem.runtime.common.errors import ApprovalNeeded, InputError
+from stratagem.runtime.common.media import data_or_text, from_data, is_lossless
 from stratagem.runtime.common.record import ToolStep, Usage
 from stratagem.runtime.common.text import digest, is_data, shorten, text_of
-from stratagem.runtime.context.context import current
-from stratagem.runtime.context.journal import Entry, Outcome
+from stratagem.runtime.context.context import current, using
+from stratagem.runtime.context.journal import Entry, Outcome, new_call_id
 from stratagem.runtime.context.writes import ToolResult, call_key
 from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.watching import inside
 from stratagem.runtime.tools.approval import needs_approval
+from stratagem.runtime.tools.identity import identity_of, redact, redact_error
 from stratagem.runtime.tools.provided import IDENTIFIERS
 from stratagem.runtime.tools.tool import Tool
 from stratagem.signatures.turns import ToolCall
 
-_LONGEST_ERROR = 300
+logger = logging.getLogger(__name__)
+
+MAX_UNUSED_CHARS = 20_000  # Of a result that only a model reads, a paused run keeps no more.
+MAX_ERROR_CHARS = 300
 _SECONDS_TO_CLEAN_UP = 0.05
 _NOBODY_TO_ASK = "Not run. It needs a person's approval, and nobody can be asked now."
 
@@ -29,10 +37,27 @@ class CallError(ValueError):
     """Its message is the whole observation."""
 
 
+class Incomplete(pydantic.RootModel[Any]):
+    """The JSON form of a result that a paused run's state could not hold in full."""
+
+
+def call_id() -> str:
+    """Return the id of the tool call that is running, for use as an idempotency key.
+
+    For an approved call it is the `id` in `ApprovalNeeded.calls`, however often that state is
+    resumed. Any other call has a new one.
+    """
+    if (found := current().call_id) is None:
+        raise InputError("call_id() works only inside a tool that a pattern has called.")
+    return found
+
+
 def journal_entry(call: ToolCall) -> Entry:
-    context, args = current(), data_or_text(call.args)
+    context, args = current(), data_or_text(redact(call.args))
     assert context.journal is not None, "Tools are called inside a run."
-    return context.journal.begin(lambda: ("tool", call.tool, args), context.position_name)
+    entry = context.journal.begin(lambda: ("tool", call.tool, args), context.position_name)
+    entry.is_tool_call = True
+    return entry
 
 
 async def check_approved(tool: Tool, call: ToolCall, args: dict[str, Any], entry: Entry) -> None:
@@ -41,39 +66,109 @@ async def check_approved(tool: Tool, call: ToolCall, args: dict[str, Any], entry
     A decision is kept under the call's tool and arguments, so it can apply to no other call.
     """
     if entry.decision is True:
-        if entry.for_whom != _for_whom(tool, entry.for_whom.partition("/")[0]):
-            raise CallError("Not run, since it was approved with other provided values.")
-        return
-    if entry.decision is not None:
+        if _is_bound(tool, entry.for_whom):
+            return
+    elif entry.decision is not None:
         raise CallError(f"Not run, since a person refused it. {entry.decision or ''}".strip())
-    if await needs_approval(tool.approval, tool._parameters, args):
-        if current().unattended:
-            raise CallError(_NOBODY_TO_ASK)
-        entry.wait(tool.name, data_or_text(call.args), _for_whom(tool, secrets.token_hex(16)))
-        raise ApprovalNeeded
+    elif not await needs_approval(tool.approval, tool._parameters, args):
+        return
+    if current().unattended:
+        raise CallError(_NOBODY_TO_ASK)
+    if outer := current().no_pause_in:
+        logger.warning(
+            "%s was not called. It needs approval, and resuming would run the tool %s again from "
+            "its start. Give the agent itself as the tool, or pass Tool(%s, repeatable=True).",
+            *(tool.name, outer, outer),
+        )
+        raise CallError(f"Not run. It needs approval, which can't be asked for inside {outer}.")
+    entry.wait(tool.name, data_or_text(redact(call.args)), _for_whom(tool, secrets.token_hex(16)))
+    raise ApprovalNeeded
 
 
 def _for_whom(tool: Tool, salt: str) -> str:
-    values = {k: v for k, v in tool._provided().items() if isinstance(v, IDENTIFIERS)}
-    return f"{salt}/{digest(salt, values)}"
+    """Digest the provided values that the state as a whole is not bound to."""
+    bound, values = current().bound, tool._provided().items()
+    others = [[k, identity_of(v)] for k, v in values if k not in bound or bound[k] is not v]
+    return f"{salt}/{digest(salt, others)}"
 
 
-def outcome_of(made: ToolResult, *, written: bool) -> Callable[[], Outcome]:
+def _is_bound(tool: Tool, for_whom: str) -> bool:
+    """Return whether an approval is for the present values. Raise if it is for others.
+
+    Format 1 recorded only texts, integers and UUIDs, so of other values it can't be told.
+    """
+    salt, values = for_whom.partition("/")[0], tool._provided()
+    if for_whom == _for_whom(tool, salt):
+        return True
+    recorded = {k: v for k, v in values.items() if isinstance(v, IDENTIFIERS)}
+    if for_whom != f"{salt}/{digest(salt, recorded)}":
+        raise CallError("Not run, since it was approved with other provided values.")
+    return not any(identity_of(values[name]) for name in values.keys() - recorded.keys())
+
+
+def outcome_of(made: ToolResult, *, written: bool, needs_value: bool) -> Callable[[], Outcome]:
     """What a resumed run needs of a finished call. Only what may still change is read now."""
-    step, value = made.step, data_or_text(made.value)
+    step, (value, is_whole) = made.step, _as_saved(made.value)
     unsettled = written and step.error is not None and step.role in write_log().unsettled
-    return lambda: {
-        "value": value,
-        "written": written,
-        "unsettled": unsettled,
-        "usage": asdict(step.usage),
-        "step": {"result": step.result, "error": step.error, "seconds": step.seconds},
-    }
+
+    def outcome() -> Outcome:
+        is_kept = needs_value or step.media or len(text_of(value)) <= MAX_UNUSED_CHARS
+        return {
+            "value": value if is_kept else step.result,
+            "incomplete": not (is_whole and is_kept),
+            "written": written,
+            "unsettled": unsettled,
+            "usage": asdict(step.usage),
+            "step": {"result": step.result, "error": step.error, "seconds": step.seconds},
+        }
+
+    return outcome
 
 
 def from_outcome(step: ToolStep, outcome: Outcome) -> ToolResult:
     step = replace(step, usage=Usage(**outcome["usage"]), **outcome["step"])
-    return ToolResult(step, from_data(outcome["value"]))
+    return ToolResult(step, _restored(outcome["value"], not outcome.get("incomplete")))
+
+
+def after_a_pause(value: Any) -> Any:
+    """Return a tool's result as a resumed run would have it."""
+    return _restored(*_as_saved(value))
+
+
+def _as_saved(value: Any) -> tuple[Any, bool]:
+    shown = redact(value)
+    is_whole = shown is value and not isinstance(value, Incomplete) and is_lossless(value)
+    return data_or_text(shown), is_whole
+
+
+def _restored(data: Any, is_whole: bool) -> Any:
+    return from_data(data) if is_whole else Incomplete(from_data(data))
+
+
+def holds_incomplete(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(holds_incomplete, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Incomplete)
+
+
+def shared_outcome(
+    tool: Tool, args: dict[str, Any], *, is_replay: bool = False
+) -> tuple[Future[ToolResult] | None, bool]:
+    """As `WriteLog.find_or_claim`, for a tool that may have side effects but declares none.
+
+    A sub-agent's own tools are checked in their turn, and a person decides on a call to approve.
+    """
+    if tool.read_only or tool.side_effects or tool.approval is True or tool._subagent:
+        return None, False
+    context = current()
+    outcome, is_new = write_log().find_or_claim(
+        (id(tool), write_key(tool, args)), context.sample, may_claim=context.speculative is None
+    )
+    if outcome is None and context.speculative is not None:
+        context.speculative.append(tool.name)
+        if not is_replay:
+            raise CallError("Not run, since this is a sample and the tool may change something.")
+    return outcome, is_new
 
 
 def write_key(tool: Tool, args: dict[str, Any]) -> str:
@@ -93,12 +188,15 @@ def earlier_write(tool: Tool, key: str) -> ToolResult | None:
     return earlier
 
 
-async def call_on_time(tool: Tool, args: dict[str, Any]) -> Any:
+async def call_on_time(tool: Tool, args: dict[str, Any], entry: Entry) -> Any:
     """A task of its own, so that a tool that ignores its cancellation can be left behind."""
+    context = current().but(call_id=entry.id or new_call_id())
+    if not (tool._subagent or tool.repeatable or tool.read_only):
+        context = context.but(no_pause_in=tool.name)
 
     async def invoke() -> Any:
         try:
-            with inside(tool.name):
+            with using(context), inside(tool.name):
                 return await tool._invoke(args)
         except SystemExit as error:
             raise CallError(f"SystemExit: {error}") from None
@@ -124,7 +222,7 @@ def given_up(why: str, has_side_effects: bool) -> str:
 
 
 def brief(error: BaseException) -> str:
-    text = str(error).partition("Traceback (most recent call last)")[0].strip()
+    text = redact_error(str(error)).partition("Traceback (most recent call last)")[0].strip()
     if not isinstance(error, CallError):
         text = ": ".join(filter(None, [type(error).__name__, text]))
-    return shorten(" ".join(text_of(text).split()), _LONGEST_ERROR)
+    return shorten(" ".join(text_of(text).split()), MAX_ERROR_CHARS)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -18,7 +18,7 @@ from stratagem.runtime.common.errors import ApprovalNeeded, BudgetExceededError,
 from stratagem.runtime.common.media import with_media_named
 from stratagem.runtime.common.record import ToolStep, Usage
 from stratagem.runtime.common.text import observed, shorten, text_of
-from stratagem.runtime.context.context import current
+from stratagem.runtime.context.context import current, using
 from stratagem.runtime.context.journal import Outcome
 from stratagem.runtime.context.ledger import Ledger
 from stratagem.runtime.context.writes import ToolResult, call_key
@@ -27,19 +27,23 @@ from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.calling import (
     CallError,
+    Incomplete,
     brief,
     call_on_time,
     check_approved,
     earlier_write,
     from_outcome,
     given_up,
+    holds_incomplete,
     journal_entry,
     outcome_of,
+    shared_outcome,
     write_key,
 )
+from stratagem.runtime.tools.identity import redact, redact_error
 from stratagem.runtime.tools.python import CodeError
 from stratagem.runtime.tools.schemas import offered
-from stratagem.runtime.tools.tool import Tool, Tools, side_effects_of, tools_within
+from stratagem.runtime.tools.tool import ForeignTool, Tool, Tools, side_effects_of, tools_within
 from stratagem.signatures.react import Thought
 from stratagem.signatures.turns import ToolCall
 
@@ -115,11 +119,25 @@ class Toolbox(Tools):
 
         `function` stands in for the tool's own, to let a role of the pattern serve as a tool.
         """
-        step = ToolStep(role=call.tool, args=call.args, purpose=purpose)
+        step, value = await self._call(run, call, purpose, function)
+        return ToolResult(step, redact(value.root if isinstance(value, Incomplete) else value))
+
+    async def _call(
+        self,
+        run: Run,
+        call: ToolCall,
+        purpose: str,
+        function: Callable[..., Awaitable[Any]] | None = None,
+        *,
+        needs_value: bool = True,
+    ) -> ToolResult:
+        """As `call`, but the result is for other tools: it may hold secrets, or be `Incomplete`."""
+        step = ToolStep(role=call.tool, args=redact(call.args), purpose=purpose)
         entry = journal_entry(call)
         if entry.earlier:
             return self._replay(run, call, step, entry.earlier)
         started, value, written, has_paused = time.monotonic(), None, None, False
+        shared, is_first = None, False
         name = call.tool if call.tool in self else "unknown"  # Any other is the model's own text.
         with (
             spending(context=current().but(journal=entry.inner)) as ledger,
@@ -128,6 +146,8 @@ class Toolbox(Tools):
             try:
                 args = self._arguments(call)
                 tool = self[call.tool]
+                if function or tool._module is not None:  # A model would read the arguments.
+                    args = {name: redact(each) for name, each in args.items()}
                 whole = args | tool._provided()
                 key = write_key(tool, args) if tool.side_effects else None
                 if key and (earlier := earlier_write(tool, key)):
@@ -136,8 +156,12 @@ class Toolbox(Tools):
                 else:
                     written = key
                     await check_approved(tool, call, whole, entry)
-                    value = await (function(**args) if function else call_on_time(tool, args))
-                    step = _with_result(run, step, value, tool.max_chars)
+                    shared, is_first = shared_outcome(tool, args)
+                    if shared and not is_first:
+                        step, value = _repeated(run, step, await asyncio.wrap_future(shared), tool)
+                    else:
+                        work = function(**args) if function else call_on_time(tool, args, entry)
+                        step = _with_result(run, step, value := await work, tool.max_chars)
             except ApprovalNeeded:
                 has_paused = True
                 raise
@@ -153,11 +177,17 @@ class Toolbox(Tools):
             finally:
                 usage = Usage() if function else ledger.usage  # A role's steps record their own.
                 step = replace(step, usage=usage, seconds=time.monotonic() - started)
+                made = ToolResult(step, value)
+                if shared and is_first and has_paused:
+                    shared.set_exception(ApprovalNeeded())
+                elif shared and is_first:
+                    shared.set_result(made)
                 if not has_paused:
-                    self._end(run, ToolResult(step, value), written)
                     # A role or a sub-agent is gone through again, on its own journal's replies.
                     if step.error or not (function or self[call.tool]._subagent):
-                        entry.end(outcome_of(ToolResult(step, value), written=written is not None))
+                        is_written = written is not None
+                        entry.end(outcome_of(made, written=is_written, needs_value=needs_value))
+                    self._end(run, made, written)
                 said = {"arguments": step.args, "result": step.observation}
                 traced.set_content(lambda: {f"gen_ai.tool.call.{k}": v for k, v in said.items()})
         return ToolResult(step, value)
@@ -188,7 +218,13 @@ class Toolbox(Tools):
         Ledger(current().ledger).charge_again(step.usage)
         if outcome["unsettled"]:
             write_log().unsettled.append(call.tool)
-        written = write_key(self[call.tool], self._arguments(call)) if outcome["written"] else None
+        written = None
+        with suppress(CallError):  # Its arguments were bad, or are incomplete by now.
+            args, tool = self._arguments(call), self[call.tool]
+            written = write_key(tool, args) if outcome["written"] else None
+            shared, is_first = shared_outcome(tool, args, is_replay=True)
+            if shared and is_first:
+                shared.set_result(made)
         self._end(run, made, written)
         return made
 
@@ -206,7 +242,7 @@ class Toolbox(Tools):
             purpose = (thought.text or "") if call is thought.calls[0] else ""
             result = self.cut_short(call)
             try:
-                step = (await self.call(run, call, purpose=purpose)).step
+                step = (await self._call(run, call, purpose, needs_value=False)).step
                 result = step.observation
             finally:
                 if findings is not None:
@@ -246,6 +282,27 @@ class Toolbox(Tools):
         """The names of the tools with side effects, in a module and all within it."""
         return side_effects_of(module)
 
+    @staticmethod
+    def undeclared_in(module: dspy.Module, *, foreign: bool = False) -> list[str]:
+        """Return the names of the undeclared tools in a module and all within it.
+
+        With `foreign`, only those that no `Toolbox` calls, as in a plain `dspy.ReAct`. Nothing
+        keeps a sample or a retry from repeating their calls.
+        """
+        tools = [t for t in tools_within(module) if isinstance(t, ForeignTool) or not foreign]
+        return list(dict.fromkeys(t.name for t in tools if not (t.read_only or t.side_effects)))
+
+    @staticmethod
+    @contextmanager
+    def speculating() -> Iterator[list[str]]:
+        """In this block, a sample makes no call to an undeclared tool that the run has not made.
+
+        The list gets the tool's name for each call that is refused.
+        """
+        refused: list[str] = []
+        with using(current().but(speculative=refused)):
+            yield refused
+
     def cut_short(self, call: ToolCall) -> str:
         """What a model is told of a call that had begun when the run reached its limit."""
         return given_up("The run reached its limit first.", self.has_side_effects(call))
@@ -253,13 +310,15 @@ class Toolbox(Tools):
     def _told_of(self, error: Exception, call: ToolCall) -> str:
         """The sandbox words its errors for the model, with the code's own lines and output."""
         if isinstance(error, CodeError) and call.tool in self:
-            return shorten(str(error), self[call.tool].max_chars)
+            return shorten(redact_error(str(error)), self[call.tool].max_chars)
         return brief(error)
 
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         if call.tool not in self:
             names = ", ".join(self._tools)
             raise CallError(f"There is no tool {call.tool[:40]!r}. The tools are: {names}.")
+        if holds_incomplete(call.args):
+            raise CallError("Not run, since it needs a result that was not kept over the pause.")
         try:
             return self[call.tool]._check(call.args)
         except ValueError as error:
@@ -274,7 +333,17 @@ def call_schema(tool: Tool, args: Schema) -> Schema:
 
 def _with_result(run: Run, step: ToolStep, value: Any, most: int) -> ToolStep:
     shown, media = _named_media(run, value)
-    return replace(step, result=shorten(text_of(shown), most), media=media)
+    return replace(step, result=shorten(text_of(redact(shown)), most), media=media)
+
+
+def _repeated(run: Run, step: ToolStep, first: ToolResult, tool: Tool) -> ToolResult:
+    """Give a sample the outcome of the same call in another. A retry is told that it is old."""
+    is_retry = current().speculative is None
+    if first.step.error is not None:
+        raise CallError("Not run again. It failed: " * is_retry + first.step.error)
+    step = _with_result(run, step, first.value, tool.max_chars)
+    result = f"Not run again. It gave: {step.result}" if is_retry else step.result
+    return ToolResult(replace(step, result=result), first.value)
 
 
 def _named_media(run: Run, value: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -110,7 +110,9 @@ def test_a_sub_agent_pauses_its_caller(wrapped):
     def clerk(question: str) -> str:
         return helper(question=question).answer
 
-    agent = sg.ReAct(TASK, tools=[clerk if wrapped else sg.Tool(helper, name="clerk")])
+    agent = sg.ReAct(
+        TASK, tools=[sg.Tool(clerk, repeatable=True) if wrapped else sg.Tool(helper, name="clerk")]
+    )
     pause = paused(agent, ScriptedModel([act(call("clerk", question="?")), *SCRIPTS[sg.ReAct][0]]))
     out = resumed(agent, pause.state, [finish("Inner."), finish("Outer.")])
     assert (shop.made, results(out), out.run.usage.calls) == (
@@ -153,7 +155,7 @@ def test_a_function_that_does_not_fit_or_fails_lets_nothing_through():
         (lambda state: state[:-9], "not JSON"),
         (lambda state: "[]", "not that of a paused run"),
         (lambda state: state.replace("70", "700"), "checksum"),
-        (lambda state: state.replace('"format": 1', '"format": 2'), "Upgrade"),
+        (lambda state: state.replace('"format": 2', '"format": 3'), "Upgrade"),
     ],
 )
 def test_damaged_state_is_refused(change, said):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import contextvars
 
 import dspy
 import pydantic
@@ -119,7 +120,7 @@ def test_an_approval_holds_for_the_customer_that_it_was_asked_for(is_wrapped):
 
     refunded, (inner, lm) = [], calling(refund, {}, approval=True)
     inner.set_lm(lm)
-    agent, lm = calling(helper, {}) if is_wrapped else (inner, lm)
+    agent, lm = calling(helper, {}, repeatable=True) if is_wrapped else (inner, lm)
     with sg.provide(customer="a"), pytest.raises(sg.ApprovalNeeded) as paused:
         ask(agent, lm)
     with dspy.context(lm=lm), contextlib.suppress(sg.InputError):
@@ -136,3 +137,83 @@ def test_inputs_are_as_they_were_after_a_pause():
         ask(agent, lm, prices=[19.99, 5])
     with dspy.context(lm=lm):
         assert sg.resume(agent, paused.value.state, approve=True).answer == 1
+
+
+TOKEN = "sk-live/4f9a+77c1"
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{"key": pydantic.SecretStr(TOKEN)}, {"key": {"id": "u1", "access_token": f"Bearer {TOKEN}"}}],
+)
+@pytest.mark.parametrize("kind", [sg.ReAct, sg.ReWOO, sg.CodeAct])
+def test_a_secret_is_blanked_in_prompts_the_record_and_the_state(kind, values):
+    def look(fails: bool, key: sg.Provided[object], user: sg.Provided[str]):
+        if fails:
+            raise ValueError(f"401 for {TOKEN}")
+        return {"owner": user, "note": "x" * 3950 + TOKEN}
+
+    calls = [("look", {"fails": True}), ("look", {"fails": False}), ("pay", {})]
+    script = {
+        sg.ReAct: [act(call(name, **args)) for name, args in calls],
+        sg.ReWOO: [agents.plan(*(agents.step(n, t, **a) for n, (t, a) in enumerate(calls, 1)))],
+        sg.CodeAct: [
+            f"```python\nprint(str({code})[-99:])\n```"
+            for code in ("look(True)", "look(False)", "pay()")
+        ],
+    }[kind]
+    agent = kind(TASK, tools=[look, sg.Tool(lambda: 1, name="pay", approval=True)])
+    with sg.provide(user="u1", **values), pytest.raises(sg.ApprovalNeeded) as paused:
+        ask(agent, lm := ScriptedModel(script))
+    seen = f"{[each.text for each in lm.calls]} {paused.value.run} {paused.value.state}"
+    assert "sk-live" not in seen
+    assert '"owner": "u1"' in results(paused.value)[-2 if kind is sg.CodeAct else 1]
+
+
+def test_a_plain_token_is_blanked_in_an_error_and_an_id_stays_in_a_result():
+    def look(fails: bool, session: sg.Provided[str]):
+        if fails:
+            raise ValueError(f"401 for {session}")
+        return session
+
+    agent, lm = calling(look, {"fails": True}, {"fails": False})
+    with sg.provide(session="customer-1234"):
+        error, result = results(ask(agent, lm))
+    assert ("1234" in error, result) == (False, "customer-1234")
+
+
+def chatting(user):
+    agent = sg.ReAct(TASK, tools=[orders])
+    agent.set_lm(ScriptedModel(look_then_answer))
+    with sg.provide(user_id=user):
+        yield "started"
+        yield agent(question="Mine?").answer
+
+
+def test_a_generator_keeps_its_values_when_each_step_has_a_new_context():
+    """That is how a web server drives a synchronous generator."""
+    first, second = chatting("a"), chatting("b")
+    said = [contextvars.copy_context().run(next, each, None) for each in (first, second) * 3]
+    assert said[2:] == ["Result: open of a in None", "Result: open of b in None", None, None]
+
+
+def test_generators_in_one_context_never_get_another_users_values():
+    first = chatting("a")
+    next(first)
+    with pytest.raises(sg.InputError, match="generators"):
+        next(chatting("b"))
+    with sg.provide(user_id="c"):
+        assert list(first) == ["Result: open of a in None"]
+    with pytest.raises(sg.InputError, match="user_id"):
+        ask(sg.ReAct(TASK, tools=[orders]), ScriptedModel([]))
+
+
+def test_a_context_manager_may_wrap_the_block():
+    @contextlib.contextmanager
+    def signed_in(user):
+        with sg.provide(user_id=user):
+            yield
+
+    with signed_in("a"), signed_in("b"):
+        out = ask(sg.ReAct(TASK, tools=[orders]), ScriptedModel(look_then_answer))
+    assert out.answer == "Result: open of b in None"
