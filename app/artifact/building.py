@@ -8,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.artifact.format import Artifact, ToolSpec
+from stratagem.artifact.format import Artifact, SignatureSpec, ToolSpec
 from stratagem.artifact.parts import patterns_of
 from stratagem.artifact.signatures import from_spec
 from stratagem.artifact.tools import as_saved, tool_difference
@@ -22,7 +22,10 @@ from stratagem.runtime.tools.toolbox import Toolbox
 _SUBAGENT = re.compile(rf"{SUBAGENTS}\[([^]]+)\]$")
 
 
-def build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any]) -> dspy.Module:
+def build(
+    file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any], signature: Any
+) -> dspy.Module:
+    """Make the program. Parts with the fields of `signature`, if one is given, use its types."""
     subagents = {found[1]: path for path in artifact.patterns if (found := _SUBAGENT.search(path))}
 
     @functools.cache
@@ -32,16 +35,20 @@ def build(file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any])
             copy.deepcopy(tools[name]) if name in tools else Tool(part(subagents[name]), name=name)
         )
 
+    def task_of(spec: SignatureSpec, path: str) -> Any:
+        is_own = signature and list(signature.fields) == [*spec.inputs, *spec.outputs]
+        return signature if is_own and not _SUBAGENT.search(path) else from_spec(spec)
+
     def part(path: str) -> dspy.Module:
         spec = artifact.patterns.get(path)
         if spec is None and path in artifact.roles:
-            return dspy.Predict(from_spec(artifact.roles[path].signature))
+            return dspy.Predict(task_of(artifact.roles[path].signature, path))
         if spec is None or spec.name is None:
             raise InputError(
                 f"{file} holds a module that is no named pattern. Use load(path, into=module)."
             )
         kind, within = pattern_named(spec.name), "" if path == ROOT else f"{path}."
-        task = part(f"{within}module") if spec.wraps else from_spec(spec.signature)
+        task = part(f"{within}module") if spec.wraps else task_of(spec.signature, path)
         supplies: dict[str, Any] = {name: part(within + name) for name in kind.module_options}
         if spec.tools:
             supplies["tools"] = as_saved(

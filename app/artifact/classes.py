@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import enum
 import keyword
-import re
 from collections.abc import Callable
 from typing import Annotated, Any, NotRequired
 
@@ -13,6 +12,7 @@ import dspy
 import pydantic
 from typing_extensions import TypedDict
 
+from stratagem.artifact.migrate import enum_names
 from stratagem.artifact.notes import DSPY_TYPES, MODEL_SETTINGS, NOTE
 from stratagem.runtime.adapter.schema import Schema
 
@@ -91,19 +91,11 @@ def _named_tuple(name: str, node: Schema, build: Build) -> type:
 
 def _enum(name: str, node: Schema) -> Any:
     values = node["enum"]
-    names = node.get(NOTE, {}).get("names") or _made_up_names(values)
+    names = node.get(NOTE, {}).get("names") or enum_names(values)
     kind: Any = {"string": enum.StrEnum, "integer": enum.IntEnum}.get(
         node.get("type", ""), enum.Enum
     )
     return kind(name, list(zip(names, values, strict=True)))
-
-
-def _made_up_names(values: list[Any]) -> list[str]:
-    """The first release saved no names of members."""
-    names = [re.sub(r"\W", "_", str(value)).upper() for value in values]
-    if len(set(names)) < len(names) or not all(name[:1].isalpha() for name in names):
-        return [f"VALUE_{number}" for number in range(len(values))]
-    return names
 
 
 def _settings(node: Schema) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from stratagem.optimizers.scoring.report import SearchReport
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.common.files import check_replaceable
 from stratagem.runtime.common.limits import (
     DEEPEST_ARTIFACT,
     LARGEST_ARTIFACT,
@@ -64,6 +65,7 @@ class ToolSpec(_Part):
     description: str = ""
     parameters: dict[str, Any]
     side_effects: bool = False
+    read_only: bool = False
     approval: bool = False
 
 
@@ -84,6 +86,7 @@ class RoleSpec(_Part):
     needs_embedder: bool = False
     embedder: str | None = None
     own_model: str | None = None
+    unsaved_options: list[str] = []
     demos: list[dict[str, Any]] = []
 
 
@@ -121,6 +124,19 @@ def read_artifact(path: Path) -> Artifact:
         return Artifact.model_validate(data)
     except pydantic.ValidationError as error:
         raise damaged(path, explain(error, most=2)) from None
+
+
+def check_artifact_path(path: Path) -> None:
+    """Raise InputError if a program saved at this path would overwrite anything but a program."""
+    check_replaceable(path, "a saved Stratagem program", _is_artifact)
+
+
+def _is_artifact(path: Path) -> bool:
+    try:
+        read_artifact(path)
+    except InputError:
+        return False
+    return True
 
 
 def damaged(path: Path, cause: str) -> InputError:

@@ -1,7 +1,6 @@
 """Making a program from a file."""
 
 import copy
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -11,23 +10,28 @@ import dspy
 
 from stratagem.artifact.building import build
 from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
+from stratagem.artifact.losses import (
+    changed_options,
+    code_in_program,
+    lost_code,
+    lost_models,
+    refuse,
+)
+from stratagem.artifact.migrate import saved_parts
 from stratagem.artifact.parts import patterns_of, state_of
 from stratagem.artifact.signatures import difference, with_wording
-from stratagem.artifact.tools import tool_difference, tool_specs, tools_of
+from stratagem.artifact.tools import tool_difference, tools_of
 from stratagem.optimizers.scoring.report import attach
 from stratagem.runtime.authoring.compiled_for import CompiledFor
 from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.media import from_data
-from stratagem.runtime.common.parts import SUBAGENTS, roles_of
+from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.common.task import validator
-from stratagem.runtime.common.text import is_data, jsonable
 from stratagem.runtime.demos.vectors import Embedder
 from stratagem.runtime.models.embedded.embedder import LISTED_EMBEDDERS, LocalEmbedder
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.turns import Turn
-
-logger = logging.getLogger(__name__)
 
 
 def load(
@@ -36,43 +40,54 @@ def load(
     tools: Iterable[Any] = (),
     models: Mapping[str, dspy.BaseLM] | None = None,
     embedder: Embedder | None = None,
-    into: dspy.Module | None = None,
+    into: dspy.Module | type[dspy.Signature] | None = None,
     evaluator: Callable[..., Any] | None = None,
+    allow_changes: bool = False,
     **hooks: Any,
 ) -> Any:
-    """Return the program that `save` wrote. It sends the same prompts as the one saved.
+    """Return the program that `save` wrote. It behaves as the saved one did, or is refused.
 
     Args:
         tools: The tools that the program was compiled with, in any order. In place of a pattern
             that was a tool, its own tools may be given.
-        models: A model for some roles or parts, by path. The others use the configured one.
+        models: A model for some roles or parts, by path. Needed for each role that had its
+            own. The others use the configured one.
         embedder: Needed if the program has one, unless that is one of the two MiniLM models.
         into: A module of your own to load into, which is then returned. It is changed only if
-            the whole file fits it. Use this also to keep your own classes as field types.
+            the whole file fits it. Or your signature class, to give a saved pattern your own
+            types. One of the two is needed if those types have validators.
         evaluator: Needed if the program had one.
+        allow_changes: Whether to load it even without its validators or its roles' models, or
+            into a module with other options.
         **hooks: Any other options of its patterns that weren't data, such as `reset`.
     """
     file = Path(path)
     artifact = read_artifact(file)
-    if into is not None and not isinstance(into, dspy.Module):
-        raise InputError(f"into must be an instance of a dspy.Module, not {into!r}.")
+    if not isinstance(into, dspy.Module | dspy.SignatureMeta | None):
+        raise InputError(f"into must be a dspy.Module instance or a signature class, not {into!r}.")
     try:
         hooks = {k: v for k, v in {**hooks, "evaluator": evaluator}.items() if v is not None}
-        program = build(file, artifact, Toolbox(tools), hooks) if into is None else into
+        is_built = not isinstance(into, dspy.Module)
+        program: Any = build(file, artifact, Toolbox(tools), hooks, into) if is_built else into
         if problem := _misfit(artifact, program):
             raise InputError(
                 f"{file} doesn't fit this program: {problem}. "
                 "Load it into the program that it was saved from, or compile again."
             )
-        roles = _saved(artifact, roles_of(program))
+        roles = saved_parts(artifact, roles_of(program))
         own_models = _models_by_role(roles, models or {})
+        patterns = saved_parts(artifact, patterns_of(program))
+        if not allow_changes:
+            code = code_in_program(program) if into is not None and artifact.left_out else []
+            losses = [*lost_code(artifact, code), *lost_models(artifact, roles, own_models)]
+            refuse(file, losses if is_built else [*losses, *changed_options(artifact, patterns)])
         embedders = {
             name: embedder or roles[name].embedder or _listed_embedder(name, spec)
             for name, spec in artifact.roles.items()
             if spec.needs_embedder
         }
         changes = {name: _changes(roles[name], spec) for name, spec in artifact.roles.items()}
-        for name, part in _saved(artifact, state_of(program)).items():
+        for name, part in saved_parts(artifact, state_of(program)).items():
             copy.deepcopy(part).load_state(copy.deepcopy(artifact.state[name]))
     except StratagemError:
         raise
@@ -84,11 +99,13 @@ def load(
         role.lm = own_models.get(name, role.lm)
         if isinstance(role, Role):
             role.embedder = embedders.get(name)
-    for name, part in _saved(artifact, state_of(program)).items():
+    for name, part in saved_parts(artifact, state_of(program)).items():
         part.load_state(artifact.state[name])
-    for name, pattern in _saved(artifact, patterns_of(program)).items():
+    for name, pattern in patterns.items():
         pattern.budget = pattern.budget or artifact.patterns[name].budget
-    _warn_of_losses(artifact, roles, has_own_types=into is not None)
+    _remember(artifact, roles, patterns)
+    if into is None and artifact.left_out:
+        program._left_out = artifact.left_out
     if artifact.report:
         attach(program, artifact.report)
         compiled_for = CompiledFor(artifact.report.models)
@@ -98,27 +115,15 @@ def load(
     return program
 
 
-def _warn_of_losses(artifact: Artifact, roles: dict[str, Any], *, has_own_types: bool) -> None:
-    if artifact.left_out and not has_own_types:
-        logger.warning(
-            "The saved program had %s, and this one doesn't. To have them, load it into= a "
-            "program with your signature.",
-            ", ".join(artifact.left_out),
-        )
-    for path, spec in artifact.roles.items():
-        if spec.own_model and roles[path].lm is None:
-            logger.warning(
-                "The role %s had its own model, %s, and will now run on the configured one. "
-                "Pass it as models={%r: ...}.",
-                *(path, spec.own_model, path),
-            )
-
-
-def _saved(artifact: Artifact, parts: dict[str, Any]) -> dict[str, Any]:
-    """The parts, less those of a sub-agent in a file from before sub-agents were saved."""
-    if any(f"{SUBAGENTS}[" in path for path in artifact.patterns):
-        return parts
-    return {path: part for path, part in parts.items() if f"{SUBAGENTS}[" not in path}
+def _remember(artifact: Artifact, roles: dict[str, Any], patterns: dict[str, Any]) -> None:
+    """Keep what the file says and the program can't show, so that `save` writes it again."""
+    for path, role in roles.items():
+        spec = artifact.roles[path]
+        if spec.own_model or spec.unsaved_options:
+            role._lost_model = spec.own_model, spec.unsaved_options
+    for path, pattern in patterns.items():
+        if tools := artifact.patterns[path].tools:
+            pattern._saved_read_only = {tool.name: tool.read_only for tool in tools}
 
 
 def _listed_embedder(path: str, spec: RoleSpec) -> Embedder:
@@ -132,11 +137,14 @@ def _listed_embedder(path: str, spec: RoleSpec) -> Embedder:
 
 
 def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
-    patterns, roles = _saved(artifact, patterns_of(program)), _saved(artifact, roles_of(program))
+    patterns, roles = (
+        saved_parts(artifact, patterns_of(program)),
+        saved_parts(artifact, roles_of(program)),
+    )
     for kind, saved, here in (
         ("roles", artifact.roles, roles),
         ("patterns", artifact.patterns, patterns),
-        ("tuned parts", artifact.state, _saved(artifact, state_of(program))),
+        ("tuned parts", artifact.state, saved_parts(artifact, state_of(program))),
     ):
         if saved.keys() != here.keys():
             return f"its {kind} are {sorted(saved)}, not {sorted(here)}"
@@ -151,17 +159,6 @@ def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
                 return f"the tool {tool.name!r} had side effects, and is no longer marked so"
             if tool.approval and not tools_of(pattern)[tool.name].approval:
                 return f"the tool {tool.name!r} needed approval, and is no longer marked so"
-        if tool_specs(pattern) != spec.tools:
-            logger.warning(
-                "The tools of %s are worded, marked or ordered otherwise than when saved.",
-                name,
-            )
-        for option, value in pattern.settings().items():
-            if is_data(value) and jsonable(value) != spec.settings.get(option, jsonable(value)):
-                logger.warning(
-                    "%s was compiled with %s=%r, and now has %r.",
-                    *(name, option, spec.settings[option], value),
-                )
     for name, role in roles.items():
         if found := difference(artifact.roles[name].signature, role.signature):
             return f"in {name}, {found}"

@@ -6,11 +6,13 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import dspy
 import pydantic
+import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
 from stratagem.runtime.adapter.schema import Schema
@@ -29,7 +31,7 @@ MODEL_SETTINGS = (
 )
 _LIBRARIES = frozenset(
     {"pydantic", "pydantic_core", "dspy", "stratagem", "builtins", "collections", "functools"}
-    | {"decimal", "ipaddress", "pathlib", "uuid"}
+    | {"decimal", "enum", "ipaddress", "pathlib", "uuid"}
 )
 
 Core = dict[str, Any]  # A node of pydantic's core schema.
@@ -46,6 +48,23 @@ def dspy_name(annotation: Any) -> str | None:
     # By its name first: merely naming one of DSPy's media types imports its libraries.
     name = getattr(annotation, "__name__", "")
     return name if name in DSPY_TYPES and annotation is getattr(dspy, name) else None
+
+
+def affects_values(code: str) -> bool:
+    """True if the code that `noted_schema` named runs when a value is read or written.
+
+    The rest are methods and properties, which only the user's own code calls.
+    """
+    return code.startswith("the ") or code.endswith((".__post_init__", ".model_post_init"))
+
+
+def is_linear_regex(pattern: str) -> bool:
+    """True if pydantic's linear-time engine can run it. No other pattern in a file is run."""
+    try:
+        pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=pattern))
+    except pydantic_core.SchemaError:
+        return False
+    return True
 
 
 class _Noting(GenerateJsonSchema):
@@ -136,12 +155,18 @@ def _has_constant_factory(core: Core) -> bool:
 
 def _code_in(core: Core) -> Iterator[str]:
     validator = core.get("function")
-    if isinstance(validator, dict) and _is_the_users(validator["function"]):
+    if isinstance(validator, dict) and _is_own_validator(validator["function"]):
         yield f"the validator {_name(validator['function'])}"
     if _is_the_users(serializer := core.get("serialization", {}).get("function")):
         yield f"the serializer {_name(serializer)}"
     if "default_factory" in core and not _has_constant_factory(core):
         yield f"the default factory {_name(core['default_factory'])}"
+    if core["type"] == "enum" and _is_the_users(missing := core["cls"]._missing_):
+        yield f"the validator {_name(missing)}"
+    pattern = getattr(core.get("pattern"), "pattern", core.get("pattern"))
+    if pattern and not is_linear_regex(pattern):
+        yield f"the regular expression {pattern}"
+    yield from (f"the computed field {f['property_name']}" for f in core.get("computed_fields", ()))
     if core["type"] in ("model", "dataclass"):
         yield from _methods_of(core["cls"])
 
@@ -162,6 +187,15 @@ def _methods_of(record: Any) -> Iterator[str]:
             function = member.fget if isinstance(member, property) else member
             if is_public and name not in found and callable(function) and _is_the_users(function):
                 yield f"{owner.__name__}.{name}"
+
+
+def _is_own_validator(function: Any) -> bool:
+    """True also for a built-in that the user chose as a validator, such as `str.upper`."""
+    return (
+        _is_the_users(function)
+        or inspect.isbuiltin(function)
+        or inspect.ismethoddescriptor(function)
+    )
 
 
 def _is_the_users(code: Any) -> bool:

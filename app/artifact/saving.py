@@ -1,16 +1,22 @@
 """Writing a program to a file."""
 
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
 import dspy
 
-from stratagem.artifact.format import Artifact, GenerationOptions, PatternSpec, RoleSpec
+from stratagem.artifact.format import (
+    Artifact,
+    GenerationOptions,
+    PatternSpec,
+    RoleSpec,
+    check_artifact_path,
+)
+from stratagem.artifact.losses import code_in_program
 from stratagem.artifact.parts import patterns_of, state_of
-from stratagem.artifact.signatures import code_in, to_spec
+from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
 from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.scoring.report import report_of
@@ -25,17 +31,18 @@ from stratagem.runtime.common.values import as_read
 from stratagem.runtime.models.embedded.embedder import listed_name
 from stratagem.runtime.run.role import Role
 
-logger = logging.getLogger(__name__)
-
 
 def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
     """Write a pattern, or any DSPy module, as JSON. If that fails, an existing file stays whole.
 
     The file holds signatures, settings, demos, and the report of the search that compiled the
     program. It holds no model, key, tool or evaluator.
+
+    Only an earlier saved program is overwritten. Any other file at `path` raises InputError.
     """
     if not isinstance(program, dspy.Module):
         raise InputError(f"save takes a program and then a path, not {program!r} first.")
+    check_artifact_path(Path(path))
     classifiers = parts_of(program, Classifier).values()
     for classifier in classifiers:
         classifier.fit()
@@ -45,11 +52,11 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
             format=1,
             patterns={name: _pattern(part) for name, part in patterns_of(program).items()},
             roles={
-                name: _role(name, role, always_embeds=role in embedding)
+                name: _role(role, always_embeds=role in embedding)
                 for name, role in roles_of(program).items()
             },
             state={name: jsonable(part.dump_state()) for name, part in state_of(program).items()},
-            left_out=_code_in(program),
+            left_out=_left_out(program),
             report=report_of(program),
         )
         data = artifact.model_dump(mode="json", exclude_defaults=True)
@@ -64,20 +71,13 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
         raise InputError(f"The program holds a value that can't be saved: {error}") from None
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}. Choose another path.") from None
-    if artifact.left_out:
-        logger.warning(
-            "A file can't hold %s. To keep them, load it into= a program with your signature.",
-            ", ".join(artifact.left_out),
-        )
-    if own := [f"{k} ({role.own_model})" for k, role in artifact.roles.items() if role.own_model]:
-        logger.warning("The models of %s are not saved. Pass them as models=.", ", ".join(own))
 
 
-def _code_in(program: dspy.Module) -> list[str]:
-    """A `Role` has the types of its pattern's task, and those that the pattern's code gives it."""
-    parts = [*patterns_of(program).values(), *roles_of(program).values()]
-    signatures = {part.signature: None for part in parts if not isinstance(part, Role)}
-    return list({code: None for signature in signatures for code in code_in(signature)})
+def _left_out(program: dspy.Module) -> list[str]:
+    """Name the code in the program's types, and that which its parts were loaded without."""
+    parts = parts_of(program, dspy.Module).values()
+    lost = [code for part in parts for code in vars(part).get("_left_out", ())]
+    return list(dict.fromkeys([*lost, *code_in_program(program)]))
 
 
 def _pattern(pattern: Pattern) -> PatternSpec:
@@ -101,12 +101,13 @@ def _pattern(pattern: Pattern) -> PatternSpec:
     )
 
 
-def _role(name: str, role: dspy.Predict, *, always_embeds: bool) -> RoleSpec:
+def _role(role: dspy.Predict, *, always_embeds: bool) -> RoleSpec:
     options: Any = {
         k: jsonable(v) for k, v in role.config.items() if k in GenerationOptions.__annotations__
     }
-    if left_out := sorted(role.config.keys() - options.keys()):
-        logger.warning("%s's options %s are not saved. Set them on the model.", name, left_out)
+    own_model, lost_options = (None, []) if role.lm else vars(role).get("_lost_model", (None, []))
+    if role.lm and role.lm is not dspy.settings.lm:
+        own_model = role.lm.model
     embeds = always_embeds or getattr(role, "nearest", None)
     embedder = getattr(role, "embedder", None) if embeds else None
     return RoleSpec(
@@ -115,7 +116,8 @@ def _role(name: str, role: dspy.Predict, *, always_embeds: bool) -> RoleSpec:
         nearest=getattr(role, "nearest", None),
         needs_embedder=embedder is not None,
         embedder=listed_name(embedder),
-        own_model=role.lm.model if role.lm and role.lm is not dspy.settings.lm else None,
+        own_model=own_model,
+        unsaved_options=sorted({*lost_options, *role.config} - options.keys()),
         demos=[_demo(role.signature, demo) for demo in role.demos],
     )
 

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from stratagem.artifact.classes import dspy_type
 from stratagem.artifact.format import FieldSpec, SignatureSpec
+from stratagem.artifact.migrate import is_same_history
 from stratagem.artifact.notes import dspy_name, noted_schema
 from stratagem.artifact.types import TypeBuilder, builder_for
 from stratagem.runtime.adapter.fenced import mark_of, marked
@@ -17,8 +18,6 @@ from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.task import description, own_instructions
 from stratagem.runtime.common.values import as_read
-
-_OPTIONAL_HISTORY = {"dspy": "History", "optional": True}
 
 
 def to_spec(signature: type[dspy.Signature], *, with_notes: bool = True) -> SignatureSpec:
@@ -113,8 +112,7 @@ def difference(saved: SignatureSpec, signature: type[dspy.Signature]) -> str | N
         return f"it was compiled for {_arrow(saved)!r}, not for {_arrow(here)!r}"
     for name in saved.inputs | saved.outputs:
         was, now = (type_in_words(_without_tools(spec), name) for spec in (saved, here))
-        # The first release saved an optional history by its JSON Schema.
-        if was != now and not (now == json.dumps(_OPTIONAL_HISTORY) and '"messages"' in was):
+        if was != now and not is_same_history(was, now):
             return f"the field {name!r} was compiled as {was}, not as {now}"
     return None
 
@@ -143,7 +141,7 @@ def _dspy_type(annotation: Any) -> dict[str, Any] | None:
         node = _dspy_type(get_args(annotation)[0])
         return {**node, "list": True} if node and "list" not in node else None
     if set(get_args(annotation)) == {dspy.History, type(None)}:
-        return dict(_OPTIONAL_HISTORY)
+        return {"dspy": "History", "optional": True}
     return {"dspy": name} if (name := dspy_name(annotation)) else None
 
 

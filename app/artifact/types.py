@@ -19,11 +19,10 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, Union
 
 import pydantic
-import pydantic_core
 from typing_extensions import TypeAliasType
 
 from stratagem.artifact.classes import class_for, dspy_type
-from stratagem.artifact.notes import BOUNDS, NOTE, TEXT_CHANGES
+from stratagem.artifact.notes import BOUNDS, NOTE, TEXT_CHANGES, is_linear_regex
 from stratagem.runtime.adapter.schema import Schema, definition_name
 
 _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": type(None)}
@@ -159,7 +158,7 @@ def _limits(node: Schema) -> list[Any]:
     note, limits = node.get(NOTE, {}), {}
     if not node.keys() & {"prefixItems", "format", "$ref"}:
         limits = {ours: node[key] for key, ours in _LIMITS.items() if key in node}
-    if not _is_regex(limits.get("pattern", "")):
+    if not is_linear_regex(limits.get("pattern", "")):
         del limits["pattern"]
     if bounds := note.get("bounds"):
         reader = pydantic.TypeAdapter[Any](_FORMATS.get(node.get("format", ""), decimal.Decimal))
@@ -209,12 +208,3 @@ def _unpickled(definitions_json: str, name: str, state: Any) -> Any:
     else:
         value.__setstate__(state)
     return value
-
-
-def _is_regex(pattern: str) -> bool:
-    """Whether pydantic's linear-time engine can run it."""
-    try:
-        pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=pattern))
-    except pydantic_core.SchemaError:
-        return False
-    return True

@@ -1,17 +1,15 @@
 """`stratagem run --input`: many rows at once, written as they end."""
 
-import csv
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import dspy
 
-from stratagem.cli.output import printable, tell
+from stratagem.cli.output import tell
+from stratagem.cli.results import Line, Origin, ResultFiles, as_json
 from stratagem.data.columns import Row
 from stratagem.optimizers.scoring.embedding_ahead import EmbeddingAhead
 from stratagem.optimizers.scoring.progress import progress_bar
@@ -19,23 +17,18 @@ from stratagem.optimizers.scoring.running import FATAL_ERRORS, concurrency_for, 
 from stratagem.runtime.budget.spending import spending
 from stratagem.runtime.common.calling import call_module
 from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.files import replacing
 from stratagem.runtime.common.record import RunRecord
-from stratagem.runtime.common.task import unused_name
 from stratagem.runtime.common.text import digest, jsonable, text_of
 
 if TYPE_CHECKING:
     from stratagem.runtime.cluster.driver import Cluster
 
-Line = dict[str, Any]
-
 _UNREACHED = (dspy.LMTransportError, dspy.LMAuthError, dspy.LMRateLimitError)
-_UNREACHED_IN_A_ROW = 20
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
+MAX_UNREACHED_IN_A_ROW = 20
 
 
 class Batch:
-    """The results stand in a journal of JSON Lines, from which a CSV file is made if one is wanted.
+    """Runs a program on the rows that have no result yet.
 
     A line's `id` is made from the program, the model and the row's inputs, so rows may move.
     """
@@ -43,24 +36,33 @@ class Batch:
     def __init__(
         self,
         program: Any,
-        mark: str,
+        origin: Origin,
         rows: list[Row],
-        output: Path | None,
+        files: ResultFiles | None,
         cluster: "Cluster | None",
     ) -> None:
-        self._cluster = cluster
-        self._program, self._mark, self._output = program, mark, output
-        as_csv = output is not None and output.suffix.lower() == ".csv"
-        self._journal = output.with_name(f"{output.name}.jsonl") if output and as_csv else output
-        if output and self._journal and output.exists() and not self._journal.exists():
-            raise InputError(f"{output} exists, and is no batch's result. Give -o another name.")
-        self._lines = self._read_journal()
+        self._program, self._origin, self._files, self._cluster = program, origin, files, cluster
+        lines = files.lines if files else []
+        self._lines = {line["id"]: line for line in lines if "outputs" in line}
         self._rows: dict[str, Row] = {}
         seen = Counter[str]()
         for row in rows:
             seen[key := digest(text_of(row.cells))[:16]] += 1
-            self._rows[f"{mark}-{key}-{seen[key]}"] = row
+            self._rows[f"{origin.mark}-{key}-{seen[key]}"] = row
         self._numbers = {key: number for number, key in enumerate(self._rows, 1)}
+
+    def check_earlier_results(self, *, keep: bool) -> None:
+        """Raise InputError if the files hold another batch's results."""
+        if not (self._files and self._lines):
+            return
+        journal, table = self._files.journal, self._files.table
+        self._origin.check(journal, list(self._lines.values()), keep=keep)
+        shown = [key for key, line in self._lines.items() if line["row"]]
+        if table and (gone := sum(key not in self._rows for key in shown)):
+            cause = f"{gone} of the {len(shown)} results in {table} are for rows not in this input."
+            if 2 * gone >= len(shown) and not keep:  # This is another batch, not an edited input.
+                raise InputError(f"{cause} Give -o another name, or pass --keep-results.")
+            tell(f"{cause} They are kept in {journal} only.")
 
     def run(self, concurrency: int | None) -> int:
         """Return how many rows failed."""
@@ -72,9 +74,9 @@ class Batch:
         embedding = EmbeddingAhead(self._program, inputs)
         unreached = 0
         with (
-            spending(),  # Which gives any model its pace.
+            spending(),  # Which gives any model a rate limiter.
             self._writing() as write,
-            progress_bar(bool(self._output), len(waiting)) as show,
+            progress_bar(bool(self._files), len(waiting)) as show,
         ):
 
             async def work(position: int) -> None:
@@ -86,16 +88,16 @@ class Batch:
                 write(self._lines[key])
                 show("Rows", len(self._lines) - done)
                 unreached = unreached + 1 if isinstance(error, _UNREACHED) else 0
-                if error and unreached == _UNREACHED_IN_A_ROW:
+                if error and unreached == MAX_UNREACHED_IN_A_ROW:
                     raise error
 
             at_once = concurrency_for(self._program, concurrency, self._cluster)
             for_each(range(len(waiting)), work, at_once)
-        return sum("error" in line for line in self._lines.values())
+        return sum("outputs" not in line for line in self._lines.values())
 
     async def _answer(self, key: str) -> tuple[Line, Exception | None]:
         where, inputs = self._rows[key]
-        line: Line = {"row": self._numbers[key], "id": key}
+        line: Line = {"row": self._numbers[key], "id": key, "settings": self._origin.settings}
         try:
             if isinstance(inputs, InputError):
                 raise inputs
@@ -114,17 +116,14 @@ class Batch:
 
     @contextmanager
     def _writing(self) -> Iterator[Callable[[Line], object]]:
-        if self._journal is None:
+        if self._files is None:
             yield _print
             return
-        self._rewrite(self._journal)
+        self._files.rewrite(self._ordered())
         try:
-            with self._journal.open("a", encoding="utf-8", buffering=1) as file:
-                yield lambda line: file.write(_as_json(line))
+            yield self._files.append
         finally:
-            self._rewrite(self._journal)
-            if self._output and self._output != self._journal:
-                self._write_csv(self._output)
+            self._files.rewrite(self._ordered())
 
     def _ordered(self) -> list[Line]:
         """The results of rows that have left the input come last, without a number."""
@@ -133,43 +132,6 @@ class Batch:
             self._lines[key] | {"row": self._numbers[key]} for key in rows if key in self._lines
         ]
         return lines + [line | {"row": None} for k, line in self._lines.items() if k not in rows]
-
-    def _rewrite(self, journal: Path) -> None:
-        with replacing(journal) as scratch, scratch.open("w", encoding="utf-8") as file:
-            file.writelines(map(_as_json, self._ordered()))
-
-    def _write_csv(self, output: Path) -> None:
-        lines = [line for line in self._ordered() if line["row"]]
-        fields = [line.get("inputs", {}) | line.get("outputs", {}) for line in lines]
-        names = list(dict.fromkeys(name for each in fields for name in each))
-        rated = ["confidence", "unsure"] if any("confidence" in line for line in lines) else []
-        ours = (*rated, "row", "stop_reason", "error")
-        with (
-            replacing(output) as scratch,
-            # Without the mark at its start, Excel would misread Chinese.
-            scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
-        ):
-            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow(map(_cell, [*names, *(unused_name(name, names) for name in ours)]))
-            for line, values in zip(lines, fields, strict=True):
-                writer.writerow(map(_cell, [*map(values.get, names), *map(line.get, ours)]))
-
-    def _read_journal(self) -> dict[str, Line]:
-        """The rows that succeeded. A last line without its end was cut off by a crash."""
-        if self._journal is None or not self._journal.exists():
-            return {}
-        *whole, rest = self._journal.read_bytes().split(b"\n")
-        try:
-            lines = {line["id"]: line for line in map(json.loads, whole)}
-            is_ours = all(key.startswith(self._mark) for key in lines)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            is_ours = False
-        if not (is_ours and b'{"row": '.startswith(rest[:8])):
-            raise InputError(
-                f"{self._journal} holds something other than this program's results on this model. "
-                "Move it away, or give -o another name."
-            )
-        return {key: line for key, line in lines.items() if "error" not in line}
 
 
 async def _result(program: Any, inputs: dict[str, Any]) -> Line:
@@ -186,17 +148,6 @@ def _ending(run: RunRecord) -> Line:
 
 def _print(line: Line) -> None:
     try:
-        print(_as_json(line), end="", flush=True)
+        print(as_json(line), end="", flush=True)
     except UnicodeEncodeError:  # A pipe that doesn't take this script.
         print(json.dumps(line), flush=True)
-
-
-def _as_json(line: Line) -> str:
-    return printable(json.dumps(line, ensure_ascii=False)) + "\n"
-
-
-def _cell(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from taking text for a formula."""
-    if value is None or type(value) in (int, float):
-        return value
-    return f"'{text}" if _FORMULA.match(text := text_of(value)) else text

@@ -38,11 +38,15 @@ def chat_command(
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
     embedder: options.EmbedderName = None,
+    signature: options.SignatureClass = None,
+    allow_changes: options.AllowChanges = False,
     provided: options.ProvidedValues = None,
 ) -> None:
     """Hold a conversation with a compiled program, a line for each message. Ctrl-D ends it."""
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
-    program = options.open_program(file, tools, evaluator, pattern, embedder)
+    program = options.open_program(
+        file, tools, evaluator, pattern, embedder, signature, allow_changes
+    )
     options.provide_for(command, provided, tools_within(program))
     fixed = input_values(inputs or [], program.signature)
     history, message = _fields(program.signature, fixed)
@@ -60,7 +64,7 @@ def chat_command(
                 continue
             fixed[history] = run.history
             if run.turns_dropped:
-                tell(f"The oldest {run.turns_dropped} turns no longer fit, and are forgotten.")
+                tell(f"The oldest {run.turns_dropped} turns no longer fit in the prompt.")
             if run.stop_reason != StopReason.FINISHED:
                 tell(f"The run was cut short: {run.stop_reason}.")
 

@@ -9,12 +9,12 @@ import typer
 
 from stratagem.artifact.format import read_artifact
 from stratagem.cli import models, options
-from stratagem.cli.eval import warn_of_own_demos
+from stratagem.cli.eval import held_out
 from stratagem.cli.output import show
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
 from stratagem.optimizers.scoring.evaluation import evaluate
 from stratagem.optimizers.scoring.report import in_dollars
-from stratagem.optimizers.scoring.running import Outcome
+from stratagem.optimizers.scoring.running import Outcome, check_side_effects
 from stratagem.optimizers.scoring.statistics import compare, summarize
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import InputError, StratagemError
@@ -22,8 +22,8 @@ from stratagem.runtime.common.record import Usage
 from stratagem.runtime.common.text import fields_text, shorten
 from stratagem.runtime.tools.tool import tools_within
 
-_MOST_ROWS_PRINTED = 20
-_LONGEST_CELL = 100
+MAX_ROWS_PRINTED = 20
+MAX_CELL_LENGTH = 100
 
 
 def compare_command(
@@ -41,6 +41,9 @@ def compare_command(
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
     embedder: options.EmbedderName = None,
+    signature: options.SignatureClass = None,
+    allow_changes: options.AllowChanges = False,
+    allow_side_effects: options.AllowSideEffects = False,
     metric: MetricName = None,
     max_calls: Annotated[
         int | None, typer.Option(min=1, help="The most requests for each program.")
@@ -57,18 +60,25 @@ def compare_command(
     """Score two programs on the same examples, by default with the metric of A's search."""
     rates = models.prices_from(prices, "--prices")
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
-    programs = [_open(file, tools, evaluator, pattern, embedder) for file in (first, second)]
+    programs = [
+        _open(file, tools, evaluator, pattern, embedder, signature, allow_changes)
+        for file in (first, second)
+    ]
     _check_same_task(*programs)
-    options.provide_for(command, provided, [t for each in programs for t in tools_within(each)])
+    all_tools = [tool for program in programs for tool in tools_within(program)]
+    options.provide_for(command, provided, all_tools)
+    check_side_effects(all_tools, allow_side_effects)
     rows = [options.examples_in(data, each.signature, columns, encoding) for each in programs]
+    numbers = held_out(programs, rows[0])
+    rows = [[examples[number - 1] for number in numbers] for examples in rows]
     metric = metric or metric_of(programs[0], rows[0])
     limits: dict[str, Any] = {"budget": Budget(calls=max_calls), "concurrency": concurrency}
+    limits["allow_side_effects"] = allow_side_effects
     scorer, lms, sides = metric_named(metric), list(map(choice.open_for, programs)), []
     for program, examples, its_lm in zip(programs, rows, lms, strict=True):
-        warn_of_own_demos(program, examples)
         with dspy.context(lm=its_lm):
             sides.append(evaluate(program, examples, metric=scorer, progress=True, **limits))
-    found = _findings(*(side.outcomes for side in sides))
+    found = _findings(numbers, *(side.outcomes for side in sides))
     summary = {"metric": metric} | found
     show("\n".join(_lines(summary)), summary, as_json=as_json)
     if fail_if_worse and found["unmeasured"]:
@@ -77,14 +87,12 @@ def compare_command(
         raise StratagemError(f"{second} is worse than {first}, beyond noise.")
 
 
-def _open(
-    file: Path, tools: Path | None, evaluator: str | None, pattern: Path | None, embedder: Any
-) -> Any:
+def _open(file: Path, tools: Path | None, evaluator: str | None, *others: Any) -> Any:
     """Each program takes only what it needs of what was given for both."""
     specs = read_artifact(file).patterns.values()
     tools = tools if any(spec.tools for spec in specs) else None
     evaluator = evaluator if any(spec.needs for spec in specs) else None
-    return options.open_program(file, tools, evaluator, pattern, embedder)
+    return options.open_program(file, tools, evaluator, *others)
 
 
 def _check_same_task(first: Any, second: Any) -> None:
@@ -95,33 +103,35 @@ def _check_same_task(first: Any, second: Any) -> None:
         )
 
 
-def _findings(first: tuple[Outcome, ...], second: tuple[Outcome, ...]) -> dict[str, Any]:
+def _findings(
+    numbers: list[int], first: tuple[Outcome, ...], second: tuple[Outcome, ...]
+) -> dict[str, Any]:
     paired = {
         number: pair
-        for number, pair in enumerate(zip(first, second, strict=True), 1)
+        for number, pair in zip(numbers, zip(first, second, strict=True), strict=True)
         if all(each.score is not None for each in pair)
     }
     if not paired:
         raise StratagemError("No example was measured for both programs.")
-    a, b = ([pair[side] for pair in paired.values()] for side in (0, 1))
-    gain = compare(*([each.score or 0 for each in side] for side in (a, b)))
+    gain = compare(*([each.score for each in side] for side in (first, second)))
     changed = [_change(n, *pair) for n, pair in paired.items() if _has_changed(*pair)]
     # Where every example moves by the same amount there is no interval, and no doubt either.
     is_clear = not gain.within_noise if gain.interval else gain.n > 1
     return {
-        "a": _side(a),
-        "b": _side(b),
+        "a": _side(first),
+        "b": _side(second),
         "difference": gain,
         "is_worse": gain.mean < 0 and is_clear,
-        "unmeasured": len(first) - len(paired),
+        "unmeasured": gain.missing,
         "changed": sorted(changed, key=lambda row: row["b"]["score"] - row["a"]["score"]),
     }
 
 
-def _side(outcomes: list[Outcome]) -> dict[str, Any]:
-    usage, count = sum((each.uncached for each in outcomes), Usage()), len(outcomes)
+def _side(outcomes: tuple[Outcome, ...]) -> dict[str, Any]:
+    measured = [each for each in outcomes if each.score is not None]
+    usage, count = sum((each.uncached for each in measured), Usage()), len(measured)
     return {
-        "score": summarize([each.score or 0 for each in outcomes]),
+        "score": summarize([each.score for each in outcomes]),
         "calls_per_input": round(usage.calls / count, 2),
         "tokens_per_input": round(usage.tokens / count, 1),
         "dollars_per_thousand": None if usage.cost is None else 1000 * usage.cost / count,
@@ -158,19 +168,17 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         thousand = f", {in_dollars(dollars)} a thousand" if dollars else ""
         yield f"  {name.upper()}      {side['score']}; {cost} an input{thousand}"
     yield f"  B - A  {summary['difference']}"
-    if summary["unmeasured"]:
-        yield f"{summary['unmeasured']} examples weren't measured for both, and are left out."
     changed = summary["changed"]
     yield f"{len(changed)} answers changed{', the worst first:' if changed else '.'}"
-    for row in changed[:_MOST_ROWS_PRINTED]:
+    for row in changed[:MAX_ROWS_PRINTED]:
         yield f"  Example {row['example']}: {_cell(row['inputs'])}"
         yield f"    expected  {_cell(row['expected'])}"
         for name in "ab":
             yield f"    {name.upper()}: {row[name]['score']:<6.2g} {_cell(row[name]['outputs'])}"
-    if len(changed) > _MOST_ROWS_PRINTED:
+    if len(changed) > MAX_ROWS_PRINTED:
         yield "  --json lists them all."
 
 
 def _cell(values: dict[str, Any] | None) -> str:
     text = "(no answer)" if values is None else fields_text(values)
-    return shorten(" ".join(text.split()), _LONGEST_CELL)
+    return shorten(" ".join(text.split()), MAX_CELL_LENGTH)

@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal
 import dspy
 import typer
 
-from stratagem.artifact.format import read_artifact
+from stratagem.artifact.format import check_artifact_path, read_artifact
 from stratagem.artifact.loading import load
+from stratagem.artifact.losses import lost_code, lost_models, refuse
 from stratagem.artifact.saving import save
+from stratagem.artifact.signatures import code_in
 from stratagem.cli import models, options
 from stratagem.cli.dry_run import show_the_bill
 from stratagem.cli.output import check_writable, show, tell
@@ -27,10 +29,12 @@ from stratagem.optimizers.proposing.demos.from_chains import DEFAULT_TOOL_CALLS
 from stratagem.optimizers.proposing.instruction_search import InstructionSearch
 from stratagem.optimizers.proposing.pattern_search import PatternSearch
 from stratagem.optimizers.proposing.structure_search import StructureSearch
+from stratagem.optimizers.scoring.running import check_side_effects
 from stratagem.optimizers.search.base import Search
 from stratagem.report.page import write_report
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.errors import InputError, StratagemError
+from stratagem.runtime.common.files import check_report_path
 from stratagem.runtime.tools.toolbox import Toolbox
 
 
@@ -68,6 +72,7 @@ def compile_command(
     evaluator: options.EvaluatorName = None,
     embedder: options.EmbedderName = None,
     start: Annotated[Path | None, _flag("Program", "A compiled program to build on.")] = None,
+    allow_changes: options.AllowChanges = False,
     metric: MetricName = None,
     tune: Annotated[
         Literal["demos", "instructions", "both"], _flag("Search", "What to search for.")
@@ -99,6 +104,13 @@ def compile_command(
     storage: Annotated[str | None, _flag("Search", "A file, or a postgresql:// URL.")] = None,
     report: Annotated[Path | None, _flag("Search", "An HTML page to write.")] = None,
     provided: options.ProvidedValues = None,
+    provided_are_test_data: Annotated[
+        bool,
+        typer.Option(
+            "--provided-are-test-data", help="Let runs that used --provide values become demos."
+        ),
+    ] = False,
+    allow_side_effects: options.AllowSideEffects = False,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     concurrency: options.Concurrency = None,
@@ -114,14 +126,22 @@ def compile_command(
     sources = (signature if ".py:" in signature else None, metric, evaluator, storage, *names)
     code = [Path(source.rpartition(":")[0] or source) for source in sources if source]
     check_writable(output, "-o", inputs := [*files, *filter(None, [tools]), *code])
+    racing = "auto" in names or len(names) > 1
+    for path in (output, _place_for_unfinished(output), *(_front_files(output) if racing else ())):
+        check_artifact_path(path)
     if report:
         check_writable(report, "--report", [*inputs, output, *filter(None, [start])])
+        check_report_path(report)
     supplies: dict[str, Any] = {"tools": tools_in_file(tools)} if tools else {}
     supplies |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
     supplies |= {"embedder": options.open_embedder(embedder)} if embedder else {}
-    options.provide_for(command, provided, Toolbox(supplies.get("tools", ())))
+    options.provide_for(command, provided, toolbox := Toolbox(supplies.get("tools", ())))
+    check_side_effects(toolbox, allow_side_effects)
     classes = [pattern_from(name) for name in names if name != "auto"]
-    earlier = load(start, **supplies) if start else None
+    earlier = load(start, allow_changes=True, **supplies) if start else None
+    if start and not allow_changes:  # The new program has the types of --signature.
+        artifact = read_artifact(start)
+        refuse(start, [*lost_code(artifact, code_in(task)), *lost_models(artifact, {}, {})])
     read = partial(options.examples_in, columns=columns, encoding=encoding)
     splits = zip(files, ("train", "test"), strict=False)
     rows = (row for file, name in splits for row in read(file, task, split=name))
@@ -142,8 +162,9 @@ def compile_command(
         "storage": storage,
         "concurrency": concurrency,
         "progress": True,
+        "allow_side_effects": allow_side_effects,
+        "provided_are_test_data": provided_are_test_data,
     }
-    racing = "auto" in names or len(names) > 1
     if not (classes or racing or earlier):
         classes = [default_pattern(task, trainset, supplies, tune)]
     student = student_of(
@@ -173,6 +194,8 @@ def compile_command(
     if max_calls is None:
         tell(f"Spending at most {search.default_calls} calls. Change that with --max-calls.")
 
+    if max_cost is not None:  # Its refusals and warnings come before the requests for prices.
+        search._plan(student, **sets)
     search.executor = options.executor_at(command, scheduler)
     with dspy.context(lm=(opened := choice.open())):
         if teacher:
@@ -187,7 +210,7 @@ def compile_command(
         _compile(search, student, sets, output)
     if search.report and not search.report.finished:
         _write(search, _place_for_unfinished(output), report, as_json=as_json)
-        raise StratagemError("Failures have starved the search, so its program may be a poor one.")
+        raise StratagemError("Too many calls failed, so the program may be a poor one.")
     _write(search, output, report, as_json=as_json)
 
 
@@ -199,12 +222,12 @@ def _compile(search: Search, student: Any, sets: dict[str, Any], output: Path) -
             save(search.best, place := _place_for_unfinished(output))
             tell(f"Wrote the best so far to {place}.")
         if search.best:
-            tell("Run the same command again to go on. No reply is paid for twice.")
+            tell("Run the same command again to resume. No reply is paid for twice.")
         raise
 
 
 def _place_for_unfinished(output: Path) -> Path:
-    """Not over a program that a search has seen through, or over anything else."""
+    """Return the output, or a path beside it if the output holds a finished program."""
     try:
         earlier = read_artifact(output).report
     except InputError:
@@ -212,6 +235,12 @@ def _place_for_unfinished(output: Path) -> Path:
     if not output.exists() or (earlier and not earlier.finished):
         return output
     return output.with_suffix(f".partial{output.suffix}")
+
+
+def _front_files(output: Path) -> list[Path]:
+    """Return the existing files that are named like the points of this output's Pareto front."""
+    name = re.compile(rf"{re.escape(output.stem)}\.front-\d+{re.escape(output.suffix)}")
+    return sorted(file for file in output.parent.iterdir() if name.fullmatch(file.name))
 
 
 def _write(search: Search, output: Path, page: Path | None, *, as_json: bool) -> None:
@@ -223,9 +252,8 @@ def _write(search: Search, output: Path, page: Path | None, *, as_json: bool) ->
     }
     for file, program in others.items():
         save(program, file)
-    ours = re.compile(rf"{re.escape(output.stem)}\.front-\d+{re.escape(output.suffix)}")
-    for file in sorted(output.parent.iterdir()):
-        if ours.fullmatch(file.name) and file not in others:
+    for file in _front_files(output):
+        if file not in others:
             tell(f"{file} is from an earlier search.")
     if page:
         write_report(search, page)

@@ -13,9 +13,10 @@ from stratagem.data.splitting import input_key
 from stratagem.optimizers.scoring.evaluation import evaluate
 from stratagem.optimizers.scoring.field_report import field_lines
 from stratagem.optimizers.scoring.report import in_dollars
+from stratagem.optimizers.scoring.running import check_side_effects
 from stratagem.runtime.budget.budget import Budget
 from stratagem.runtime.common.checks import check_number
-from stratagem.runtime.common.errors import StratagemError
+from stratagem.runtime.common.errors import InputError, StratagemError
 from stratagem.runtime.common.parts import roles_of
 from stratagem.runtime.tools.tool import tools_within
 
@@ -34,6 +35,9 @@ def eval_command(
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
     embedder: options.EmbedderName = None,
+    signature: options.SignatureClass = None,
+    allow_changes: options.AllowChanges = False,
+    allow_side_effects: options.AllowSideEffects = False,
     metric: MetricName = None,
     max_calls: Annotated[
         int | None, typer.Option(min=1, help="The most requests to the model.")
@@ -51,46 +55,58 @@ def eval_command(
     """Score a compiled program on labelled examples, by default with the metric of its search."""
     rates = models.prices_from(prices, "--prices")
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
-    program = options.open_program(file, tools, evaluator, pattern, embedder)
+    program = options.open_program(
+        file, tools, evaluator, pattern, embedder, signature, allow_changes
+    )
     options.provide_for(command, provided, tools_within(program))
+    check_side_effects(tools_within(program), allow_side_effects)
     if min_score is not None:
         check_number("--min-score", min_score, least=-math.inf)
     examples = options.examples_in(data, program.signature, columns, encoding)
     metric = metric or metric_of(program, examples)
     scorer = metric_named(metric)
-    warn_of_own_demos(program, examples)
+    numbers = held_out([program], examples)
     with dspy.context(lm=choice.open_for(program)):
         result = evaluate(
             program,
-            examples,
+            [examples[number - 1] for number in numbers],
             metric=scorer,
             budget=Budget(calls=max_calls),
             concurrency=concurrency,
             progress=True,
+            allow_side_effects=allow_side_effects,
             executor=options.executor_at(command, scheduler),
         )
     failures = [
         {"example": number, "error": str(outcome.error), "scored": outcome.score is not None}
-        for number, outcome in enumerate(result.outcomes, 1)
+        for number, outcome in zip(numbers, result.outcomes, strict=True)
         if outcome.error
     ]
     summary = {"metric": metric, "score": result.score, "usage": result.usage, "failures": failures}
+    summary |= {"demos_excluded": len(examples) - len(numbers)}
     spent = f"{result.usage.calls:,} calls, {result.usage.tokens:,} tokens"
     spent += f", {in_dollars(result.usage.cost)}" if result.usage.cost else ""
     summary |= {"fields": result.fields} if result.fields else {}
     lines = [f"{metric}: {result.score}", *field_lines(result.fields), spent]
     show("\n".join(lines), summary, as_json=as_json)
     if min_score is not None:
-        if unmeasured := len(examples) - result.score.n:
+        if result.score.missing:
             raise StratagemError(
-                f"{unmeasured} examples weren't measured, so --min-score isn't met."
+                f"{result.score.missing} examples weren't measured, so --min-score isn't met."
             )
         if result.score.mean < min_score:
             raise StratagemError(f"The score, {result.score.mean:.4g}, is below {min_score:g}.")
 
 
-def warn_of_own_demos(program: dspy.Module, examples: list[dspy.Example]) -> None:
-    names = list(program.signature.input_fields)
-    demos = {input_key(demo, names) for role in roles_of(program).values() for demo in role.demos}
-    if shown := sum(input_key(example, names) in demos for example in examples):
-        tell(f"{shown} of these examples are the program's own demos, which flatters the score.")
+def held_out(programs: list[dspy.Module], examples: list[dspy.Example]) -> list[int]:
+    """Return the numbers, from 1, of the examples that are no program's own demos."""
+    names = list(programs[0].signature.input_fields)
+    roles = [role for program in programs for role in roles_of(program).values()]
+    demos = {input_key(demo, names) for role in roles for demo in role.demos}
+    numbers = [n for n, each in enumerate(examples, 1) if input_key(each, names) not in demos]
+    if excluded := len(examples) - len(numbers):
+        cause = f"{excluded} of these examples are the program's own demos"
+        if not numbers:
+            raise InputError(f"All {cause}. Give examples that it was not compiled from.")
+        tell(f"{cause}, and are not scored.")
+    return numbers

@@ -12,7 +12,7 @@ from stratagem.cli import options
 from stratagem.cli.output import show
 from stratagem.runtime.common.parts import ROOT
 
-_LONGEST_STATE = 1000  # A regression's weights would fill the screen.
+MAX_STATE_LENGTH = 1000  # A logistic regression's weights would fill the screen.
 
 
 def inspect_command(
@@ -37,7 +37,8 @@ def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
         )
         yield f"Pattern{place}: {pattern.name or 'your own'}{settings}"
         for tool in pattern.tools:
-            mark = " (side effects)" if tool.side_effects else ""
+            kind = "read-only" if tool.read_only else "undeclared"
+            mark = f" ({'side effects' if tool.side_effects else kind})"
             mark += " (needs approval)" if tool.approval else ""
             yield f"  tool {tool.name}{mark}: {tool.description}"
         if pattern.budget:
@@ -49,11 +50,13 @@ def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
         yield f"Tuned state: {path}"
         for name, value in state.items() if isinstance(state, dict) else [("value", state)]:
             text = json.dumps(value, ensure_ascii=False)
-            shown = text if len(text) <= _LONGEST_STATE else f"({len(text):,} characters)"
+            shown = text if len(text) <= MAX_STATE_LENGTH else f"({len(text):,} characters)"
             yield f"  {name}: {shown}"
     for path, role in artifact.roles.items():
         yield f"Role: {path}"
         yield from (f"  {line}" for line in _role(role, demos))
+    if artifact.left_out:
+        yield f"Not in the file: {', '.join(artifact.left_out)}"
     yield str(artifact.report or "No search has scored this program.")
 
 
@@ -64,6 +67,8 @@ def _role(role: RoleSpec, demos: bool) -> Iterator[str]:
     for kind, fields in (("input", signature.inputs), ("output", signature.outputs)):
         for name in fields:
             yield f"{kind} {name}: {type_in_words(signature, name)}".replace("\n", "\n    ")
+    if role.own_model:
+        yield f"own model: {role.own_model}"
     if role.needs_embedder:
         yield f"embedder: {role.embedder or 'your own, to be given at load'}"
     shown = f", of which a prompt shows the {role.nearest} nearest" if role.nearest else ""

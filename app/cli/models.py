@@ -1,6 +1,7 @@
 """The options that choose a model, and opening it."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -110,6 +111,13 @@ class ModelChoice:
         """None for a classifier that never asks a model, so that it needs no server or download."""
         policy = program.policy.value if type(program) is Classifier else None
         return None if policy and not policy.ask_below else self.open(program)
+
+    def identity(self, lm: dspy.LM | None) -> Any:
+        """Return the server and the options of a model that was opened. They may hold a key."""
+        # DSPy's providers take their address from variables such as OPENAI_API_BASE.
+        names = [name for name in os.environ if name.endswith(("_API_BASE", "_BASE_URL"))]
+        servers = {name: os.environ[name] for name in names if self.lm and not self.base_url}
+        return lm and [lm.kwargs, getattr(lm, "server_id", None), servers]
 
     def _by_dspy(self, name: str, options: dict[str, Any]) -> dspy.LM:
         server = {"api_base": self.base_url} if self.base_url else {}

@@ -9,7 +9,7 @@ import pydantic
 import typer
 
 from stratagem.artifact.loading import load
-from stratagem.cli.user_code import function_in_file, run_file, tools_in_file
+from stratagem.cli.user_code import function_in_file, run_file, signature_from, tools_in_file
 from stratagem.data.reading import read_examples
 from stratagem.runtime.cluster.opening import client_at
 from stratagem.runtime.common.errors import InputError
@@ -31,7 +31,7 @@ ToolsFile = Annotated[
     typer.Option(
         "--tools",
         metavar="FILE.py",
-        help="The tools: the file's list `tools`, or else the public functions that it defines.",
+        help="The tools: the file's list `tools`, or else its public functions and Tools.",
     ),
 ]
 EvaluatorName = Annotated[
@@ -67,6 +67,22 @@ Scheduler = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers run the examples."),
 ]
+SignatureClass = Annotated[
+    str | None,
+    typer.Option(
+        "--signature", metavar="FILE.py:Class", help="Needed if the task's types have validators."
+    ),
+]
+AllowChanges = Annotated[
+    bool,
+    typer.Option(
+        "--allow-changes", help="Load a program even without its validators or its roles' models."
+    ),
+]
+AllowSideEffects = Annotated[
+    bool,
+    typer.Option("--allow-side-effects", help="Call tools with side effects on the examples."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -85,20 +101,29 @@ def examples_in(
     )
 
 
-def provide_for(command: typer.Context, pairs: list[str] | None, tools: Iterable[Tool]) -> None:
-    """Provide the values, with the types that the tools declare, until the command ends."""
+def provide_for(
+    command: typer.Context, pairs: list[str] | None, tools: Iterable[Tool]
+) -> dict[str, Any]:
+    """Provide the values, with the types that the tools declare, until the command ends.
+
+    Return the text that was given for each name that the tools take, or None.
+    """
     needed = {name: each for tool in tools for name, each in tool._parameters.provided.items()}
-    values = {}
+    values, texts = {}, dict.fromkeys(needed)
     for pair in pairs or ():
         name, equals, text = pair.partition("=")
         if not equals or name not in needed:
             expected = ", ".join(f"{each}=..." for each in needed) or "nothing"
             raise InputError(f"Can't use --provide {name[:40]!r}. The tools need {expected}.")
+        if name in values:
+            raise InputError(f"--provide {name} is given twice. Give it once.")
+        texts[name] = text
         try:
             values[name] = pydantic.TypeAdapter(needed[name].annotation).validate_python(text)
         except (pydantic.ValidationError, pydantic.PydanticUserError):
             raise InputError(f"The value of --provide {name} doesn't fit its type.") from None
     command.with_resource(provide(**values))
+    return texts
 
 
 def executor_at(command: typer.Context, scheduler: str | None) -> Any:
@@ -112,11 +137,20 @@ def open_program(
     evaluator: str | None,
     pattern: Path | None,
     embedder: str | None,
+    signature: str | None,
+    allow_changes: bool,
 ) -> Any:
     if pattern:
         run_file(str(pattern))
     check = function_in_file(evaluator) if evaluator else None
-    return load(file, tools=tools_in_file(tools), evaluator=check, embedder=open_embedder(embedder))
+    return load(
+        file,
+        tools=tools_in_file(tools),
+        evaluator=check,
+        embedder=open_embedder(embedder),
+        into=signature_from(signature) if signature else None,
+        allow_changes=allow_changes,
+    )
 
 
 def open_embedder(name: str | None) -> dspy.Embedder | None:

@@ -1,6 +1,7 @@
 """`stratagem run`."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,9 @@ import typer
 from stratagem.cli import models, options
 from stratagem.cli.batch import Batch
 from stratagem.cli.output import check_writable, show, tell
+from stratagem.cli.results import Origin, ResultFiles, journal_of
 from stratagem.cli.trace import traced
+from stratagem.cli.user_code import source_digests
 from stratagem.data.cells import habits_of, typed
 from stratagem.data.reading import read_rows
 from stratagem.runtime.cluster.opening import open_cluster
@@ -37,14 +40,22 @@ def run_command(
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
     embedder: options.EmbedderName = None,
+    signature: options.SignatureClass = None,
+    allow_changes: options.AllowChanges = False,
     trace: Annotated[bool, typer.Option("--trace", help="Draw each step on stderr.")] = False,
     rows: Annotated[
         Path | None, typer.Option("--input", metavar="DATA", help="A file with a row for each run.")
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="For its results: .jsonl or .csv. A rerun goes on."),
+        typer.Option("--output", "-o", help="For its results: .jsonl or .csv. A rerun resumes."),
     ] = None,
+    keep_results: Annotated[
+        bool,
+        typer.Option(
+            "--keep-results", help="Resume -o although the code, server, options or rows changed."
+        ),
+    ] = False,
     provided: options.ProvidedValues = None,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
@@ -54,8 +65,10 @@ def run_command(
 ) -> None:
     """Run a compiled program on one input, or on every row of a file."""
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
-    program = options.open_program(file, tools, evaluator, pattern, embedder)
-    options.provide_for(command, provided, tools_within(program))
+    program = options.open_program(
+        file, tools, evaluator, pattern, embedder, signature, allow_changes
+    )
+    personal = options.provide_for(command, provided, tools_within(program))
     if (rows and (inputs or trace)) or ((output or scheduler) and not rows):
         raise InputError(
             "Give either NAME=VALUE inputs and --trace, or --input with -o and --scheduler."
@@ -63,18 +76,25 @@ def run_command(
     if rows:
         if output and output.suffix.lower() in (".xlsx", ".tsv"):
             raise InputError(f"Can't write {output.suffix}. Give -o a .csv or a .jsonl.")
-        if output:
-            check_writable(output, "-o", [file, rows, *filter(None, [tools, pattern])])
+        named = [each.rpartition(":") for each in (evaluator, signature) if each and ".py:" in each]
+        code = [*filter(None, [tools, pattern]), *(Path(source) for source, _, _ in named)]
+        sources = [list(map(source_digests, code)), [name for _, _, name in named], embedder]
+        for path in (output, journal_of(output)) if output else ():
+            check_writable(path, "-o", [file, rows, *code])
         fields, titles = program.signature.input_fields, options.column_titles(columns)
         table = read_rows(rows, fields, {}, titles, encoding, "test")
         if not table:
             raise InputError(f"{rows} holds no rows. Add one for each run, below the header.")
         with (
+            ResultFiles.locked(output) if output else nullcontext() as files,
             open_cluster(options.executor_at(command, scheduler)) as cluster,
             dspy.context(lm=(opened := choice.open_for(program))),
         ):
             mark = digest(file.read_bytes().hex(), opened and opened.model)[:8]
-            if failed := Batch(program, mark, table, output, cluster).run(concurrency):
+            origin = Origin(mark, personal, sources, choice.identity(opened))
+            batch = Batch(program, origin, table, files, cluster)
+            batch.check_earlier_results(keep=keep_results)
+            if failed := batch.run(concurrency):
                 again = " Run this again to retry them." if output else ""
                 raise StratagemError(f"{failed} of {len(table)} rows failed.{again}")
         return

@@ -1,9 +1,11 @@
 """Tools, functions and patterns from the Python files that the user names on the command line."""
 
 import functools
+import hashlib
 import importlib.util
 import inspect
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from stratagem.runtime.authoring.registry import pattern_named
 from stratagem.runtime.common.errors import InputError
 from stratagem.runtime.common.task import as_signature
 from stratagem.runtime.tools.calculator import calculator
+from stratagem.runtime.tools.declaring import is_declared_read_only
 from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
@@ -45,18 +48,17 @@ def tools_in_file(file: Path | None) -> list[Any]:
         return []
     names = run_file(str(file))
     public = [value for name, value in names.items() if name[0] != "_" and name != "main"]
-    # A function that a Tool wraps is offered only as that Tool, with its side effects marked.
-    wrapped = [value._function for value in public if isinstance(value, Tool)]
+    # A function that is wrapped to declare its kind is offered only with that declaration.
+    wrapped = {id(inner) for value in public if _is_declared(value) for inner in _wrapped_by(value)}
     tools = names.get("tools") or [
         value
         for value in public
-        if isinstance(value, Tool)
-        or value is calculator
-        or value is python
-        or (
-            inspect.isfunction(value)
-            and value.__module__ == names["__name__"]
-            and value not in wrapped
+        if id(value) not in wrapped
+        and (
+            _is_declared(value)
+            or value is calculator
+            or value is python
+            or (inspect.isfunction(value) and value.__module__ == names["__name__"])
         )
     ]
     if not tools:
@@ -64,6 +66,24 @@ def tools_in_file(file: Path | None) -> list[Any]:
     found = list(Toolbox(tools))
     tell(f"Tools: {', '.join(tool.name for tool in found)}.")
     return found
+
+
+def _is_declared(value: Any) -> bool:
+    function = value.func if isinstance(value, dspy.Tool) else value
+    return isinstance(value, Tool) or (
+        is_declared_read_only(function) and not isinstance(value, type)
+    )
+
+
+def _wrapped_by(value: Any) -> Iterator[Any]:
+    """Yield what a tool or a decorated function calls, from the outside in."""
+    if isinstance(value, Tool):
+        inner = value._module if value._function is None else value._function
+    else:
+        inner = value.func if isinstance(value, dspy.Tool) else getattr(value, "__wrapped__", None)
+    if inner is not None:
+        yield inner
+        yield from _wrapped_by(inner)
 
 
 def signature_from(written: str) -> Any:
@@ -92,6 +112,20 @@ def run_file(file: str) -> dict[str, Any]:
     """
     path = Path(file).absolute()
     return _run(file, path, path.read_bytes() if path.is_file() else None)
+
+
+def source_digests(file: str | Path) -> list[str]:
+    """Hash a Python file that was run, and the modules beside it that have been imported."""
+    path = Path(file).absolute()
+    sources = {path}
+    for name, module in list(sys.modules.items()):
+        home = path.parent / name.partition(".")[0]
+        source = Path(inspect.getattr_static(module, "__file__", None) or "")
+        if source.is_relative_to(home) or str(source) == f"{home}.py":
+            sources.add(source)
+    return sorted(
+        hashlib.sha256(each.read_bytes()).hexdigest() for each in sources if each.is_file()
+    )
 
 
 @functools.cache

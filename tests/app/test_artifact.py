@@ -175,6 +175,52 @@ def test_tools_are_checked_and_keep_their_saved_order_and_words(file):
             sg.load(file, into=sg.ReAct("question -> answer", tools=tools))
 
 
+@pytest.mark.parametrize(
+    ("saved", "given", "loaded"),
+    [(saved, given, given) for saved in (None, False) for given in (None, False, True)]
+    + [(True, given, True) for given in (None, False, True)],
+)
+def test_a_file_can_add_side_effects_but_never_makes_a_tool_read_only(saved, given, loaded, file):
+    def look(text: str):
+        return text
+
+    program = sg.ReAct("question -> answer", tools=[sg.Tool(look, side_effects=saved)])
+    again = reloaded(program, file, tools=[sg.Tool(look, side_effects=given)])
+    tool, before = again.tools["look"], file.read_bytes()
+    assert (tool.side_effects, tool.read_only) == (loaded is True, loaded is False)
+    sg.save(again, file)
+    assert (file.read_bytes() == before) == (tool.side_effects == bool(saved))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"max_steps": 9}, "max_steps=3"),
+        ({"tools": [echo, add]}, "tools of self"),
+        ({"tools": [add, sg.Tool(echo, description="Reworded.")]}, "tools of self"),
+    ],
+)
+def test_a_module_with_other_options_is_refused_unless_that_is_allowed(changes, named, file):
+    options = {"tools": [add, echo], "max_steps": 3}
+    other = sg.ReAct("question -> answer", **options | changes)
+    with pytest.raises(sg.InputError, match=named):
+        reloaded(sg.ReAct("question -> answer", **options), file, into=other)
+    assert sg.load(file, into=other, allow_changes=True) is other
+
+
+@pytest.mark.parametrize("content", ["Notes.", "[1]", '{"format": 1, "roles": ["admin"]}', "\0"])
+def test_only_a_saved_program_or_an_empty_file_is_overwritten(content, file):
+    file.write_text(content)
+    (link := file.with_name("link.json")).symlink_to(file)
+    for path in (file, link, file.parent):
+        with pytest.raises(sg.InputError, match=path.name):
+            sg.save(sg.ZeroShot(SIGNATURE), path)
+    assert file.read_text() == content
+    file.write_text("")
+    for kind in (sg.ZeroShot, sg.ChainOfThought):
+        assert type(reloaded(kind(SIGNATURE), file)) is kind
+
+
 def test_a_type_named_like_one_of_ours_loads_alike(file):
     answer = pydantic.create_model("Answer", text=(str, ...))
     program, given = sg.ReAct(task_of(answer), tools=[add]), answer(text="a")
@@ -195,11 +241,12 @@ def test_a_save_that_fails_halfway_leaves_the_old_file(file, monkeypatch):
         path.write_text("half")
         raise OSError(28, "No space left on device")
 
-    file.write_text("old")
+    sg.save(sg.FewShot(SIGNATURE), file)
+    old = file.read_text()
     monkeypatch.setattr(Path, "write_bytes", disk_full)
     with pytest.raises(sg.InputError, match="No space"):
         sg.save(sg.ZeroShot(SIGNATURE), file)
-    assert [(path.name, path.read_text()) for path in file.parent.iterdir()] == [(file.name, "old")]
+    assert [(path.name, path.read_text()) for path in file.parent.iterdir()] == [(file.name, old)]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -11,6 +13,8 @@ import pytest
 
 import stratagem as sg
 from stratagem.cli import main
+from stratagem.cli.results import ResultFiles
+from support.agents import finish
 from support.server import failure
 
 
@@ -142,3 +146,145 @@ def test_a_killed_batch_pays_again_only_for_the_row_in_flight(cli, server):
     assert cli("run", *flags)[0] == 0
     assert len(server.bodies) == 7
     assert len(lines(Path("out.jsonl").read_text("utf-8"))) == 6
+
+
+TOOLS = """
+import stratagem as sg
+
+def orders(user: sg.Provided[str]) -> str:
+    return user
+"""
+
+
+@pytest.fixture
+def as_user(cli, server):
+    """Runs an agent whose tool takes a provided value, and gives the status."""
+    Path("kit.py").write_text(TOOLS)
+    sg.save(sg.ReAct("text -> answer", tools=[runpy.run_path("kit.py")["orders"]]), "p.json")
+    server.reply = [finish("Done.")]
+    flags = ["--input", "in.csv", "-o", "out.csv", "--tools", "kit.py"]
+    return lambda user, *more: cli("run", *flags, "--provide", f"user={user}", *more)[0]
+
+
+def written():
+    return {file.name: file.read_bytes() for file in Path().glob("out.*")}
+
+
+def test_one_users_results_are_never_anothers_and_name_no_one(as_user, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    assert as_user("alice") == 0
+    before = written()
+    assert [as_user("bob"), as_user("bob", "--keep-results"), as_user("alice")] == [2, 2, 0]
+    assert (written(), len(server.bodies)) == (before, 6)
+    assert not re.search(rb"alice|secret|127\.0", b"".join(before.values()))
+
+
+@pytest.mark.parametrize("change", ["tools", "--temperature", "--max-tokens", "--base-url"])
+def test_results_under_other_settings_are_kept_only_when_asked(as_user, server, change):
+    assert as_user("alice") == 0
+    before = written()
+    flags = [change, f"{server.url}/other" if change == "--base-url" else "1"]
+    if change == "tools":
+        flags = []
+        Path("kit.py").write_text(TOOLS.replace("return user", "return user.upper()"))
+    assert [as_user("alice", *flags), as_user("alice", *flags, "--keep-results")] == [2, 0]
+    assert (written(), len(server.bodies)) == (before, 6)
+
+
+def test_a_module_that_the_tools_import_counts_as_tools(as_user):
+    Path("kit_prices.py").write_text("PRICE = 1")
+    Path("kit.py").write_text(f"import kit_prices{TOOLS}")
+    assert as_user("alice") == 0
+    Path("kit_prices.py").write_text("PRICE = 2")
+    assert as_user("alice") == 2
+
+
+def test_results_that_record_no_user_are_kept_only_when_asked(as_user, server):
+    as_user("alice")
+    journal = Path("out.csv.jsonl")
+    journal.write_bytes(re.sub(rb'"settings": "[^"]*", ', b"", journal.read_bytes()))
+    assert [as_user("bob"), as_user("alice", "--keep-results"), len(server.bodies)] == [2, 0, 6]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda rows: [*rows[:2], rows[2].replace("finished", "checked"), *rows[3:]],
+        lambda rows: [f"{row},note" for row in rows],
+        lambda rows: [*rows, "mine"],
+        lambda rows: rows[:-1],
+        lambda rows: [rows[0], *reversed(rows[1:])],
+    ],
+)
+def test_an_edited_table_is_kept_and_can_be_made_again_for_nothing(cli, server, edit):
+    command, table = ["run", "--input", "in.csv", "-o", "out.csv"], Path("out.csv")
+    cli(*command)
+    whole = table.read_bytes()
+    table.write_text(edited := "\n".join(edit(whole.decode().splitlines())), "utf-8")
+    assert (cli(*command)[0], table.read_text("utf-8")) == (2, edited)
+    table.unlink()
+    assert (cli(*command)[0], table.read_bytes(), len(server.bodies)) == (0, whole, 6)
+    table.write_bytes(whole.replace(b'"', b"").replace(b"\r", b"")[3:])  # Only saved again.
+    assert cli(*command)[0] == 0
+
+
+def test_a_table_that_is_written_during_the_batch_is_kept(cli, server):
+    echo = server.reply
+    server.reply = lambda body: Path("out.csv").write_text("mine") and echo(body)
+    assert cli("run", "--input", "in.csv", "-o", "out.csv")[0] == 2
+    assert Path("out.csv").read_text() == "mine"
+    assert len(lines(Path("out.csv.jsonl").read_text("utf-8"))) == 6
+
+
+def test_a_table_resumes_from_the_files_that_a_crash_leaves(cli, server):
+    command = ["run", "--input", "in.csv", "-o", "out.csv", "--concurrency", "1"]
+    echo, seen = server.reply, []
+    server.reply = lambda body: (
+        failure(400, "No.") if re.search("第[25]", str(body)) else echo(body)
+    )
+    assert cli(*command)[0] == 1
+    server.reply = lambda body: seen.append(written()) or echo(body)
+    assert cli(*command)[0] == 0
+    whole = written()
+    for name, content in seen[1].items():
+        Path(name).write_bytes(content)
+    assert (cli(*command)[0], written(), len(seen)) == (0, whole, 3)
+
+
+@pytest.mark.parametrize("second", ["out.csv", "out.csv.jsonl"])
+def test_a_second_batch_on_the_same_output_is_refused(cli, server, second):
+    with ResultFiles.locked(Path("out.csv")):
+        assert (cli("run", "--input", "in.csv", "-o", second)[0], server.bodies) == (2, [])
+    assert cli("run", "--input", "in.csv", "-o", second)[0] == 0
+
+
+def test_another_input_does_not_replace_a_table_but_an_edited_one_does(cli):
+    cli("run", "--input", "in.csv", "-o", "out.csv")
+    before = written()
+    Path("other.csv").write_text("text,n\nnew,1\n")
+    assert (cli("run", "--input", "other.csv", "-o", "out.csv")[0], written()) == (2, before)
+    Path("in.csv").write_text(Path("in.csv").read_text("utf-8").replace("第2", "二"), "utf-8")
+    assert cli("run", "--input", "in.csv", "-o", "out.csv")[0] == 0
+    assert len(lines(Path("out.csv.jsonl").read_text("utf-8"))) == 7
+
+
+def test_a_correction_in_the_last_line_is_kept_without_its_line_break(cli, server):
+    cli("run", "--input", "in.csv", "-o", "out.jsonl")
+    file = Path("out.jsonl")
+    file.write_text(file.read_text("utf-8").replace('echo": "第6行', 'echo": "六').strip(), "utf-8")
+    assert (cli("run", "--input", "in.csv", "-o", "out.jsonl")[0], len(server.bodies)) == (0, 6)
+    assert lines(file.read_text("utf-8"))[-1]["outputs"] == {"echo": "六"}
+
+
+@pytest.mark.parametrize("command", [["eval"], ["compare", "p.json"]])
+def test_no_score_is_shown_without_the_share_that_is_missing(cli, server, command):
+    echo = server.reply
+    server.reply = lambda body: (
+        failure(400, "No.") if re.search("第[25]", str(body)) else echo(body)
+    )
+    scored = [line for line in cli(*command, "in.csv")[1].splitlines() if "n=" in line]
+    assert scored
+    assert all("2 of 6" in line for line in scored)
+    data = json.loads(cli(*command, "in.csv", "--json")[1])
+    scores = [data["score"]] if "score" in data else [data["a"]["score"], data["difference"]]
+    assert {(score["n"], score["missing"]) for score in scores} == {(4, 2)}

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def test_compile_run_eval_and_inspect(cli, monkeypatch):
     }
 
     _, out, err = cli("eval", "program.json", "data.csv", "--json")
-    assert json.loads(out)["score"]["n"] == 60
+    assert json.loads(out)["score"]["n"] == 60 - json.loads(out)["demos_excluded"] == 51
     assert "9 of these examples are the program's own demos" in err
 
     out = cli("inspect", "program.json", "--demos")[1]
@@ -116,10 +117,11 @@ def test_bad_input_gets_a_remedy_and_costs_nothing(cli, server, arguments, messa
     ],
 )
 def test_a_failing_server_gets_a_remedy_and_the_artifact_stays(cli, server, reply, message):
-    Path("program.json").write_text("old")
+    sg.save(sg.ZeroShot("text -> label"), "program.json")
+    old = Path("program.json").read_text()
     server.reply = [reply]
     status, out, err = cli(*COMPILE)
-    assert (status, out, Path("program.json").read_text()) == (1, "", "old")
+    assert (status, out, Path("program.json").read_text()) == (1, "", old)
     assert message in err.splitlines()[-1]
 
 
@@ -138,7 +140,7 @@ def test_tools_come_from_a_file_and_the_trace_is_drawn(cli, server):
     server.reply = reply
     assert cli(*BY_DEFAULT, "--tools", "kit.py")[0] == 0
     assert "Pattern: react" in (shown := cli("inspect", "program.json")[1])
-    assert "tool colour" in shown
+    assert "tool colour (undeclared)" in shown
     status, out, err = cli("run", "program.json", "text=kind 2", "--tools", "kit.py", "--trace")
     assert (status, out) == (0, "label: blue\n")
     for part in (
@@ -258,3 +260,100 @@ def test_chat_needs_a_history(cli):
     sg.save(sg.ZeroShot("message -> answer"), "plain.json")
     status, _, err = cli("chat", "plain.json")
     assert (status, "holds no conversation" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("program.json", []),
+        ("page.html", ["--report", "page.html"]),
+        ("program.partial.json", []),
+        ("program.front-1.json", ["--pattern", "chain-of-thought"]),
+    ],
+)
+def test_compile_refuses_to_overwrite_a_users_file_before_it_spends(cli, server, name, flags):
+    sg.save(sg.ZeroShot("text -> label"), "program.json")
+    Path(name).write_text('{"mine": true}')
+    status, _, err = cli(*COMPILE, *flags)
+    assert (status, name in err, server.bodies) == (2, True, [])
+    assert Path(name).read_text() == '{"mine": true}'
+
+
+def test_compile_overwrites_its_own_program_and_report(cli):
+    assert [cli(*COMPILE, "--report", "page.html", "--max-calls", "30")[0] for _ in "12"] == [0, 0]
+
+
+KINDS = """
+from textwrap import dedent
+import stratagem as sg
+
+@sg.read_only
+def status(order: str) -> str: ...
+
+def note(text: str) -> str: ...
+
+def price(item: str) -> str: ...
+
+def cancel(order: str) -> str: ...
+
+safe_price = sg.read_only(price)
+tidy = sg.read_only(dedent)
+cancel_tool = sg.Tool(cancel, side_effects=True)
+"""
+
+
+def test_tools_of_each_kind_are_declared_in_their_file(cli, server):
+    Path("kit.py").write_text(KINDS)
+    server.reply = [{"thought": ".", "action": {"label": "red"}}]
+    flags = ["--tools", "kit.py", "--max-calls", "30", "--max-tool-calls", "9"]
+    allowed = [*BY_DEFAULT, *flags, "--allow-side-effects", "--provided-are-test-data"]
+    for more in (["--dry-run"], ["--max-cost", "1"]):  # The second is refused for want of prices.
+        assert re.search(r"note.*read_only", cli(*allowed, *more)[2])
+    server.bodies.clear()
+    status, _, err = cli(*BY_DEFAULT, *flags, "--max-cost", "1")
+    assert (status, "cancel" in err.splitlines()[-1], server.bodies) == (2, True, [])
+    assert cli(*allowed)[0] == 0
+    assert dict(re.findall(r"tool (\w+) \((.*?)\)", cli("inspect", "program.json")[1])) == {
+        **dict.fromkeys(["status", "price", "dedent"], "read-only"),
+        "note": "undeclared",
+        "cancel": "side effects",
+    }
+
+    sg.save(sg.ZeroShot("text -> label"), "plain.json")
+    for command in (["eval"], ["compare", "plain.json"]):
+        server.bodies.clear()
+        arguments = [*command, "program.json", "data.csv", "--tools", "kit.py"]
+        assert (cli(*arguments)[0], server.bodies) == (2, [])
+        server.reply = lambda body: {"thought": ".", "action": {"label": "red"}, "label": "red"}
+        assert cli(*arguments, "--allow-side-effects")[0] == 0
+
+
+REFUND = """
+from typing import Annotated
+import dspy, pydantic
+
+def cap(amount):
+    return min(amount, 100)
+
+class Refund(dspy.Signature):
+    text: str = dspy.InputField()
+    amount: Annotated[int, pydantic.AfterValidator(cap)] = dspy.OutputField()
+"""
+
+
+def test_a_program_with_a_validator_needs_its_signature_or_a_waiver(cli, server):
+    Path("task.py").write_text(REFUND)
+    sg.save(sg.ZeroShot(runpy.run_path("task.py")["Refund"]), "refund.json")
+    server.reply = [{"amount": 9999}]
+    for command in (["run", "refund.json", "text=a"], [*BY_DEFAULT, "--start", "refund.json"]):
+        status, _, err = cli(*command)
+        assert (status, "validator cap" in err, server.bodies) == (2, True, [])
+    assert (
+        cli("run", "refund.json", "text=a", "--signature", "task.py:Refund")[1] == "amount: 100\n"
+    )
+    assert cli("run", "refund.json", "text=a", "--allow-changes")[1] == "amount: 9999\n"
+
+
+def test_a_program_is_not_scored_on_its_own_demos(cli, server):
+    sg.save(sg.FewShot("text -> label", demos=examples()), "program.json")
+    assert (cli("eval", "program.json", "data.csv")[0], server.bodies) == (2, [])

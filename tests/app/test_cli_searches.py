@@ -159,7 +159,7 @@ def test_compare_gives_the_paired_difference_the_costs_and_the_rows(cli):
     assert status == 0
     assert "B - A  -66.7 points (95% interval" in out
     assert "1 calls and 15 tokens an input, $0.030 a thousand" in out
-    assert "20 answers changed" in out
+    assert "18 answers changed" in out
     gate = ["few.csv", "--fail-if-worse", "--json"]
     status, out, err = cli("compare", "good.json", "bad.json", *gate)
     assert (status, "bad.json is worse than good.json" in err) == (1, True)

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import pickle
+import re
 import uuid
 from collections import deque
 from decimal import Decimal
@@ -173,40 +174,96 @@ def test_an_optional_image_is_sent_as_an_image_and_a_default_keeps_its_type(tmp_
     assert lm.calls[0].request == lm.calls[1].request
 
 
-class Invoice(pydantic.BaseModel):
-    total: int
-    number: uuid.UUID = Field(default_factory=uuid.uuid4)
+class Refund(pydantic.BaseModel):
+    amount: int
 
-    @pydantic.field_validator("total")
+    @pydantic.field_validator("amount")
     @classmethod
-    def is_even(cls, total):
-        return total
+    def at_most_100(cls, amount):
+        if amount > 100:
+            raise ValueError("at most 100")
+        return amount
 
-    @property
-    def tax(self):
+
+@dataclasses.dataclass
+class Checked:
+    amount: int
+
+    def __post_init__(self):
+        self.amount = abs(self.amount)
+
+
+class Lenient(enum.Enum):
+    OTHER = "other"
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls.OTHER
+
+
+class Taxed(pydantic.BaseModel):
+    total: int
+
+    @pydantic.computed_field
+    def tax(self) -> float:
         return self.total / 5
 
 
-def test_code_is_named_at_save_and_at_load_unless_it_is_brought_along(tmp_path, caplog):
-    file, program = tmp_path / "program.json", sg.ChainOfThought(task_of(Invoice))
-    for step in (lambda: sg.save(program, file), lambda: sg.load(file)):
-        caplog.clear()
-        step()
-        for code in ("validator Invoice.is_even", "factory uuid4", "Invoice.tax"):
-            assert code in caplog.text
-    caplog.clear()
-    sg.load(file, into=program)
-    assert caplog.text == ""
+@pytest.mark.parametrize(
+    ("kind", "named"),
+    [
+        (Refund, "Refund.at_most_100"),
+        (list[Refund] | None, "Refund.at_most_100"),
+        (Checked, "__post_init__"),
+        (Lenient, "_missing_"),
+        (Taxed, "tax"),
+        (Annotated[str, pydantic.AfterValidator(str.upper)], "upper"),
+        (Annotated[str, Field(pattern=re.compile("(?!x)."))], "regular expression"),
+        (pydantic.create_model("Row", id=(uuid.UUID, Field(default_factory=uuid.uuid4))), "uuid4"),
+    ],
+    ids=str,
+)
+def test_a_type_with_code_is_refused_until_it_is_given_or_waived(kind, named, tmp_path):
+    sg.save(program := sg.ChainOfThought(task_of(kind)), file := tmp_path / "program.json")
+    saved = file.read_bytes()
+    with pytest.raises(sg.InputError, match=f"{named}.*into="):
+        sg.load(file)
+    for options in ({"into": program}, {"into": task_of(kind)}, {"allow_changes": True}):
+        sg.save(sg.load(file, **options), file)
+        assert file.read_bytes() == saved
 
 
-def test_a_roles_own_model_is_named_at_save_and_at_load_unless_it_is_given(tmp_path, caplog):
+def test_a_signature_brings_its_validators_and_a_look_alike_does_not(tmp_path):
+    sg.save(sg.SelfConsistency(sg.ZeroShot(task_of(Refund))), file := tmp_path / "program.json")
+    lm = ScriptedModel([{"wanted": {"amount": 9999}}, {"wanted": {"amount": 5}}])
+    inner = sg.load(file, into=task_of(Refund)).module
+    assert ask(inner, lm, given=Refund(amount=1)).wanted == Refund(amount=5)
+    with pytest.raises(sg.InputError, match="at_most_100"):
+        sg.load(file, into=task_of(pydantic.create_model("Refund", amount=(int, ...))))
+
+
+def test_a_type_with_only_methods_loads(tmp_path):
+    class Price(pydantic.BaseModel):
+        total: int
+
+        def tax(self):
+            return self.total / 5
+
+    sg.save(sg.ZeroShot(task_of(Price)), file := tmp_path / "program.json")
+    lm = ScriptedModel([{"wanted": {"total": 5}}])
+    assert ask(sg.load(file), lm, given=Price(total=1)).wanted.total == 5
+
+
+@pytest.mark.parametrize("own", [{"lm": ScriptedModel()}, {"config": {"logit_bias": {"1": 1}}}])
+def test_a_roles_own_model_or_option_is_refused_until_it_is_given_or_waived(own, tmp_path):
     file, program = tmp_path / "program.json", sg.SelfRefine("question -> answer")
-    program.critic.lm = ScriptedModel(model="strong")
+    vars(program.critic).update(own)
     sg.save(program, file)
-    assert "critic (strong)" in caplog.text
-    caplog.clear()
-    sg.load(file)
-    assert "The role critic had its own model, strong," in caplog.text
-    caplog.clear()
-    sg.load(file, models={"critic": program.critic.lm})
-    assert caplog.text == ""
+    saved = file.read_bytes()
+    for options in ({}, {"into": sg.SelfRefine("question -> answer")}):
+        with pytest.raises(sg.InputError, match=r"critic.*models="):
+            sg.load(file, **options)
+    assert sg.load(file, models={"critic": (lm := ScriptedModel())}).critic.lm is lm
+    for options in ({"into": program}, {"allow_changes": True}):
+        sg.save(sg.load(file, **options), file)
+        assert file.read_bytes() == saved

@@ -54,3 +54,13 @@ def test_a_released_batch_resumes(name, run, server):
 
 def table(file):
     return list(csv.reader(file.read_text("utf-8-sig").splitlines()))
+
+
+@pytest.mark.parametrize("name", ["finished.csv", "interrupted.csv", "killed.csv"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('1,"第1行"', '1,"Mine"'), ('"echo"', '"mine"'), ('"fourth",4,"', '"fourth",4,"Mine')],
+)
+def test_a_released_table_that_was_edited_is_kept(name, old, new, run, server):
+    Path(name).write_bytes(edited := Path(name).read_bytes().replace(old.encode(), new.encode()))
+    assert (run(name), server.bodies, Path(name).read_bytes()) == (2, [], edited)
