@@ -25,15 +25,14 @@ from .optimizers.proposing.structure_search import StructureSearch
 from .optimizers.scoring.evaluation import evaluate
 from .optimizers.scoring.oracle import oracle
 from .report.page import write_report
-from .runtime.adapter.lean import LeanAdapter
 from .runtime.authoring.judging import Evaluator
 from .runtime.authoring.pattern import Pattern
 from .runtime.authoring.planning import PlanningPattern
 from .runtime.authoring.resuming import aresume, resume
 from .runtime.authoring.unit_tests import unit_tests
 from .runtime.authoring.worked import Worked
-from .runtime.budget.budget import Budget
-from .runtime.common.errors import (
+from .runtime.budget import Budget
+from .runtime.core.errors import (
     ApprovalNeeded,
     BudgetExceededError,
     InputError,
@@ -41,7 +40,7 @@ from .runtime.common.errors import (
     ReplyError,
     StratagemError,
 )
-from .runtime.common.record import (
+from .runtime.core.record import (
     CodeStep,
     ModelStep,
     Node,
@@ -53,10 +52,11 @@ from .runtime.common.record import (
     Usage,
     Verdict,
 )
-from .runtime.models.embedded.embedder import local_embedder
-from .runtime.models.embedded.local import local
-from .runtime.models.server.connect import connect
-from .runtime.requests.deltas import Delta
+from .runtime.lm.adapter.lean import LeanAdapter
+from .runtime.lm.deltas import Delta
+from .runtime.lm.server.connect import connect
+from .runtime.local.embedder import local_embedder
+from .runtime.local.local import local
 from .runtime.run.role import Role
 from .runtime.run.run import Run
 from .runtime.run.watching import stream, watch

@@ -12,16 +12,16 @@ from stratagem.runtime.authoring.task import Task
 from stratagem.runtime.authoring.tree import Tree
 from stratagem.runtime.authoring.tuned import Tuned
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.checks import check_count, check_number
-from stratagem.runtime.common.errors import (
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.checks import check_count, check_number
+from stratagem.runtime.core.errors import (
     ApprovalNeeded,
     BudgetExceededError,
     InputError,
     ReplyError,
 )
-from stratagem.runtime.common.once import Once
-from stratagem.runtime.common.record import (
+from stratagem.runtime.core.once import Once
+from stratagem.runtime.core.record import (
     CodeStep,
     Node,
     Result,
@@ -31,11 +31,11 @@ from stratagem.runtime.common.record import (
     TreeRecord,
     Verdict,
 )
-from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.common.task import SignatureLike
-from stratagem.runtime.common.text import bulleted, fold, readable, words
-from stratagem.runtime.demos.retrieval import Index
-from stratagem.runtime.demos.vectors import embed
+from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.core.task import SignatureLike
+from stratagem.runtime.core.text import bulleted, fold, readable, words
+from stratagem.runtime.retrieval.index import Index
+from stratagem.runtime.retrieval.vectors import embed
 from stratagem.runtime.run.hooks import Hook
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.run import Run

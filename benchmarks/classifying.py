@@ -21,7 +21,7 @@ from shared.recording import compiled, recorded
 
 import stratagem as sg
 from stratagem.data import tickets
-from stratagem.runtime.models.embedded.embedder import ENGLISH_EMBEDDER, MULTILINGUAL_EMBEDDER
+from stratagem.runtime.local.embedder import ENGLISH_EMBEDDER, MULTILINGUAL_EMBEDDER
 
 METRIC, SEED = sg.metrics.exact_match, 1
 SNLI = dspy.Signature(

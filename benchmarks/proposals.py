@@ -14,7 +14,7 @@ import optuna
 from shared.common import parser, record
 from shared.opinions import learner_for, recorded_rows
 
-from stratagem.modules.classifying.weighing import KINDS, evidence, probabilities_from
+from stratagem.modules.classifying.ensemble import KINDS, evidence, probabilities_from
 from stratagem.optimizers.scoring.statistics import compare, summarize
 
 BUDGETS, MOST_TRIALS = (100, 400, 1600), 60

@@ -22,7 +22,7 @@ assert sg.unit_tests()({"tests": "assert n == 1"}, {"code": "n = 1"}).score == 1
 """,
     "unfinished run": """
 import asyncio, threading
-from stratagem.runtime.sandbox.session import Session
+from stratagem.runtime.tools.sandbox.session import Session
 
 started = threading.Event()
 

@@ -6,7 +6,7 @@ from typing import Literal
 import dspy
 
 from stratagem.data.reading import read_examples
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.core.errors import InputError
 
 SETS = Path(__file__).with_name("sets")
 

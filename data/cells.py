@@ -23,10 +23,10 @@ from stratagem.data import dates
 from stratagem.data.columns import MissingValueError, Table
 from stratagem.data.formats import TypedCell
 from stratagem.data.records import unwrap_annotation
-from stratagem.runtime.common.errors import InputError, explain
-from stratagem.runtime.common.history import is_history
-from stratagem.runtime.common.limits import DEEPEST_VALUE, is_deeper
-from stratagem.runtime.common.task import check_text, is_optional, label_set, validator
+from stratagem.runtime.core.errors import InputError, explain
+from stratagem.runtime.core.history import is_history
+from stratagem.runtime.core.limits import DEEPEST_VALUE, is_deeper
+from stratagem.runtime.core.task import check_text, is_optional, label_set, validator
 
 _NUMBERS = {
     mark: re.compile(

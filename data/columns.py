@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import fold
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.text import fold
 
 _IGNORED_IN_TITLES = re.compile(r"[\s_\-\"\ufeff\u200b]")
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from datetime import datetime
 
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.core.errors import InputError
 
 _ORDERS = ("day month year", "month day year", "year month day")
 _THREE_NUMBERS = re.compile(r"(?<![\d:])(\d{1,4})[-/. ]+(\d{1,2})[-/. ]+(\d{1,4})(?![\d:])")

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from stratagem.data.columns import ColumnSpec, title_key
-from stratagem.runtime.common.errors import InputError, missing_extra
-from stratagem.runtime.common.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
+from stratagem.runtime.core.errors import InputError, missing_extra
+from stratagem.runtime.core.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 from stratagem.data.cells import is_list, text_labels
 from stratagem.data.columns import Table
 from stratagem.data.formats import TypedCell
-from stratagem.runtime.common.task import label_set
-from stratagem.runtime.common.text import answer_key, plain_answer, text_of
+from stratagem.runtime.core.task import label_set
+from stratagem.runtime.core.text import answer_key, plain_answer, text_of
 
 logger = logging.getLogger(__name__)
 

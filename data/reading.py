@@ -13,9 +13,9 @@ from stratagem.data.cells import is_list, parse_column, split_lists
 from stratagem.data.columns import ColumnSpec, MissingValueError, Row, Table
 from stratagem.data.labels import normalize_labels, summarize, warn_of_label_issues
 from stratagem.data.tables import read_table
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.history import is_history
-from stratagem.runtime.common.task import SignatureLike, as_signature, is_optional
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.history import is_history
+from stratagem.runtime.core.task import SignatureLike, as_signature, is_optional
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from stratagem.data.columns import ColumnSpec, MissingValueError, Table, title_key
 from stratagem.data.formats import JsonFloat, TypedCell
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.history import SYSTEM_ROLES
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.history import SYSTEM_ROLES
 
 logger = logging.getLogger(__name__)
 

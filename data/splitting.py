@@ -10,9 +10,9 @@ import dspy
 
 from stratagem.data.labels import closed_set
 from stratagem.modules.classifying.near_duplicates import group_rows
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.media import holds_media
-from stratagem.runtime.common.text import as_text, digest, fold, readable, text_of
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.media import holds_media
+from stratagem.runtime.core.text import as_text, digest, fold, readable, text_of
 
 FEWEST_EXAMPLES = 10
 _TEST_SHARE = 0.25

@@ -20,11 +20,11 @@ from stratagem.authoring import (
     readable,
 )
 from stratagem.modules.classifying.asking import Opinion, ask_model, shortlist_of
+from stratagem.modules.classifying.ensemble import judge
 from stratagem.modules.classifying.examples import Examples
 from stratagem.modules.classifying.features import embeddings, texts_of
 from stratagem.modules.classifying.labels import Labels, Output
 from stratagem.modules.classifying.state import Policy, Regression
-from stratagem.modules.classifying.weighing import judge
 from stratagem.modules.few_shot import FewShot
 
 USUAL_NEAREST = 4

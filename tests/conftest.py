@@ -19,8 +19,8 @@ def isolated(request, monkeypatch, tmp_path_factory):
     if not request.node.get_closest_marker("real_model"):
         monkeypatch.setenv("STRATAGEM_CACHE", str(tmp_path_factory.getbasetemp() / uuid4().hex))
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")
-    monkeypatch.setattr("stratagem.runtime.requests.retries.FIRST_WAIT", 0.001)
-    monkeypatch.setattr("stratagem.runtime.requests.pace.WINDOW", 0.01)
+    monkeypatch.setattr("stratagem.runtime.lm.retries.FIRST_WAIT", 0.001)
+    monkeypatch.setattr("stratagem.runtime.lm.rate_limiter.WINDOW", 0.01)
     dspy.configure_cache(enable_disk_cache=False)
 
 

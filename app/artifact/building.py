@@ -13,9 +13,9 @@ from stratagem.artifact.parts import patterns_of
 from stratagem.artifact.signatures import from_spec
 from stratagem.artifact.tools import as_saved, tool_difference
 from stratagem.runtime.authoring.registry import pattern_named
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.parts import ROOT, SUBAGENTS
-from stratagem.runtime.common.text import is_data, jsonable
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.parts import ROOT, SUBAGENTS
+from stratagem.runtime.core.text import is_data, jsonable
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 

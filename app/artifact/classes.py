@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 from stratagem.artifact.migrate import enum_names
 from stratagem.artifact.notes import DSPY_TYPES, MODEL_SETTINGS, NOTE
-from stratagem.runtime.adapter.schema import Schema
+from stratagem.runtime.lm.adapter.schema import Schema
 
 Build = Callable[[Schema], Any]
 

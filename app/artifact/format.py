@@ -8,10 +8,10 @@ import pydantic
 from typing_extensions import TypedDict
 
 from stratagem.optimizers.scoring.report import SearchReport
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, explain
-from stratagem.runtime.common.files import check_replaceable
-from stratagem.runtime.common.limits import (
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.errors import InputError, explain
+from stratagem.runtime.core.files import check_replaceable
+from stratagem.runtime.core.limits import (
     DEEPEST_ARTIFACT,
     LARGEST_ARTIFACT,
     is_deeper,

@@ -23,12 +23,12 @@ from stratagem.artifact.signatures import difference, with_wording
 from stratagem.artifact.tools import tool_difference, tools_of
 from stratagem.optimizers.scoring.report import attach
 from stratagem.runtime.authoring.compiled_for import CompiledFor
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.media import from_data
-from stratagem.runtime.common.parts import roles_of
-from stratagem.runtime.common.task import validator
-from stratagem.runtime.demos.vectors import Embedder
-from stratagem.runtime.models.embedded.embedder import LISTED_EMBEDDERS, LocalEmbedder
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.media import from_data
+from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.core.task import validator
+from stratagem.runtime.local.embedder import LISTED_EMBEDDERS, LocalEmbedder
+from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.turns import Turn

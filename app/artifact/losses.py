@@ -11,9 +11,9 @@ from stratagem.artifact.notes import affects_values
 from stratagem.artifact.parts import patterns_of
 from stratagem.artifact.signatures import code_in
 from stratagem.artifact.tools import tools_of
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.parts import roles_of
-from stratagem.runtime.common.text import is_data, jsonable
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.core.text import is_data, jsonable
 from stratagem.runtime.run.role import Role
 
 

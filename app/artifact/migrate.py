@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from stratagem.artifact.format import Artifact
-from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.common.parts import SUBAGENTS
+from stratagem.runtime.core.parts import SUBAGENTS
+from stratagem.runtime.lm.adapter.schema import Schema
 from stratagem.runtime.tools.arguments import SchemaParameters
 from stratagem.runtime.tools.tool import Tool
 

@@ -15,9 +15,9 @@ import pydantic
 import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
-from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.common.text import jsonable
-from stratagem.runtime.common.values import as_read, declared_fields, keys_read
+from stratagem.runtime.core.text import jsonable
+from stratagem.runtime.core.values import as_read, declared_fields, keys_read
+from stratagem.runtime.lm.adapter.schema import Schema
 
 NOTE = "python"
 # Types that adapters know by their class, so that a look-alike wouldn't do.

@@ -6,7 +6,7 @@ import dspy
 from dspy.predict.parameter import Parameter
 
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.core.parts import parts_of
 
 
 def patterns_of(program: dspy.Module) -> dict[str, Pattern]:

@@ -21,14 +21,14 @@ from stratagem.artifact.tools import tool_specs
 from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.scoring.report import report_of
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.files import replacing
-from stratagem.runtime.common.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
-from stratagem.runtime.common.media import as_data, holds_media
-from stratagem.runtime.common.parts import parts_of, roles_of
-from stratagem.runtime.common.text import is_data, jsonable
-from stratagem.runtime.common.values import as_read
-from stratagem.runtime.models.embedded.embedder import listed_name
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.files import replacing
+from stratagem.runtime.core.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
+from stratagem.runtime.core.media import as_data, holds_media
+from stratagem.runtime.core.parts import parts_of, roles_of
+from stratagem.runtime.core.text import is_data, jsonable
+from stratagem.runtime.core.values import as_read
+from stratagem.runtime.local.embedder import listed_name
 from stratagem.runtime.run.role import Role
 
 

@@ -12,12 +12,12 @@ from stratagem.artifact.format import FieldSpec, SignatureSpec
 from stratagem.artifact.migrate import is_same_history
 from stratagem.artifact.notes import dspy_name, noted_schema
 from stratagem.artifact.types import TypeBuilder, builder_for
-from stratagem.runtime.adapter.fenced import mark_of, marked
-from stratagem.runtime.adapter.schema import canonical, outline
-from stratagem.runtime.adapter.shape import describe
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.task import description, own_instructions
-from stratagem.runtime.common.values import as_read
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.task import description, own_instructions
+from stratagem.runtime.core.values import as_read
+from stratagem.runtime.lm.adapter.fenced import mark_of, marked
+from stratagem.runtime.lm.adapter.schema import canonical, outline
+from stratagem.runtime.lm.adapter.shape import describe
 
 
 def to_spec(signature: type[dspy.Signature], *, with_notes: bool = True) -> SignatureSpec:

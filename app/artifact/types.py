@@ -23,7 +23,7 @@ from typing_extensions import TypeAliasType
 
 from stratagem.artifact.classes import class_for, dspy_type
 from stratagem.artifact.notes import BOUNDS, NOTE, TEXT_CHANGES, is_linear_regex
-from stratagem.runtime.adapter.schema import Schema, definition_name
+from stratagem.runtime.lm.adapter.schema import Schema, definition_name
 
 _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": type(None)}
 _FORMATS: dict[str, Any] = {

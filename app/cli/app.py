@@ -15,7 +15,7 @@ from stratagem.cli.eval import eval_command
 from stratagem.cli.inspect import inspect_command
 from stratagem.cli.output import printable, tell
 from stratagem.cli.run import run_command
-from stratagem.runtime.common.errors import InputError, StratagemError
+from stratagem.runtime.core.errors import InputError, StratagemError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("compile")(compile_command)

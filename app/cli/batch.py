@@ -14,11 +14,11 @@ from stratagem.data.columns import Row
 from stratagem.optimizers.scoring.embedding_ahead import EmbeddingAhead
 from stratagem.optimizers.scoring.progress import progress_bar
 from stratagem.optimizers.scoring.running import FATAL_ERRORS, concurrency_for, for_each
-from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.calling import call_module
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.record import RunRecord
-from stratagem.runtime.common.text import digest, jsonable, text_of
+from stratagem.runtime.budget import spending
+from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.record import RunRecord
+from stratagem.runtime.core.text import digest, jsonable, text_of
 
 if TYPE_CHECKING:
     from stratagem.runtime.cluster.driver import Cluster

@@ -10,12 +10,12 @@ from stratagem.cli import models, options
 from stratagem.cli.output import printable, tell
 from stratagem.cli.run import input_values
 from stratagem.runtime.authoring.resuming import resume
-from stratagem.runtime.common.errors import ApprovalNeeded, InputError, StratagemError
-from stratagem.runtime.common.history import history_inputs
-from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.common.task import is_optional
-from stratagem.runtime.common.text import as_text
-from stratagem.runtime.requests.deltas import Delta
+from stratagem.runtime.core.errors import ApprovalNeeded, InputError, StratagemError
+from stratagem.runtime.core.history import history_inputs
+from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.core.task import is_optional
+from stratagem.runtime.core.text import as_text
+from stratagem.runtime.lm.deltas import Delta
 from stratagem.runtime.run.watching import stream
 from stratagem.runtime.tools.tool import tools_within
 

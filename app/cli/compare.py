@@ -16,10 +16,10 @@ from stratagem.optimizers.scoring.evaluation import evaluate
 from stratagem.optimizers.scoring.report import in_dollars
 from stratagem.optimizers.scoring.running import Outcome, check_side_effects
 from stratagem.optimizers.scoring.statistics import compare, summarize
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.common.text import fields_text, shorten
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.record import Usage
+from stratagem.runtime.core.text import fields_text, shorten
 from stratagem.runtime.tools.tool import tools_within
 
 MAX_ROWS_PRINTED = 20

@@ -32,9 +32,9 @@ from stratagem.optimizers.proposing.structure_search import StructureSearch
 from stratagem.optimizers.scoring.running import check_side_effects
 from stratagem.optimizers.search.base import Search
 from stratagem.report.page import write_report
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.files import check_report_path
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.files import check_report_path
 from stratagem.runtime.tools.toolbox import Toolbox
 
 

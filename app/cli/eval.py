@@ -14,10 +14,10 @@ from stratagem.optimizers.scoring.evaluation import evaluate
 from stratagem.optimizers.scoring.field_report import field_lines
 from stratagem.optimizers.scoring.report import in_dollars
 from stratagem.optimizers.scoring.running import check_side_effects
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.checks import check_number
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.checks import check_number
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.tools.tool import tools_within
 
 

@@ -10,7 +10,7 @@ from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
 from stratagem.artifact.signatures import type_in_words
 from stratagem.cli import options
 from stratagem.cli.output import show
-from stratagem.runtime.common.parts import ROOT
+from stratagem.runtime.core.parts import ROOT
 
 MAX_STATE_LENGTH = 1000  # A logistic regression's weights would fill the screen.
 

@@ -11,11 +11,11 @@ import typer
 from stratagem.cli.output import tell
 from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.scoring.report import report_of
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.models.embedded.local import DEFAULT_MODEL, local
-from stratagem.runtime.models.server.connect import connect
-from stratagem.runtime.requests.metering import metered
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.lm.metering import metered
+from stratagem.runtime.lm.server.connect import connect
+from stratagem.runtime.local.local import DEFAULT_MODEL, local
 
 _TOKENS_TO_PROBE = 16
 

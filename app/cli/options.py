@@ -12,8 +12,8 @@ from stratagem.artifact.loading import load
 from stratagem.cli.user_code import function_in_file, run_file, signature_from, tools_in_file
 from stratagem.data.reading import read_examples
 from stratagem.runtime.cluster.opening import client_at
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.models.embedded.embedder import local_embedder
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.local.embedder import local_embedder
 from stratagem.runtime.tools.provided import provide
 from stratagem.runtime.tools.tool import Tool
 

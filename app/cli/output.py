@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import jsonable
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.text import jsonable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -13,10 +13,10 @@ from typing import Any
 import filelock
 
 from stratagem.cli.output import printable, tell
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.files import check_replaceable, replacing
-from stratagem.runtime.common.task import unused_name
-from stratagem.runtime.common.text import digest, text_of
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.files import check_replaceable, replacing
+from stratagem.runtime.core.task import unused_name
+from stratagem.runtime.core.text import digest, text_of
 
 Line = dict[str, Any]
 

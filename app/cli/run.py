@@ -17,10 +17,10 @@ from stratagem.cli.user_code import source_digests
 from stratagem.data.cells import habits_of, typed
 from stratagem.data.reading import read_rows
 from stratagem.runtime.cluster.opening import open_cluster
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.common.task import checked_inputs
-from stratagem.runtime.common.text import as_text, digest
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.core.task import checked_inputs
+from stratagem.runtime.core.text import as_text, digest
 from stratagem.runtime.tools.tool import tools_within
 
 

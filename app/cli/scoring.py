@@ -14,9 +14,9 @@ from stratagem.optimizers.scoring import metrics
 from stratagem.optimizers.scoring.metrics.judging import Judge
 from stratagem.optimizers.scoring.metrics.records import Fields
 from stratagem.optimizers.scoring.report import report_of
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import text_of, words
-from stratagem.runtime.common.values import bare_type, is_record_type
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.text import text_of, words
+from stratagem.runtime.core.values import bare_type, is_record_type
 
 MetricName = Annotated[
     str | None,

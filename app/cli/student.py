@@ -15,8 +15,8 @@ from stratagem.modules.classifier import Classifier
 from stratagem.modules.few_shot import FewShot
 from stratagem.modules.react import ReAct
 from stratagem.optimizers.classifying.closed_labels import has_closed_labels
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.task import label_set, signature_of
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.task import label_set, signature_of
 
 _LABELS_NAMED = 12
 

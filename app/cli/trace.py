@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stratagem.cli.output import printable
-from stratagem.runtime.common.record import (
+from stratagem.runtime.core.record import (
     CodeStep,
     ModelStep,
     Node,
@@ -19,9 +19,9 @@ from stratagem.runtime.common.record import (
     TreeRecord,
     Verdict,
 )
-from stratagem.runtime.common.text import shorten, text_of
-from stratagem.runtime.plans.references import cited, needed
+from stratagem.runtime.core.text import shorten, text_of
 from stratagem.runtime.run.watching import watch
+from stratagem.runtime.tools.plans.references import cited, needed
 
 _LONGEST = 400
 _MARKS = {"done": "✓", "failed": "✗", "skipped": "-"}

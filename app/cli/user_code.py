@@ -14,8 +14,8 @@ import dspy
 
 from stratagem.cli.output import tell
 from stratagem.runtime.authoring.registry import pattern_named
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.task import as_signature
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.task import as_signature
 from stratagem.runtime.tools.calculator import calculator
 from stratagem.runtime.tools.declaring import is_declared_read_only
 from stratagem.runtime.tools.python import python

@@ -9,9 +9,9 @@ from stratagem.data.splitting import Labelling
 from stratagem.optimizers.scoring.report import in_dollars
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.search.base import Search
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.files import replacing
-from stratagem.runtime.common.text import fields_text, fold, shorten
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.files import replacing
+from stratagem.runtime.core.text import fields_text, fold, shorten
 
 _MOST_FAILURES = 50
 _MOST_LABELS_IN_A_MATRIX = 120

@@ -13,11 +13,11 @@ from stratagem.artifact.loading import load
 from stratagem.artifact.saving import save
 from stratagem.optimizers.proposing.demo_search import DemoSearch
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import BudgetExceededError, InputError, ModelError, ReplyError
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.common.text import as_text
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.errors import BudgetExceededError, InputError, ModelError, ReplyError
+from stratagem.runtime.core.record import Usage
+from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.core.text import as_text
 from stratagem.testing.customers import CustomerContract
 from stratagem.testing.scripted import Reply, ScriptedModel
 

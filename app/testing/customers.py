@@ -8,9 +8,9 @@ import dspy
 
 from stratagem.modules.react import ReAct
 from stratagem.runtime.authoring.resuming import resume
-from stratagem.runtime.common.errors import ApprovalNeeded, InputError
-from stratagem.runtime.common.text import text_of
-from stratagem.runtime.requests.deltas import Delta
+from stratagem.runtime.core.errors import ApprovalNeeded, InputError
+from stratagem.runtime.core.text import text_of
+from stratagem.runtime.lm.deltas import Delta
 from stratagem.runtime.run.watching import stream
 from stratagem.runtime.tools.provided import Provided, provide
 from stratagem.runtime.tools.tool import Tool, tools_within

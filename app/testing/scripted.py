@@ -10,12 +10,12 @@ from typing import Any
 import dspy
 from dspy import lm15
 
-from stratagem.runtime.adapter.fenced import outputs_asked_for
-from stratagem.runtime.adapter.native import ANSWER_TOOL
-from stratagem.runtime.adapter.schema import Schema, resolve
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.messages import PromptMessage, messages_of
-from stratagem.runtime.common.text import as_text, fields_text, jsonable
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.messages import PromptMessage, messages_of
+from stratagem.runtime.core.text import as_text, fields_text, jsonable
+from stratagem.runtime.lm.adapter.fenced import outputs_asked_for
+from stratagem.runtime.lm.adapter.native import ANSWER_TOOL
+from stratagem.runtime.lm.adapter.schema import Schema, resolve
 
 _FORMATS = {
     "date": "2000-01-01",

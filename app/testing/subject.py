@@ -5,7 +5,7 @@ from typing import Any
 import dspy
 
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.common.task import SignatureLike
+from stratagem.runtime.core.task import SignatureLike
 from stratagem.testing.scripted import Call, ScriptedModel
 
 

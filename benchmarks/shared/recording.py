@@ -9,8 +9,8 @@ import stratagem as sg
 from stratagem.optimizers.storage.opening import open_store
 from stratagem.optimizers.storage.replies import RunReplies
 from stratagem.optimizers.storage.spending import Spending
-from stratagem.runtime.context.context import current, using
-from stratagem.runtime.context.ledger import Ledger
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.ledger import Ledger
 
 STORAGE = SCRATCH / "searches.db"
 

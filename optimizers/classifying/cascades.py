@@ -13,7 +13,7 @@ from stratagem.optimizers.racing.candidate import Candidate, mean_score
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.scoring.certifying import Rated, certify
 from stratagem.optimizers.scoring.running import Outcome
-from stratagem.runtime.common.parts import roles_of
+from stratagem.runtime.core.parts import roles_of
 
 _BATCH = 8
 _MOST_FURTHER = 200

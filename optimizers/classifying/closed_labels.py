@@ -13,10 +13,10 @@ from stratagem.modules.classifying.state import Policy
 from stratagem.optimizers.classifying.policies import Learner
 from stratagem.optimizers.classifying.rows import give_examples, missing_field, rows_of
 from stratagem.optimizers.scoring.statistics import Score, summarize
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.parts import roles_of
-from stratagem.runtime.common.task import signature_of
-from stratagem.runtime.demos.vectors import Embedder
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.core.task import signature_of
+from stratagem.runtime.retrieval.vectors import Embedder
 
 logger = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from stratagem.optimizers.racing.runs import Runs
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.storage.spending import Forecast, Spending
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.common.errors import BudgetExceededError
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.common.task import checked_inputs, unused_name
-from stratagem.runtime.common.text import digest
+from stratagem.runtime.core.errors import BudgetExceededError
+from stratagem.runtime.core.record import Usage
+from stratagem.runtime.core.task import checked_inputs, unused_name
+from stratagem.runtime.core.text import digest
 from stratagem.runtime.run.run import Run
 
 _BATCH = 32  # Rows between looks at the budget, whatever the concurrency.

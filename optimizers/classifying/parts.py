@@ -15,7 +15,7 @@ from stratagem.optimizers.classifying.rows import give_examples, missing_field
 from stratagem.optimizers.classifying.tuning import Options, Tuning
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.scoring.report import report_of
-from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.core.parts import parts_of
 
 _SHARE_BEFORE_THE_RACE = 0.3
 _SHARE_WITH_A_CERTIFICATE = 0.5  # Where a cascade's strong module is measured before it too.

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stratagem.modules.classifying.labels import Labels
-from stratagem.modules.classifying.state import ALWAYS, Policy, Weights
-from stratagem.modules.classifying.weighing import (
+from stratagem.modules.classifying.ensemble import (
     KINDS,
     LEAST_PROBABILITY,
     Judgement,
@@ -19,6 +17,8 @@ from stratagem.modules.classifying.weighing import (
     judge,
     probabilities_from,
 )
+from stratagem.modules.classifying.labels import Labels
+from stratagem.modules.classifying.state import ALWAYS, Policy, Weights
 from stratagem.optimizers.classifying.rows import Row
 from stratagem.optimizers.scoring.statistics import summarize
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import dspy
 
+from stratagem.modules.classifying.ensemble import chance_of
 from stratagem.modules.classifying.labels import Labels
-from stratagem.modules.classifying.weighing import chance_of
 from stratagem.optimizers.classifying.rows import Row
 from stratagem.optimizers.classifying.tuning import Answer, Tuning
 from stratagem.optimizers.racing.execution import Purpose
@@ -18,7 +18,7 @@ from stratagem.optimizers.scoring.label_report import Coverage, LabelScore, Susp
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.scoring.statistics import summarize
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.common.text import readable, text_of
+from stratagem.runtime.core.text import readable, text_of
 from stratagem.runtime.run.run import Run
 
 _SHARES_ANSWERED = (1.0, 0.9, 0.75, 0.5, 0.25)

@@ -11,8 +11,8 @@ from stratagem.modules.classifier import Classifier
 from stratagem.modules.classifying.asking import Opinion
 from stratagem.modules.classifying.examples import Examples
 from stratagem.optimizers.scoring.running import Outcome
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.task import is_optional
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.task import is_optional
 
 # A small set gets more folds, so that each regression lacks few of its rows.
 _FOLDS_UP_TO = {500: 10, 3000: 5}

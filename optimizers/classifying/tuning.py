@@ -11,8 +11,8 @@ import numpy as np
 
 from stratagem.data.splitting import independent
 from stratagem.modules.classifier import USUAL_NEAREST, Classifier
+from stratagem.modules.classifying.ensemble import Judgement
 from stratagem.modules.classifying.state import ALWAYS, Policy
-from stratagem.modules.classifying.weighing import Judgement
 from stratagem.optimizers.classifying.consulting import Consultant, Form
 from stratagem.optimizers.classifying.forms import best_form, demo_counts, shortlist_size
 from stratagem.optimizers.classifying.policies import Learner
@@ -21,7 +21,7 @@ from stratagem.optimizers.racing.runs import Runs
 from stratagem.optimizers.scoring.certifying import Promise, Rated, certify
 from stratagem.optimizers.scoring.running import models_of
 from stratagem.optimizers.storage.spending import Forecast, Spending
-from stratagem.runtime.common.record import Usage
+from stratagem.runtime.core.record import Usage
 
 logger = logging.getLogger(__name__)
 

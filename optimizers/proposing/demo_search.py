@@ -23,9 +23,9 @@ from stratagem.optimizers.search.classifier_findings import classifier_findings,
 from stratagem.optimizers.search.earlier_program import with_corrections
 from stratagem.optimizers.storage.trial import Trial
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.checks import check_count
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.loops import run_sync
+from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.loops import run_sync
 
 _FOR_A_CASCADES_DEMOS = 0.4  # Of what is left. The rest is for its threshold and the test.
 

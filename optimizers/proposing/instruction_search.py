@@ -9,7 +9,7 @@ from stratagem.optimizers.proposing.reflecting import search_instructions
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.search.base import Search
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.checks import check_count
+from stratagem.runtime.core.checks import check_count
 
 _FOR_INSTRUCTIONS = 0.4  # Of what is left, where demos and the test must follow.
 

@@ -29,16 +29,16 @@ from stratagem.runtime.authoring.judging import Evaluator
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.registry import pattern_named, pattern_names
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.checks import check_count
-from stratagem.runtime.common.errors import (
+from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.errors import (
     BudgetExceededError,
     InputError,
     ModelError,
     StorageError,
 )
-from stratagem.runtime.common.task import signature_of
-from stratagem.runtime.common.text import digest
-from stratagem.runtime.demos.vectors import Embedder
+from stratagem.runtime.core.task import signature_of
+from stratagem.runtime.core.text import digest
+from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox

@@ -19,11 +19,11 @@ from stratagem.modules.zero_shot import ZeroShot
 from stratagem.optimizers.racing.execution import Purpose
 from stratagem.optimizers.racing.session import Session
 from stratagem.optimizers.scoring.running import Outcome
-from stratagem.runtime.adapter.prompt import instruction_of
-from stratagem.runtime.adapter.reply import fields_in_words
-from stratagem.runtime.common.loops import off_loop
-from stratagem.runtime.common.media import data_or_text, with_media_named
-from stratagem.runtime.common.text import fields_text, readable, shorten
+from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.core.media import data_or_text, with_media_named
+from stratagem.runtime.core.text import fields_text, readable, shorten
+from stratagem.runtime.lm.adapter.prompt import instruction_of
+from stratagem.runtime.lm.adapter.reply import fields_in_words
 from stratagem.signatures.tuning import Rewrite
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from stratagem.optimizers.scoring.report import ModuleEffect
 from stratagem.optimizers.search.base import Search
 from stratagem.optimizers.search.preparing import discover, discoverers
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.errors import InputError, ReplyError
-from stratagem.runtime.common.parts import ROOT
+from stratagem.runtime.core.errors import InputError, ReplyError
+from stratagem.runtime.core.parts import ROOT
 from stratagem.signatures.self_discover import MOST_MODULES, ReasoningStructure
 
 _MOST_PROPOSALS = 30

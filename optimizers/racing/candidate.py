@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stratagem.optimizers.scoring.running import Outcome
-from stratagem.runtime.common.record import Usage
+from stratagem.runtime.core.record import Usage
 
 
 class Price(NamedTuple):

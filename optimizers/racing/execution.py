@@ -10,9 +10,9 @@ from stratagem.optimizers.scoring.demos import demos_of_stopped_run
 from stratagem.optimizers.scoring.running import Metric, Outcome, Runner
 from stratagem.optimizers.storage.replies import RunReplies
 from stratagem.optimizers.storage.spending import Spending
-from stratagem.runtime.common.errors import BudgetExceededError
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.context.context import current, using
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import BudgetExceededError
+from stratagem.runtime.core.record import Usage
 
 if TYPE_CHECKING:
     from stratagem.optimizers.storage.store import Store

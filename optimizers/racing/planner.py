@@ -11,7 +11,7 @@ from stratagem.optimizers.racing.candidate import Candidate
 from stratagem.optimizers.racing.runs import Runs
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.storage.spending import Forecast, Spending
-from stratagem.runtime.common.record import Usage
+from stratagem.runtime.core.record import Usage
 
 _HEADROOM = 1.1  # For repairs, and for longer inputs than those seen.
 _MOST_RUNS = 1 << 20

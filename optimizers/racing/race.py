@@ -16,7 +16,7 @@ import dspy
 from stratagem.optimizers.racing.candidate import Candidate, mean_score
 from stratagem.optimizers.racing.standings import standings
 from stratagem.optimizers.scoring.running import Outcome, all_of
-from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.core.errors import BudgetExceededError
 
 _LAP = 8  # Examples between looks at the standings, whatever the concurrency.
 _LAPS_AT_ONCE, _FEWEST_FOR_A_WIDE_RACE = 8, 96

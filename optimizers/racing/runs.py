@@ -13,7 +13,7 @@ from stratagem.optimizers.scoring.running import Outcome, all_of, concurrency_fo
 from stratagem.optimizers.storage.fingerprints import program_fingerprint
 from stratagem.optimizers.storage.outcomes import outcome_as_json, outcome_from_json
 from stratagem.optimizers.storage.spending import Spending
-from stratagem.runtime.common.text import digest
+from stratagem.runtime.core.text import digest
 
 if TYPE_CHECKING:
     from stratagem.optimizers.storage.store import Store

@@ -17,7 +17,7 @@ from stratagem.optimizers.scoring.report import ModuleEffect
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.storage.fingerprints import program_fingerprint
 from stratagem.optimizers.storage.spending import Forecast, Spending
-from stratagem.runtime.common.errors import BudgetExceededError
+from stratagem.runtime.core.errors import BudgetExceededError
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ import dspy
 from stratagem.optimizers.scoring.running import Outcome, RoleDemo
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.parts import parts_of
-from stratagem.runtime.common.record import Result
-from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.common.text import answer_key, text_of
-from stratagem.runtime.context.writes import call_key
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.parts import parts_of
+from stratagem.runtime.core.record import Result
+from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.core.text import answer_key, text_of
+from stratagem.runtime.core.writes import call_key
 from stratagem.runtime.tools.tool import side_effects_of
 
 

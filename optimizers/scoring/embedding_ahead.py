@@ -7,7 +7,7 @@ from typing import Any
 import dspy
 
 from stratagem.modules.classifier import Classifier
-from stratagem.runtime.common.loops import off_loop
+from stratagem.runtime.core.loops import off_loop
 
 _AT_ONCE = 1000
 

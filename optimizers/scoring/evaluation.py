@@ -21,10 +21,9 @@ from stratagem.optimizers.scoring.running import (
     for_each,
 )
 from stratagem.optimizers.scoring.statistics import Score, summarize
-from stratagem.runtime.budget.budget import Budget, check_budget
-from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.cluster.opening import open_cluster
-from stratagem.runtime.common.record import Usage
+from stratagem.runtime.core.record import Usage
 from stratagem.runtime.tools.tool import tools_within
 
 logger = logging.getLogger(__name__)

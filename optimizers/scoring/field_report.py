@@ -8,7 +8,7 @@ import pydantic
 from stratagem.optimizers.scoring.grades import FieldScore
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.optimizers.scoring.statistics import Score, summarize
-from stratagem.runtime.common.text import shorten
+from stratagem.runtime.core.text import shorten
 
 MAX_QUOTE_LENGTH = 40
 

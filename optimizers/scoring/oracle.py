@@ -7,7 +7,7 @@ import dspy
 
 from stratagem.data.splitting import input_key
 from stratagem.optimizers.scoring.running import Metric, check_metric, checked_examples
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.core.errors import InputError
 
 
 def oracle(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from stratagem.runtime.requests.pace import waiting_in_words
+from stratagem.runtime.lm.rate_limiter import waiting_in_words
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from stratagem.optimizers.scoring.certifying import Promise
 from stratagem.optimizers.scoring.field_report import FieldReport, field_lines
 from stratagem.optimizers.scoring.label_report import LabelReport
 from stratagem.optimizers.scoring.statistics import Gain, Score
-from stratagem.runtime.common.parts import parts_of
-from stratagem.runtime.common.record import Usage
+from stratagem.runtime.core.parts import parts_of
+from stratagem.runtime.core.record import Usage
 
 
 class Point(pydantic.BaseModel, frozen=True):

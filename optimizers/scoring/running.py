@@ -13,17 +13,17 @@ import dspy
 from dspy.utils.exceptions import AdapterParseError
 
 from stratagem.optimizers.scoring.grades import FieldScore, Grade
-from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.calling import call_module
-from stratagem.runtime.common.checks import check_count, check_function
-from stratagem.runtime.common.errors import BudgetExceededError, InputError, failed_request
-from stratagem.runtime.common.loops import off_loop, run_sync
-from stratagem.runtime.common.messages import PromptMessage
-from stratagem.runtime.common.parts import roles_of
-from stratagem.runtime.common.record import Result, Usage
-from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.context.context import current
-from stratagem.runtime.context.ledger import Ledger
+from stratagem.runtime.budget import spending
+from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.checks import check_count, check_function
+from stratagem.runtime.core.context import current
+from stratagem.runtime.core.errors import BudgetExceededError, InputError, failed_request
+from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.loops import off_loop, run_sync
+from stratagem.runtime.core.messages import PromptMessage
+from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.core.record import Result, Usage
+from stratagem.runtime.core.stop_reason import StopReason
 from stratagem.runtime.tools.tool import Tool
 
 if TYPE_CHECKING:

@@ -44,17 +44,16 @@ from stratagem.optimizers.storage.spending import Spending
 from stratagem.optimizers.storage.trial import Trial
 from stratagem.optimizers.storage.vectors import SearchVectors
 from stratagem.runtime.authoring.worked import Worked, as_worked
-from stratagem.runtime.budget.budget import Budget, check_budget
-from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.cluster.opening import check_executor, open_cluster
-from stratagem.runtime.common.checks import check_count, check_number
-from stratagem.runtime.common.errors import BudgetExceededError, InputError
-from stratagem.runtime.common.loops import run_sync
-from stratagem.runtime.common.media import check_can_be_saved
-from stratagem.runtime.common.parts import parts_of, roles_of
-from stratagem.runtime.common.task import label_set
-from stratagem.runtime.common.text import digest, text_of
-from stratagem.runtime.context.context import current, using
+from stratagem.runtime.core.checks import check_count, check_number
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import BudgetExceededError, InputError
+from stratagem.runtime.core.loops import run_sync
+from stratagem.runtime.core.media import check_can_be_saved
+from stratagem.runtime.core.parts import parts_of, roles_of
+from stratagem.runtime.core.task import label_set
+from stratagem.runtime.core.text import digest, text_of
 from stratagem.runtime.tools.tool import Tool, tools_within
 
 logger = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ from stratagem.optimizers.search.findings import (
     per_thousand,
 )
 from stratagem.optimizers.storage.spending import Spending
-from stratagem.runtime.common.record import Usage
+from stratagem.runtime.core.record import Usage
 
 _FEWEST_REPLIES_TO_JUDGE = 10
 

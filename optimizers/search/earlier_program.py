@@ -22,10 +22,10 @@ from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.classifying.parts import promised_accuracy, require_accuracy
 from stratagem.optimizers.search.preparing import discoverers
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.parts import parts_of, roles_of
-from stratagem.runtime.common.task import checked_demo, own_instructions
-from stratagem.runtime.common.text import jsonable
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.parts import parts_of, roles_of
+from stratagem.runtime.core.task import checked_demo, own_instructions
+from stratagem.runtime.core.text import jsonable
 from stratagem.runtime.run.role import Role
 
 logger = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from statistics import fmean
 import dspy
 
 from stratagem.data.splitting import Labelling, Split
-from stratagem.runtime.adapter.prompt import system_message
-from stratagem.runtime.common.media import with_media_named
-from stratagem.runtime.common.text import text_of
-from stratagem.runtime.requests.usage import guess_tokens
+from stratagem.runtime.core.media import with_media_named
+from stratagem.runtime.core.text import text_of
+from stratagem.runtime.lm.adapter.prompt import system_message
+from stratagem.runtime.lm.usage import guess_tokens
 
 _SAMPLE = 50
 _AROUND_A_MESSAGE = 5  # The tokens of a chat template.

@@ -20,9 +20,9 @@ from stratagem.optimizers.scoring.running import Outcome, caveats, models_of
 from stratagem.optimizers.scoring.statistics import Score, compare, summarize
 from stratagem.optimizers.search.preparing import with_memory
 from stratagem.optimizers.storage.spending import Spending
-from stratagem.runtime.adapter.prompt import instruction_of
-from stratagem.runtime.common.errors import StorageError
-from stratagem.runtime.common.parts import parts_of, roles_of
+from stratagem.runtime.core.errors import StorageError
+from stratagem.runtime.core.parts import parts_of, roles_of
+from stratagem.runtime.lm.adapter.prompt import instruction_of
 
 _URL = re.compile(r"\w+://\S+")  # A note may quote an error, and an artifact names no server.
 

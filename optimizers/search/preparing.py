@@ -9,8 +9,8 @@ from stratagem.modules.reflexion import Reflexion
 from stratagem.modules.self_discover import SelfDiscover
 from stratagem.optimizers.racing.execution import Purpose
 from stratagem.optimizers.racing.session import Session
-from stratagem.runtime.common.errors import ReplyError
-from stratagem.runtime.common.parts import parts_of
+from stratagem.runtime.core.errors import ReplyError
+from stratagem.runtime.core.parts import parts_of
 from stratagem.signatures.self_discover import ReasoningStructure
 
 

@@ -18,11 +18,11 @@ from dspy.predict.parameter import Parameter
 from stratagem.optimizers.scoring import metrics
 from stratagem.optimizers.scoring.metrics.judging import Judge
 from stratagem.optimizers.scoring.metrics.records import Fields
-from stratagem.runtime.adapter.reply import fields_in_words
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.common.parts import parts_of
-from stratagem.runtime.common.text import digest, is_data
-from stratagem.runtime.demos.vectors import Embedder, remember
+from stratagem.runtime.core.parts import parts_of
+from stratagem.runtime.core.text import digest, is_data
+from stratagem.runtime.lm.adapter.reply import fields_in_words
+from stratagem.runtime.retrieval.vectors import Embedder, remember
 
 _NO_BEARING = frozenset({"api_key", "timeout"})
 _LOOPS = ("forward", "aforward", "solve")

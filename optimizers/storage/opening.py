@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from stratagem.optimizers.storage.sqlite import SqliteStore
 from stratagem.optimizers.storage.store import Store
-from stratagem.runtime.common.errors import StorageError
-from stratagem.runtime.common.files import cache_folder
+from stratagem.runtime.core.errors import StorageError
+from stratagem.runtime.core.files import cache_folder
 
 logger = logging.getLogger(__name__)
 

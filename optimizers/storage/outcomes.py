@@ -7,10 +7,10 @@ import dspy
 
 from stratagem.optimizers.scoring.grades import FieldScore
 from stratagem.optimizers.scoring.running import Outcome, RoleDemo
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.messages import PromptMessage
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.common.text import jsonable, text_of
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.messages import PromptMessage
+from stratagem.runtime.core.record import Usage
+from stratagem.runtime.core.text import jsonable, text_of
 
 
 def outcome_as_json(outcome: Outcome) -> dict[str, Any]:

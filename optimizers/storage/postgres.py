@@ -17,8 +17,8 @@ import sqlalchemy
 from stratagem.optimizers.storage.optuna_logs import quiet_optuna
 from stratagem.optimizers.storage.store import Store
 from stratagem.optimizers.storage.trial import Trial
-from stratagem.runtime.common.errors import StorageError, missing_extra
-from stratagem.runtime.common.text import digest
+from stratagem.runtime.core.errors import StorageError, missing_extra
+from stratagem.runtime.core.text import digest
 
 # A machine that vanishes closes no socket. With these, the server notices within a minute.
 _KEEPALIVES = {"idle": 20, "interval": 10, "count": 3}

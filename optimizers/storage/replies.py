@@ -12,10 +12,10 @@ from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.bridge.converters import (
     request_to_dict,
 )
-from stratagem.runtime.common.errors import BudgetExceededError
-from stratagem.runtime.common.messages import PromptMessage, messages_of
-from stratagem.runtime.common.text import digest
-from stratagem.runtime.context.stored_replies import StoredReply
+from stratagem.runtime.core.errors import BudgetExceededError
+from stratagem.runtime.core.messages import PromptMessage, messages_of
+from stratagem.runtime.core.response_cache import StoredReply
+from stratagem.runtime.core.text import digest
 
 if TYPE_CHECKING:
     from stratagem.optimizers.storage.store import Store

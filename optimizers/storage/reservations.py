@@ -3,8 +3,8 @@
 import threading
 
 from stratagem.runtime.bridge.calls import ModelCall
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.requests.usage import most_for_the_prompt, most_for_the_reply
+from stratagem.runtime.core.record import Usage
+from stratagem.runtime.lm.usage import most_for_the_prompt, most_for_the_reply
 
 _LEEWAY = 2  # Where nothing bounds a request, it may be so many times the largest so far.
 

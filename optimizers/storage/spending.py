@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from stratagem.optimizers.storage.reservations import Reservations
 from stratagem.runtime.bridge.calls import ModelCall
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import BudgetExceededError
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.context.ledger import Ledger, Limits
-from stratagem.runtime.context.stored_replies import StoredReply
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.errors import BudgetExceededError
+from stratagem.runtime.core.ledger import Ledger, Limits
+from stratagem.runtime.core.record import Usage
+from stratagem.runtime.core.response_cache import StoredReply
 
 if TYPE_CHECKING:  # It brings in SQLAlchemy, which loading a program must not pay for.
     from stratagem.optimizers.storage.store import Store

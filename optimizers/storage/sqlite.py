@@ -8,7 +8,7 @@ import filelock
 import sqlalchemy
 
 from stratagem.optimizers.storage.store import Store
-from stratagem.runtime.common.errors import StorageError
+from stratagem.runtime.core.errors import StorageError
 
 logger = logging.getLogger(__name__)
 

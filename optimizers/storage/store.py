@@ -14,9 +14,9 @@ from typing import Any
 import sqlalchemy
 
 from stratagem.optimizers.storage.trial import Trial
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import StorageError
-from stratagem.runtime.common.record import Usage
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.errors import StorageError
+from stratagem.runtime.core.record import Usage
 
 FORMAT = 1
 _TABLES = (

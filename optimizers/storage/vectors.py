@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stratagem.runtime.common.text import digest
+from stratagem.runtime.core.text import digest
 
 if TYPE_CHECKING:
     from stratagem.optimizers.storage.store import Store

@@ -1,1 +1,1 @@
-"""What is a pattern written with? `stratagem.authoring` makes it public."""
+"""The building blocks of a pattern, which `stratagem.authoring` exports."""

@@ -6,9 +6,9 @@ from typing import Any
 import dspy
 
 from stratagem.runtime.authoring.judging import Evaluator
-from stratagem.runtime.common.errors import BudgetExceededError, ReplyError
-from stratagem.runtime.common.record import Result, RunRecord, Verdict
-from stratagem.runtime.common.stop_reason import OUT_OF_ATTEMPTS, OUT_OF_BUDGET, StopReason
+from stratagem.runtime.core.errors import BudgetExceededError, ReplyError
+from stratagem.runtime.core.record import Result, RunRecord, Verdict
+from stratagem.runtime.core.stop_reason import OUT_OF_ATTEMPTS, OUT_OF_BUDGET, StopReason
 from stratagem.runtime.run.run import Run
 
 

@@ -13,18 +13,18 @@ from typing import Any
 import dspy
 import pydantic
 
-from stratagem.runtime.adapter.schema import Schema, canonical, self_contained
-from stratagem.runtime.adapter.shape import describe
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.authoring.worked_code import ANSWER, code_of
-from stratagem.runtime.common.errors import InputError, explain
-from stratagem.runtime.common.media import holds_media
-from stratagem.runtime.common.record import CodeStep
-from stratagem.runtime.common.text import jsonable, text_of
+from stratagem.runtime.core.errors import InputError, explain
+from stratagem.runtime.core.media import holds_media
+from stratagem.runtime.core.record import CodeStep
+from stratagem.runtime.core.text import jsonable, text_of
+from stratagem.runtime.lm.adapter.schema import Schema, canonical, self_contained
+from stratagem.runtime.lm.adapter.shape import describe
 from stratagem.runtime.run.hooks import remembered
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.sandbox.advice import without_line
-from stratagem.runtime.sandbox.session import (
+from stratagem.runtime.tools.sandbox.advice import without_line
+from stratagem.runtime.tools.sandbox.session import (
     Function,
     FunctionError,
     Session,

@@ -9,12 +9,12 @@ import dspy
 
 from stratagem.runtime.authoring.task import Task
 from stratagem.runtime.authoring.unit_tests import UnitTests
-from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.checks import check_number
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.record import Step, Verdict
-from stratagem.runtime.common.task import SignatureLike
-from stratagem.runtime.common.text import text_of
+from stratagem.runtime.budget import spending
+from stratagem.runtime.core.checks import check_number
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.record import Step, Verdict
+from stratagem.runtime.core.task import SignatureLike
+from stratagem.runtime.core.text import text_of
 from stratagem.runtime.run.branches import aside
 from stratagem.runtime.run.hooks import Hook, remembered
 from stratagem.runtime.run.run import Run

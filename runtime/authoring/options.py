@@ -10,8 +10,8 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.adapter.reply import fields_in_words
-from stratagem.runtime.common.text import is_data
+from stratagem.runtime.core.text import is_data
+from stratagem.runtime.lm.adapter.reply import fields_in_words
 
 logger = logging.getLogger(__name__)
 

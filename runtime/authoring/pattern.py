@@ -6,31 +6,30 @@ from typing import Any, ClassVar
 
 import dspy
 
-from stratagem.runtime.adapter.lean import LeanAdapter
 from stratagem.runtime.authoring.options import Construction, change_option
 from stratagem.runtime.authoring.paused import pause
 from stratagem.runtime.authoring.registry import register
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.bridge.retention import add_to_trace
-from stratagem.runtime.budget.budget import Budget, check_budget
-from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.errors import (
+from stratagem.runtime.budget import Budget, check_budget, spending
+from stratagem.runtime.core.context import current
+from stratagem.runtime.core.errors import (
     ApprovalNeeded,
     BudgetExceededError,
     InputError,
     ReplyError,
     StratagemError,
 )
-from stratagem.runtime.common.history import check_history, history_inputs
-from stratagem.runtime.common.loops import run_sync
-from stratagem.runtime.common.parts import SUBAGENTS
-from stratagem.runtime.common.record import Result
-from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.common.task import SignatureLike, as_signature, checked_inputs
-from stratagem.runtime.common.text import is_data
-from stratagem.runtime.context.context import current
-from stratagem.runtime.requests.metering import chosen_adapter, metered_adapter
-from stratagem.runtime.requests.telemetry import span
+from stratagem.runtime.core.history import check_history, history_inputs
+from stratagem.runtime.core.loops import run_sync
+from stratagem.runtime.core.parts import SUBAGENTS
+from stratagem.runtime.core.record import Result
+from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.core.task import SignatureLike, as_signature, checked_inputs
+from stratagem.runtime.core.text import is_data
+from stratagem.runtime.lm.adapter.lean import LeanAdapter
+from stratagem.runtime.lm.metering import chosen_adapter, metered_adapter
+from stratagem.runtime.lm.telemetry import span
 from stratagem.runtime.run.branches import opening_context
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.run.streamify import is_called_by_streamify, streamified, streamified_async

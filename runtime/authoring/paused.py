@@ -10,13 +10,13 @@ from typing import Any, Literal
 import dspy
 import pydantic
 
-from stratagem.runtime.adapter.prompt import system_message
-from stratagem.runtime.common.errors import ApprovalNeeded, InputError
-from stratagem.runtime.common.media import as_data, data_or_text
-from stratagem.runtime.common.parts import parts_of, roles_of
-from stratagem.runtime.common.text import digest, is_data
-from stratagem.runtime.context.context import current
-from stratagem.runtime.context.journal import Journal, SavedEntry, waiting_in
+from stratagem.runtime.core.context import current
+from stratagem.runtime.core.errors import ApprovalNeeded, InputError
+from stratagem.runtime.core.journal import Journal, SavedEntry, waiting_in
+from stratagem.runtime.core.media import as_data, data_or_text
+from stratagem.runtime.core.parts import parts_of, roles_of
+from stratagem.runtime.core.text import digest, is_data
+from stratagem.runtime.lm.adapter.prompt import system_message
 from stratagem.runtime.tools.identity import identity_of
 from stratagem.runtime.tools.provided import IDENTIFIERS
 from stratagem.runtime.tools.tool import ForeignTool, tools_within

@@ -7,15 +7,15 @@ import dspy
 
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.checks import check_count, check_number
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.limits import LONGEST_PLAN
-from stratagem.runtime.common.task import SignatureLike
-from stratagem.runtime.plans.checking import as_shown, step_type
-from stratagem.runtime.plans.executor import PlanExecutor
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.checks import check_count, check_number
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.limits import LONGEST_PLAN
+from stratagem.runtime.core.task import SignatureLike
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.run import Run
+from stratagem.runtime.tools.plans.checking import as_shown, step_type
+from stratagem.runtime.tools.plans.executor import PlanExecutor
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.plans import Evidence, Plan

@@ -5,7 +5,7 @@ import re
 from importlib.metadata import entry_points
 from typing import Any
 
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.core.errors import InputError
 
 _GROUP = "stratagem.patterns"
 # Each is imported when it is first named, from the module of its name in `stratagem.modules`.

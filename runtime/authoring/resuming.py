@@ -10,14 +10,14 @@ from dspy.utils.exceptions import AdapterParseError
 
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.paused import PausedRun, read_paused, write_state
-from stratagem.runtime.common.errors import ApprovalNeeded, InputError
-from stratagem.runtime.common.loops import run_sync
-from stratagem.runtime.common.media import from_data
-from stratagem.runtime.common.record import Result
-from stratagem.runtime.common.task import validator
-from stratagem.runtime.common.text import is_data
-from stratagem.runtime.context.context import Resumed, current, using
-from stratagem.runtime.context.journal import Journal, Replay, each_in, waiting_in
+from stratagem.runtime.core.context import Resumed, current, using
+from stratagem.runtime.core.errors import ApprovalNeeded, InputError
+from stratagem.runtime.core.journal import Journal, Replay, each_in, waiting_in
+from stratagem.runtime.core.loops import run_sync
+from stratagem.runtime.core.media import from_data
+from stratagem.runtime.core.record import Result
+from stratagem.runtime.core.task import validator
+from stratagem.runtime.core.text import is_data
 from stratagem.runtime.tools.provided import callers_values
 
 Decision = bool | str

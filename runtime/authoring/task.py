@@ -5,9 +5,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.adapter.fenced import mark_of
-from stratagem.runtime.adapter.prompt import task_in_words
-from stratagem.runtime.common.task import (
+from stratagem.runtime.core.task import (
     SignatureLike,
     as_signature,
     checked_demo,
@@ -16,7 +14,9 @@ from stratagem.runtime.common.task import (
     signature_of,
     unused_name,
 )
-from stratagem.runtime.common.values import comparison_key
+from stratagem.runtime.core.values import comparison_key
+from stratagem.runtime.lm.adapter.fenced import mark_of
+from stratagem.runtime.lm.adapter.prompt import task_in_words
 
 
 class Task:

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 import pydantic
 from dspy.predict.parameter import Parameter
 
-from stratagem.runtime.common.errors import InputError, explain
+from stratagem.runtime.core.errors import InputError, explain
 
 M = TypeVar("M", bound=pydantic.BaseModel)
 

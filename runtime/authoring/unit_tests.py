@@ -7,15 +7,15 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.adapter.fenced import fenced_by_default, unfenced
-from stratagem.runtime.common.calling import call_module
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.loops import run_sync
-from stratagem.runtime.common.task import signature_of
+from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.loops import run_sync
+from stratagem.runtime.core.task import signature_of
+from stratagem.runtime.lm.adapter.fenced import fenced_by_default, unfenced
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.sandbox.runner import Failure, run_tests
-from stratagem.runtime.sandbox.session import require_monty
-from stratagem.runtime.sandbox.suite import Suite, parse_suite
+from stratagem.runtime.tools.sandbox.runner import Failure, run_tests
+from stratagem.runtime.tools.sandbox.session import require_monty
+from stratagem.runtime.tools.sandbox.suite import Suite, parse_suite
 
 MAX_FAILURES_REPORTED = 20
 _NO_TESTS = "There is no test to run. Write the tests as assert statements that call the code."

@@ -7,17 +7,17 @@ from typing import Any, Self
 import dspy
 import pydantic
 
-from stratagem.runtime.common.errors import InputError, explain
-from stratagem.runtime.common.record import (
+from stratagem.runtime.core.errors import InputError, explain
+from stratagem.runtime.core.record import (
     PlanRecord,
     Result,
     RunRecord,
     calls_behind,
 )
-from stratagem.runtime.common.task import checked_demo, checked_inputs
-from stratagem.runtime.common.text import jsonable, observed, text_of
-from stratagem.runtime.plans.checking import faults
-from stratagem.runtime.plans.references import fill
+from stratagem.runtime.core.task import checked_demo, checked_inputs
+from stratagem.runtime.core.text import jsonable, observed, text_of
+from stratagem.runtime.tools.plans.checking import faults
+from stratagem.runtime.tools.plans.references import fill
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.plans import Evidence, Plan, PlanStep
 from stratagem.signatures.react import Thought

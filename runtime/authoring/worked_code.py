@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.text import jsonable, shorten, text_of, words
-from stratagem.runtime.sandbox.advice import LONGEST_OUTPUT
+from stratagem.runtime.core.text import jsonable, shorten, text_of, words
+from stratagem.runtime.tools.sandbox.advice import LONGEST_OUTPUT
 
 ANSWER = "final_answer"
 

@@ -1,1 +1,1 @@
-"""What do we take from DSPy's private parts? No other folder imports them."""
+"""All use of DSPy's private API. No other package imports it."""

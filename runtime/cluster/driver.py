@@ -19,13 +19,13 @@ import dspy
 
 from stratagem.runtime.bridge.converters import build_request
 from stratagem.runtime.bridge.mixins import with_async_engine, without_mixin
-from stratagem.runtime.budget.spending import spending
+from stratagem.runtime.budget import spending
 from stratagem.runtime.cluster import messages, worker
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.loops import in_thread, off_loop
-from stratagem.runtime.context.context import current
-from stratagem.runtime.requests.metering import chosen_adapter, metered
-from stratagem.runtime.requests.pipeline import Relayed
+from stratagem.runtime.core.context import current
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.loops import in_thread, off_loop
+from stratagem.runtime.lm.metering import chosen_adapter, metered
+from stratagem.runtime.lm.pipeline import Relayed
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import cloudpickle
 import dspy
 from typing_extensions import TypeAliasType
 
-from stratagem.runtime.context.ledger import Limits
+from stratagem.runtime.core.ledger import Limits
 
 CAPABILITIES = (
     *("supports_function_calling", "supports_reasoning", "supports_response_schema"),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from stratagem.runtime.common.errors import InputError, missing_extra
+from stratagem.runtime.core.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
     from stratagem.runtime.cluster.driver import Cluster

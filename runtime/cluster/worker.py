@@ -14,13 +14,13 @@ import dspy
 
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.cluster import messages
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.loops import in_thread, run_sync
-from stratagem.runtime.context.context import Context, using
-from stratagem.runtime.context.ledger import Limits
-from stratagem.runtime.models.embedded.local import local
-from stratagem.runtime.requests import pipeline
-from stratagem.runtime.requests.metering import MeteredLM
+from stratagem.runtime.core.context import Context, using
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.ledger import Limits
+from stratagem.runtime.core.loops import in_thread, run_sync
+from stratagem.runtime.lm import pipeline
+from stratagem.runtime.lm.metering import MeteredLM
+from stratagem.runtime.local.local import local
 
 _SECONDS_BETWEEN_LOOKS = 1
 

@@ -1,1 +1,1 @@
-"""What does one call of a pattern remember?"""
+"""One call of a pattern: its roles, state, streaming and conversation."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.common.record import Verdict
+from stratagem.runtime.core.record import Verdict
 from stratagem.runtime.run.branches import current_path, joined
 
 

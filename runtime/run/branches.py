@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import dspy
 
-from stratagem.runtime.common.errors import ApprovalNeeded, BudgetExceededError
-from stratagem.runtime.context.context import Context, current, using
-from stratagem.runtime.context.journal import Journal
-from stratagem.runtime.context.position import Position
-from stratagem.runtime.context.writes import WriteLog
-from stratagem.runtime.requests.deltas import Deltas
+from stratagem.runtime.core.context import Context, current, using
+from stratagem.runtime.core.errors import ApprovalNeeded, BudgetExceededError
+from stratagem.runtime.core.journal import Journal
+from stratagem.runtime.core.position import Position
+from stratagem.runtime.core.writes import WriteLog
+from stratagem.runtime.lm.deltas import Deltas
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.adapter.probabilities import label_probabilities
-from stratagem.runtime.common.logprobs import MOST_ALTERNATIVES, after_refusal, is_about_logprobs
-from stratagem.runtime.common.text import jsonable
-from stratagem.runtime.context.context import current, using
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.logprobs import MOST_ALTERNATIVES, after_refusal, is_about_logprobs
+from stratagem.runtime.core.text import jsonable
+from stratagem.runtime.lm.adapter.probabilities import label_probabilities
 
 _REFUSALS = (dspy.LMInvalidRequestError, dspy.LMUnsupportedFeatureError, dspy.LMAuthError)
 # For DSPy's own models, by name and server. Ours learn what their server refuses by themselves.

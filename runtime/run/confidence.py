@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from stratagem.runtime.common.checks import check_number
-from stratagem.runtime.common.record import RunRecord
+from stratagem.runtime.core.checks import check_number
+from stratagem.runtime.core.record import RunRecord
 
 UNSURE_BELOW = 0.8
 

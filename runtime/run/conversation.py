@@ -6,7 +6,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.common.history import (
+from stratagem.runtime.core.history import (
     SYSTEM_ROLES,
     TOOL_RESULTS,
     Entry,
@@ -15,9 +15,9 @@ from stratagem.runtime.common.history import (
     history_inputs,
     role_of,
 )
-from stratagem.runtime.common.media import data_or_text, from_data, with_media_named
-from stratagem.runtime.common.record import RunRecord, ToolStep, calls_behind
-from stratagem.runtime.common.text import shorten, text_of
+from stratagem.runtime.core.media import data_or_text, from_data, with_media_named
+from stratagem.runtime.core.record import RunRecord, ToolStep, calls_behind
+from stratagem.runtime.core.text import shorten, text_of
 
 _MAX_TOOL_CHARACTERS = 20_000
 _MIN_TRUNCATED_LENGTH = 200

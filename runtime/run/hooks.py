@@ -7,13 +7,13 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.common.checks import check_function
-from stratagem.runtime.common.errors import InputError, StratagemError
-from stratagem.runtime.common.loops import off_loop
-from stratagem.runtime.common.record import Usage
-from stratagem.runtime.common.text import is_data
-from stratagem.runtime.context.context import current, using
-from stratagem.runtime.context.ledger import Ledger
+from stratagem.runtime.core.checks import check_function
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.core.record import Usage
+from stratagem.runtime.core.text import is_data
 
 
 class Hook:

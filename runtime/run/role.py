@@ -9,17 +9,17 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.adapter.fenced import fenced_by_default, is_code, mark_of, marked
-from stratagem.runtime.adapter.prompt import task_in_words
-from stratagem.runtime.adapter.reply import form_of
-from stratagem.runtime.common.checks import check_function
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.loops import off_loop
-from stratagem.runtime.common.task import is_optional, label_set, own_instructions, unused_name
-from stratagem.runtime.common.text import as_text, jsonable
-from stratagem.runtime.common.values import as_read
-from stratagem.runtime.demos.retrieval import Index
-from stratagem.runtime.demos.vectors import Embedder
+from stratagem.runtime.core.checks import check_function
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.core.task import is_optional, label_set, own_instructions, unused_name
+from stratagem.runtime.core.text import as_text, jsonable
+from stratagem.runtime.core.values import as_read
+from stratagem.runtime.lm.adapter.fenced import fenced_by_default, is_code, mark_of, marked
+from stratagem.runtime.lm.adapter.prompt import task_in_words
+from stratagem.runtime.lm.adapter.reply import form_of
+from stratagem.runtime.retrieval.index import Index
+from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.signatures.turns import Turn
 
 _SHORTEST_NAME = 4  # Labels such as 5, B or no would match inputs by chance.

@@ -10,27 +10,26 @@ from typing import Any, TypeVar
 import dspy
 from dspy.utils.exceptions import DSPyError
 
-from stratagem.runtime.adapter.lean import unusable
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.calling import call_module
-from stratagem.runtime.common.checks import check_count
-from stratagem.runtime.common.errors import (
+from stratagem.runtime.budget import Budget, spending
+from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import (
     BudgetExceededError,
     InputError,
     ReplyError,
     StratagemError,
 )
-from stratagem.runtime.common.parts import name_of
-from stratagem.runtime.common.record import ModelStep, Result, RunRecord, Step, Verdict, result
-from stratagem.runtime.common.stop_reason import StopReason
-from stratagem.runtime.common.text import jsonable
-from stratagem.runtime.context.context import current, using
-from stratagem.runtime.context.ledger import Ledger
-from stratagem.runtime.context.writes import WriteLog
-from stratagem.runtime.requests.caching import uncached_if_unusable
-from stratagem.runtime.requests.notes import noting, with_media_for
-from stratagem.runtime.requests.streaming import ItemReader
+from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.parts import name_of
+from stratagem.runtime.core.record import ModelStep, Result, RunRecord, Step, Verdict, result
+from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.core.text import jsonable
+from stratagem.runtime.core.writes import WriteLog
+from stratagem.runtime.lm.adapter.lean import unusable
+from stratagem.runtime.lm.caching import uncached_if_unusable
+from stratagem.runtime.lm.notes import noting, with_media_for
+from stratagem.runtime.lm.streaming import ItemReader
 from stratagem.runtime.run.answers import Answers
 from stratagem.runtime.run.branches import (
     Branch,

@@ -10,12 +10,12 @@ from typing import Any
 import dspy
 from dspy.streaming import StreamResponse
 
-from stratagem.runtime.adapter.lean import LeanAdapter
 from stratagem.runtime.bridge.calls import is_streamified
-from stratagem.runtime.common.parts import roles_of
-from stratagem.runtime.context.context import current, using
-from stratagem.runtime.requests.deltas import Delta
-from stratagem.runtime.requests.metering import chosen_adapter
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.lm.adapter.lean import LeanAdapter
+from stratagem.runtime.lm.deltas import Delta
+from stratagem.runtime.lm.metering import chosen_adapter
 from stratagem.runtime.run.watching import Watch, streamed
 
 Call = Callable[[], Awaitable[Any]]

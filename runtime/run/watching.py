@@ -10,15 +10,15 @@ from typing import Any, Generic, TypeVar
 
 import dspy
 
-from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.calling import call_module
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.loops import in_background
-from stratagem.runtime.common.record import Step, Usage
-from stratagem.runtime.common.task import signature_of
-from stratagem.runtime.context.context import current, using
-from stratagem.runtime.context.ledger import Ledger
-from stratagem.runtime.requests.deltas import Delta, Deltas
+from stratagem.runtime.budget import spending
+from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.loops import in_background
+from stratagem.runtime.core.record import Step, Usage
+from stratagem.runtime.core.task import signature_of
+from stratagem.runtime.lm.deltas import Delta, Deltas
 
 Event = TypeVar("Event")
 P = TypeVar("P", bound=dspy.Prediction)

@@ -6,7 +6,7 @@ and the requests after it extend one another again.
 
 from typing import Any
 
-from stratagem.runtime.common.text import shorten
+from stratagem.runtime.core.text import shorten
 from stratagem.runtime.run.conversation import Conversation
 from stratagem.signatures.turns import Turn
 

@@ -1,1 +1,1 @@
-"""How is a tool described and called?"""
+"""Tools: their schemas, calls, approvals and provided values."""

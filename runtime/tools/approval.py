@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.run.hooks import Hook
 from stratagem.runtime.tools.arguments import Parameters
 

@@ -14,9 +14,9 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
-from stratagem.runtime.adapter.schema import Schema, self_contained, walk
-from stratagem.runtime.common.errors import InputError, explain
-from stratagem.runtime.common.text import jsonable
+from stratagem.runtime.core.errors import InputError, explain
+from stratagem.runtime.core.text import jsonable
+from stratagem.runtime.lm.adapter.schema import Schema, self_contained, walk
 from stratagem.runtime.tools.provided import IN_A_SCHEMA, is_provided
 from stratagem.runtime.tools.schemas import closed, in_latest_draft, tidy, without_nulls
 

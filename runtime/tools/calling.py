@@ -10,13 +10,13 @@ from typing import Any
 
 import pydantic
 
-from stratagem.runtime.common.errors import ApprovalNeeded, InputError
-from stratagem.runtime.common.media import data_or_text, from_data, is_lossless
-from stratagem.runtime.common.record import ToolStep, Usage
-from stratagem.runtime.common.text import digest, is_data, shorten, text_of
-from stratagem.runtime.context.context import current, using
-from stratagem.runtime.context.journal import Entry, Outcome, new_call_id
-from stratagem.runtime.context.writes import ToolResult, call_key
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import ApprovalNeeded, InputError
+from stratagem.runtime.core.journal import Entry, Outcome, new_call_id
+from stratagem.runtime.core.media import data_or_text, from_data, is_lossless
+from stratagem.runtime.core.record import ToolStep, Usage
+from stratagem.runtime.core.text import digest, is_data, shorten, text_of
+from stratagem.runtime.core.writes import ToolResult, call_key
 from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.watching import inside
 from stratagem.runtime.tools.approval import needs_approval

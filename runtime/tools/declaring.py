@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import dspy
 
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.core.errors import InputError
 
 T = TypeVar("T")
 _MARK = "_stratagem_read_only"

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from stratagem.runtime.common.checks import check_count
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.demos.retrieval import Index
-from stratagem.runtime.demos.vectors import Embedder
+from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.retrieval.index import Index
+from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.tools.declaring import read_only
 from stratagem.runtime.tools.tool import Tool
 

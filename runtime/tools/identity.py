@@ -17,10 +17,10 @@ from uuid import UUID
 
 import pydantic
 
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.media import SECRETS, data_or_text, from_data
-from stratagem.runtime.common.text import is_data, jsonable, text_of
-from stratagem.runtime.context.context import current
+from stratagem.runtime.core.context import current
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.media import SECRETS, data_or_text, from_data
+from stratagem.runtime.core.text import is_data, jsonable, text_of
 
 BLANK = "[redacted]"
 MAX_PARTS = 10_000

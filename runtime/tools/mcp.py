@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 import dspy
 
-from stratagem.runtime.common.errors import InputError, missing_extra
-from stratagem.runtime.common.loops import on_io_loop
+from stratagem.runtime.core.errors import InputError, missing_extra
+from stratagem.runtime.core.loops import on_io_loop
 from stratagem.runtime.tools.arguments import SchemaParameters
 from stratagem.runtime.tools.tool import Tool
 
@@ -68,7 +68,7 @@ async def _over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
     import httpx2
     from mcp.client.streamable_http import streamable_http_client
 
-    from stratagem.runtime.models.server.engine import is_loopback
+    from stratagem.runtime.lm.server.engine import is_loopback
 
     async with (
         httpx2.AsyncClient(headers=headers, timeout=None, trust_env=not is_loopback(url)) as http,

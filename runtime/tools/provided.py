@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 from uuid import UUID
 
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.context.context import current, using
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import InputError
 
 T = TypeVar("T")
 IN_A_SCHEMA = "x-provided"

@@ -1,9 +1,9 @@
 """The sandbox as a tool."""
 
-from stratagem.runtime.adapter.fenced import unfenced
-from stratagem.runtime.common.loops import run_sync
-from stratagem.runtime.sandbox.session import Execution, Session
+from stratagem.runtime.core.loops import run_sync
+from stratagem.runtime.lm.adapter.fenced import unfenced
 from stratagem.runtime.tools.declaring import read_only
+from stratagem.runtime.tools.sandbox.session import Execution, Session
 
 
 class CodeError(ValueError):

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from stratagem.runtime.adapter.schema import Schema, canonical, rewrite, self_contained
+from stratagem.runtime.lm.adapter.schema import Schema, canonical, rewrite, self_contained
 
 _NULL = {"type": "null"}
 _BRANCHES = ("allOf", "anyOf", "oneOf")

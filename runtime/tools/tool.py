@@ -11,20 +11,20 @@ from typing import Any
 
 import dspy
 
-from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.common.calling import call_module
-from stratagem.runtime.common.checks import check_count
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.loops import off_loop
-from stratagem.runtime.common.parts import may_be_part, parts_of
-from stratagem.runtime.common.task import is_optional, own_instructions, signature_of
-from stratagem.runtime.context.context import current, using
+from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.core.parts import may_be_part, parts_of
+from stratagem.runtime.core.task import is_optional, own_instructions, signature_of
+from stratagem.runtime.lm.adapter.schema import Schema
 from stratagem.runtime.run.branches import aside
-from stratagem.runtime.sandbox.session import require_monty
 from stratagem.runtime.tools.approval import check_approval
 from stratagem.runtime.tools.arguments import Parameters, parameters_declared_by, parameters_of
 from stratagem.runtime.tools.declaring import is_declared_read_only
 from stratagem.runtime.tools.python import python
+from stratagem.runtime.tools.sandbox.session import require_monty
 
 _MOST_ITEMS = 10_000
 _FUNCTION_TIMEOUT = 60.0

@@ -12,17 +12,17 @@ import dspy
 import pydantic
 from typing_extensions import TypeAliasType
 
-from stratagem.runtime.adapter.schema import Schema
-from stratagem.runtime.budget.spending import spending
-from stratagem.runtime.common.errors import ApprovalNeeded, BudgetExceededError, InputError
-from stratagem.runtime.common.media import with_media_named
-from stratagem.runtime.common.record import ToolStep, Usage
-from stratagem.runtime.common.text import observed, shorten, text_of
-from stratagem.runtime.context.context import current, using
-from stratagem.runtime.context.journal import Outcome
-from stratagem.runtime.context.ledger import Ledger
-from stratagem.runtime.context.writes import ToolResult, call_key
-from stratagem.runtime.requests.telemetry import span
+from stratagem.runtime.budget import spending
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import ApprovalNeeded, BudgetExceededError, InputError
+from stratagem.runtime.core.journal import Outcome
+from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.media import with_media_named
+from stratagem.runtime.core.record import ToolStep, Usage
+from stratagem.runtime.core.text import observed, shorten, text_of
+from stratagem.runtime.core.writes import ToolResult, call_key
+from stratagem.runtime.lm.adapter.schema import Schema
+from stratagem.runtime.lm.telemetry import span
 from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.tools.calling import (

@@ -9,7 +9,7 @@ import pytest
 from dspy.predict.parameter import Parameter
 
 import stratagem as sg
-from stratagem.runtime.common.text import jsonable
+from stratagem.runtime.core.text import jsonable
 from stratagem.testing import ScriptedModel
 from support.agents import add, echo, fail
 from support.field_types import LOOSE, STRICT, Cat, task_of

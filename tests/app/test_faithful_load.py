@@ -20,7 +20,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 import stratagem as sg
-from stratagem.runtime.common.values import fields_of, is_record
+from stratagem.runtime.core.values import fields_of, is_record
 from stratagem.testing import ScriptedModel
 from support.field_types import Tree, task_of
 from support.tasks import ask

@@ -4,7 +4,7 @@ import pytest
 
 import stratagem as sg
 from stratagem.data import atlas
-from stratagem.runtime.sandbox import advice
+from stratagem.runtime.tools.sandbox import advice
 from stratagem.testing import ScriptedModel
 from support.agents import add
 from support.tasks import ask

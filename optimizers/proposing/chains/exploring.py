@@ -8,8 +8,8 @@ from typing import Any
 from stratagem.optimizers.proposing.chains.phrases import Sentences, marked_phrases
 from stratagem.optimizers.proposing.chains.probing import Prober
 from stratagem.optimizers.proposing.chains.terms import Call, Constant, Part, Phrase, Term
-from stratagem.runtime.adapter.schema import Schema, resolve
-from stratagem.runtime.common.text import fold, text_of, words
+from stratagem.runtime.core.text import fold, text_of, words
+from stratagem.runtime.lm.adapter.schema import Schema, resolve
 from stratagem.runtime.tools.tool import Tool
 
 DEPTH = 3

@@ -13,8 +13,8 @@ from stratagem.optimizers.proposing.chains.probing import Prober
 from stratagem.optimizers.proposing.chains.terms import Chain, Phrase
 from stratagem.optimizers.proposing.chains.trusting import trusted_chains
 from stratagem.optimizers.racing.session import Session
-from stratagem.runtime.common.media import holds_media
-from stratagem.runtime.common.text import text_of
+from stratagem.runtime.core.media import holds_media
+from stratagem.runtime.core.text import text_of
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 

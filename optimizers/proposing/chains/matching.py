@@ -10,7 +10,7 @@ from stratagem.optimizers.proposing.chains.exploring import number_in
 from stratagem.optimizers.proposing.chains.phrases import MINUS
 from stratagem.optimizers.proposing.chains.probing import OPERATORS
 from stratagem.optimizers.proposing.chains.terms import Arithmetic, Call, Chain, Part, Phrase, Term
-from stratagem.runtime.common.text import answer_key, text_of, words
+from stratagem.runtime.core.text import answer_key, text_of, words
 
 _MOST_OPERANDS = 80
 _MOST_WAYS_TO_ONE_OF_SEVERAL = 6

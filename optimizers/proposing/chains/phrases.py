@@ -8,7 +8,7 @@ from dataclasses import replace
 import regex
 
 from stratagem.optimizers.proposing.chains.terms import Phrase
-from stratagem.runtime.common.text import UNSPACED, fold
+from stratagem.runtime.core.text import UNSPACED, fold
 
 _LETTERS = rf"[^\W{UNSPACED}]+"
 MINUS = r"(?<![A-Za-z0-9])-(?=\d)"

@@ -8,8 +8,8 @@ from typing import Any
 import regex
 
 from stratagem.optimizers.proposing.chains.phrases import Sentences
-from stratagem.runtime.common.text import jsonable, text_of
-from stratagem.runtime.context.writes import call_key
+from stratagem.runtime.core.text import jsonable, text_of
+from stratagem.runtime.core.writes import call_key
 from stratagem.runtime.tools.calculator import calculator
 from stratagem.runtime.tools.calling import call_on_time
 from stratagem.runtime.tools.python import python

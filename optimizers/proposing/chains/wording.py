@@ -21,7 +21,7 @@ from stratagem.optimizers.proposing.chains.terms import (
 )
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.authoring.worked_code import WorkedInCode
-from stratagem.runtime.common.text import shorten, text_of
+from stratagem.runtime.core.text import shorten, text_of
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 

@@ -15,7 +15,7 @@ from stratagem.optimizers.scoring.demos import given_demos, taker_of_worked_exam
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.planning import MODEL_TOOL, PlanningPattern
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.errors import InputError
+from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.tools.toolbox import Toolbox
 
 DEFAULT_TOOL_CALLS = 1000

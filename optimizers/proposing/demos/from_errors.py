@@ -8,8 +8,8 @@ import dspy
 from stratagem.data.splitting import Labelling
 from stratagem.optimizers.proposing.demos.space import Demo, DemoPool, DemoSet, turns_of
 from stratagem.optimizers.scoring.running import Outcome
-from stratagem.runtime.common.text import text_of
-from stratagem.runtime.demos.retrieval import Index
+from stratagem.runtime.core.text import text_of
+from stratagem.runtime.retrieval.index import Index
 
 _ADDED_AT_ONCE = 2
 

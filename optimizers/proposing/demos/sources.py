@@ -15,10 +15,10 @@ from stratagem.optimizers.scoring.demos import given_demos
 from stratagem.optimizers.scoring.grades import GOOD_ENOUGH
 from stratagem.optimizers.scoring.running import Outcome
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.common.media import holds_media
-from stratagem.runtime.common.parts import SUBAGENTS
-from stratagem.runtime.common.task import is_optional
-from stratagem.runtime.common.text import text_of, words
+from stratagem.runtime.core.media import holds_media
+from stratagem.runtime.core.parts import SUBAGENTS
+from stratagem.runtime.core.task import is_optional
+from stratagem.runtime.core.text import text_of, words
 from stratagem.runtime.run.role import Role
 
 _BATCH = 4

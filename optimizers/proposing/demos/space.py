@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dspy
 
-from stratagem.runtime.common.text import text_of
+from stratagem.runtime.core.text import text_of
 from stratagem.runtime.run.role import Role
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from stratagem.optimizers.scoring.metrics.comparison import (
     same,
 )
 from stratagem.optimizers.scoring.metrics.quantities import ARITHMETIC, Quantity, parse_quantities
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import as_text, fold, jsonable, plain_answer, words
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.text import as_text, fold, jsonable, plain_answer, words
 
 _ARTICLES = frozenset({"a", "an", "the"})
 # Not a part of a word, of a range or of a version, and without the leading zeros of an id.

@@ -15,9 +15,9 @@ from uuid import UUID
 import dspy
 import pydantic
 
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import as_text, fold, plain_answer
-from stratagem.runtime.common.values import (
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.text import as_text, fold, plain_answer
+from stratagem.runtime.core.values import (
     comparison_key,
     declared_fields,
     fields_of,

@@ -13,10 +13,10 @@ from stratagem.optimizers.scoring.grades import Grade
 from stratagem.optimizers.scoring.metrics.comparison import reference_labels
 from stratagem.optimizers.scoring.running import checked_examples
 from stratagem.optimizers.scoring.statistics import Score, summarize
-from stratagem.runtime.budget.budget import Budget
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import fields_text
-from stratagem.runtime.context.context import current, using
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.text import fields_text
 from stratagem.signatures.tuning import Judgement
 
 

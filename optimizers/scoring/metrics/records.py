@@ -14,9 +14,9 @@ from stratagem.optimizers.scoring.metrics.comparison import (
     pairs,
     same,
 )
-from stratagem.runtime.common.errors import InputError
-from stratagem.runtime.common.text import readable
-from stratagem.runtime.common.values import comparison_key, fields_of, is_record
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.text import readable
+from stratagem.runtime.core.values import comparison_key, fields_of, is_record
 
 MAX_QUOTE_LENGTH = 200
 MAX_QUOTED_ITEMS = 10

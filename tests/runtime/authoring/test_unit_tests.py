@@ -2,7 +2,7 @@ import dspy
 import pytest
 
 import stratagem as sg
-from stratagem.runtime.sandbox import runner
+from stratagem.runtime.tools.sandbox import runner
 from stratagem.testing import ScriptedModel
 
 WRONG, RIGHT = "def double(n):\n    return n + 2", "def double(n):\n    return n * 2"

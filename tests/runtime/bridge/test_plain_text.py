@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stratagem as sg
-from stratagem.runtime.models.server import wire
+from stratagem.runtime.lm.server import wire
 
 TEXTS = st.text(min_size=1)
 SCHEMA = {"type": "json_schema", "schema": {"type": "object"}}

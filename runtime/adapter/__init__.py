@@ -1,1 +1,0 @@
-"""How do fields become a prompt, and a reply fields?"""

@@ -1,1 +1,0 @@
-"""What does everything need? Errors, text, files, signatures and the run record."""

@@ -1,1 +1,0 @@
-"""What surrounds the code that is running now?"""

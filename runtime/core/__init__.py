@@ -1,0 +1,1 @@
+"""Errors, values, the run record, the call context and its ledger."""

@@ -1,0 +1,47 @@
+"""Limits on what is read from files and models. Each lies far above real use."""
+
+from pathlib import Path
+from typing import Any
+
+from stratagem.runtime.core.errors import InputError
+
+MEGABYTE = 1_000_000
+LARGEST_DATA_FILE = 500 * MEGABYTE
+LARGEST_ARTIFACT = 100 * MEGABYTE
+LONGEST_REPLY = 2 * MEGABYTE
+DEEPEST_VALUE = 50
+DEEPEST_ARTIFACT = 120
+LONGEST_PLAN = 1000
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            # A pipe or a device has no size to go by.
+            content = b"" if (large := path.stat().st_size > limit) else _read(file, limit)
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from None
+    if large or len(content) > limit:
+        raise too_large(path, limit)
+    return content
+
+
+def too_large(path: Path, limit: int) -> InputError:
+    return InputError(f"{path} is over the limit of {limit // MEGABYTE} MB. Use a smaller file.")
+
+
+def is_deeper(value: Any, limit: int) -> bool:
+    """Whether lists and dicts nest more than so many levels."""
+    level = [value]
+    for _ in range(limit + 1):
+        if not (holders := [each for each in level if isinstance(each, list | dict)]):
+            return False
+        level = [v for each in holders for v in (each.values() if isinstance(each, dict) else each)]
+    return True
+
+
+def _read(file: Any, limit: int) -> bytes:
+    content = bytearray()
+    while len(content) <= limit and (piece := file.read(MEGABYTE)):
+        content += piece
+    return bytes(content)

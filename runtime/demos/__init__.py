@@ -1,1 +1,0 @@
-"""Which examples are like this input?"""

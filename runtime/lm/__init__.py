@@ -1,0 +1,1 @@
+"""The request pipeline: budgets, retries, rate limiting, caching and telemetry."""

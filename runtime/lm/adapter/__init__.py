@@ -1,0 +1,1 @@
+"""The adapter, which formats fields as a prompt and parses the reply."""

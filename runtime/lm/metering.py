@@ -1,0 +1,141 @@
+"""Making any DSPy model and adapter answer to the budget.
+
+Inside a budget, each is replaced by a copy that also inherits one of the classes below.
+"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import dspy
+from dspy.utils.exceptions import AdapterParseError
+
+from stratagem.runtime.bridge.calls import ModelCall
+from stratagem.runtime.bridge.mixins import (
+    AdapterCall,
+    InterceptedAdapter,
+    InterceptedLM,
+    default_adapter,
+    with_mixin,
+)
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.errors import FlaggedError, InputError, ReplyError
+from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.lm import pipeline
+from stratagem.runtime.lm.adapter.conversation import for_other_adapters
+from stratagem.runtime.lm.adapter.fenced import FencedForm
+from stratagem.runtime.lm.adapter.lean import CUT_OFF, LeanAdapter, unusable
+from stratagem.runtime.lm.caching import uncached_if_unusable
+from stratagem.runtime.lm.notes import with_notes
+
+SAMPLING_TEMPERATURE = 0.7
+
+
+class MeteredLM(InterceptedLM):
+    """Sends each request through the pipeline."""
+
+    def _intercept(self, call: ModelCall) -> Any:
+        _check_not_on_a_worker(call.lm)
+        return pipeline.send(call)
+
+    async def _intercept_async(self, call: ModelCall) -> Any:
+        if self._is_sync_only():
+            return await off_loop(lambda: self._intercept(call))
+        _check_not_on_a_worker(call.lm)
+        return await pipeline.send_async(call)
+
+
+def _check_not_on_a_worker(lm: dspy.BaseLM) -> None:
+    if dspy.settings.get("driver"):
+        raise InputError(
+            f"The model {lm.model} was opened on a worker, where no budget would count it. Open it "
+            "on the driver, and give it to the program or to the metric, as judge(lm=) does."
+        )
+
+
+class _MeteredAdapter(InterceptedAdapter):
+    """Meters the model that a predictor brings along, keeps samples distinct, and adds notes."""
+
+    @contextmanager
+    def _intercept(self, call: AdapterCall) -> Iterator[AdapterCall]:
+        signature, inputs = with_notes(call.signature, call.inputs)
+        if not (is_lean := isinstance(self, LeanAdapter)):
+            signature, inputs = for_other_adapters(signature, inputs)
+        options = _for_sample(call.lm, call.lm_kwargs)
+        # Fenced code may have ended before its reply was cut off, which our adapter can tell.
+        may_be_cut = is_lean and bool(FencedForm.of(call.signature))
+        with (
+            uncached_if_unusable(),
+            _whole_reply(call.signature, may_be_cut=may_be_cut),
+            _streamed(call.signature) if is_lean else nullcontext(),
+        ):
+            try:
+                yield AdapterCall(metered(call.lm), options, signature, call.demos, inputs)
+            except FlaggedError as error:
+                raise ReplyError(f"The model gave no reply. {error}", call.signature) from None
+
+
+_STOCK_ADAPTER = with_mixin(default_adapter(), _MeteredAdapter)
+
+
+def metered(lm: dspy.BaseLM) -> dspy.BaseLM:
+    return with_mixin(lm, MeteredLM)
+
+
+def metered_adapter(adapter: dspy.Adapter | None) -> dspy.Adapter:
+    return _STOCK_ADAPTER if adapter is None else with_mixin(adapter, _MeteredAdapter)
+
+
+def chosen_adapter() -> dspy.Adapter | None:
+    """The adapter that the user has set, if any."""
+    adapter: dspy.Adapter | None = dspy.settings.adapter
+    return None if adapter is _STOCK_ADAPTER else adapter
+
+
+@contextmanager
+def _streamed(signature: Any) -> Iterator[None]:
+    """If the caller streams the outputs, let it listen to this reply in place of DSPy."""
+    if (context := current()).answer_stream is None:
+        yield
+        return
+    with context.answer_stream.listening(signature) as listener:
+        listened = context.but(stream_listener=listener or context.stream_listener)
+        with using(listened, send_stream=None):
+            yield
+
+
+@contextmanager
+def _whole_reply(signature: Any, *, may_be_cut: bool) -> Iterator[None]:
+    """Inside a pattern, refuse a reply that is cut off, which DSPy's adapters would complete."""
+    if not (context := current()).in_a_pattern:
+        yield
+        return
+    ledger = Ledger(context.ledger)
+    try:
+        with using(context.but(ledger=ledger)):
+            yield
+    except ReplyError as error:
+        error.signature = signature  # Without notes: DSPy's optimizers find the role by it.
+        raise
+    except AdapterParseError as error:
+        problem = CUT_OFF if ledger.cut_off else f"{error.adapter_name} can't read it"
+        raise unusable(signature, problem, error.lm_response) from error
+    if ledger.cut_off and not may_be_cut:
+        raise unusable(signature, CUT_OFF)
+
+
+def _for_sample(lm: dspy.BaseLM, options: dict[str, Any]) -> dict[str, Any]:
+    """Inside `Run.sample`, options that neither the cache nor the model answers twice alike."""
+    sample = current().sample
+    if not sample:
+        return options
+    merged = {**lm.kwargs, **options}
+    options = {**options, "rollout_id": f"{merged.get('rollout_id')}/{sample}"}
+    # DSPy marks by this key the reasoning models, which always sample and take no temperature.
+    if not merged.get("temperature") and "max_completion_tokens" not in lm.kwargs:
+        options["temperature"] = SAMPLING_TEMPERATURE
+    if merged.get("seed") is not None:
+        options["seed"] = zlib.crc32(f"{merged['seed']}/{sample}".encode()) >> 1
+    return options

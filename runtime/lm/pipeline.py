@@ -1,0 +1,270 @@
+"""What happens around every request, from top to bottom.
+
+1. A resumed run or a search that has the reply already gets it back, and nothing is sent.
+2. The budgets admit the request, unless DSPy's cache holds the reply. Near a search's limit in
+   dollars, it first waits for those in flight.
+3. It waits for its turn, if the model has a rate limit.
+4. A span is opened for tracing.
+5. The request is sent within the deadline, and streamed if somebody listens.
+6. Its tokens are charged to the budgets, and a search stores the reply.
+7. After a failure that may pass, it waits and goes back to step 2. If it was turned away for its
+   rate, that was no call, and it goes back to step 3.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dspy
+from dspy.lm15 import Request
+
+from stratagem.runtime.bridge.calls import ModelCall, ModelReply
+from stratagem.runtime.bridge.converters import request_to_dict
+from stratagem.runtime.bridge.retention import add_to_history
+from stratagem.runtime.core.context import Context, current
+from stratagem.runtime.core.errors import BudgetExceededError, FlaggedError
+from stratagem.runtime.core.journal import Entry
+from stratagem.runtime.core.ledger import Ledger, Limits
+from stratagem.runtime.core.loops import in_event_loop, in_thread
+from stratagem.runtime.core.record import Usage
+from stratagem.runtime.core.response_cache import StoredReply
+from stratagem.runtime.lm.caching import note_cache_key
+from stratagem.runtime.lm.retries import Retries
+from stratagem.runtime.lm.servers import server_of
+from stratagem.runtime.lm.streaming import CountedChunks
+from stratagem.runtime.lm.telemetry import Span, chat_span, describe_chat
+from stratagem.runtime.lm.usage import usage_of, usage_of_broken_stream
+from stratagem.runtime.lm.waiting import Waiting
+
+_SECONDS_BETWEEN_LOOKS = 0.02
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """What a call returned or raised on a cluster's driver, and what it spent there."""
+
+    value: Any
+    usage: Usage
+    uncached: Usage
+    cut_off: bool
+
+
+def send(call: ModelCall) -> Any:
+    request = _Request(call)
+    if stored := request.find_stored():
+        return request.replay(stored)
+    with closing(request):
+        # A call that blocks an event loop can't wait for the requests of that loop.
+        while not request.reserve() and not in_event_loop():
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if stored := request.find_stored():
+                return request.replay(stored)
+        while True:
+            request.admit(cached=call.look_in_cache(asynchronous=False, note_key=note_cache_key))
+            while seconds := request.seconds_until_its_turn():
+                time.sleep(seconds)
+            with chat_span(call, cached=request.cached) as span:
+                try:
+                    return request.charge(request.send(), span)
+                except dspy.LMError as error:
+                    delay = request.delay_after(error, span)
+            time.sleep(delay)
+
+
+async def send_async(call: ModelCall) -> Any:
+    """The same steps. DSPy keeps the two kinds of call apart, down to their cache keys."""
+    request = _Request(call)
+    if stored := request.find_stored():
+        return request.replay(stored)
+    with closing(request):
+        while not request.reserve():
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            if stored := request.find_stored():
+                return request.replay(stored)
+        while True:
+            request.admit(cached=await request.is_cached_async())
+            while seconds := request.seconds_until_its_turn():  # noqa: ASYNC110 (Threads share it.)
+                await asyncio.sleep(seconds)
+            with chat_span(call, cached=request.cached) as span:
+                try:
+                    return request.charge(await request.send_async(), span)
+                except dspy.LMError as error:
+                    delay = request.delay_after(error, span)
+            await asyncio.sleep(delay)
+
+
+def relay(call: ModelCall, ask: Callable[[ModelCall, Limits], Relayed]) -> Any:
+    """On a cluster's worker: only the run's own limits are here, and `ask` has the driver do the
+    rest within them."""
+    return _Request(call).relay(ask)
+
+
+def _journal_entry_for(prompt: Any, context: Context) -> Entry | None:
+    if context.journal is None:
+        return None
+    sample = context.journal.within(context.sample)
+
+    def identity() -> Any:
+        """Without the model and its options: a run may be resumed on another server."""
+        if not isinstance(prompt, Request):
+            return "request", prompt, sample
+        parts = request_to_dict(prompt)
+        return "request", [parts.get("system"), parts.get("messages")], sample
+
+    return context.journal.begin(identity)
+
+
+class _Request:
+    """The steps, in their order."""
+
+    def __init__(self, call: ModelCall) -> None:
+        self.cached = False
+        self._call = call
+        self._context = context = current()
+        self._ledger = Ledger(context.ledger)
+        self._retries = Retries(call.lm.num_retries, self._ledger)
+        self._entry = context.stored_replies.entry_for(call) if context.stored_replies else None
+        self._journal_entry = _journal_entry_for(call.prompt, context)
+        self._server = server_of(call.lm)
+        self._server.fit(call)
+        self._waiting = Waiting(self._server.pace, self._ledger)
+        self._is_counted_but_not_sent = False
+
+    def find_stored(self) -> StoredReply | None:
+        if self._journal_entry and self._journal_entry.earlier:
+            return StoredReply.from_json(self._journal_entry.earlier)
+        return self._entry.find() if self._entry else None
+
+    def replay(self, stored: StoredReply) -> Any:
+        """The run is charged as it was at first, so that its own limits bind as they did then."""
+        if self._journal_entry and self._journal_entry.earlier:
+            self._ledger.charge_again(stored.usage, cut_off=stored.cut_off)
+        else:
+            if not stored.cached:
+                self._ledger.admit()
+            self._ledger.charge(stored.usage, cached=stored.cached, cut_off=stored.cut_off)
+        if isinstance(stored.value, Exception):
+            raise stored.value
+        return self._delivered(stored.value)
+
+    def relay(self, ask: Callable[[ModelCall, Limits], Relayed]) -> Any:
+        ledger = self._ledger
+        ledger.admit()
+        retries = ledger.calls_left
+        calls = None if retries is None else retries + 1
+        answer = ask(self._call, Limits(calls=calls, seconds=ledger.seconds_left))
+        ledger.refund()
+        if answer.usage.cache_hits:
+            ledger.charge(replace(answer.uncached, calls=0), cached=True, cut_off=answer.cut_off)
+        else:
+            ledger.charge(answer.usage, cached=False, cut_off=answer.cut_off)
+        if isinstance(answer.value, Exception):
+            raise ledger.out_of_time() if ledger.seconds_left == 0 else answer.value
+        return self._delivered(answer.value)
+
+    def reserve(self) -> bool:
+        return self._entry is None or self._entry.reserve()
+
+    def close(self) -> None:
+        self._waiting.close()
+        self._refund()
+        if self._entry:
+            self._entry.release()
+
+    def _refund(self) -> None:
+        if self._is_counted_but_not_sent:
+            self._is_counted_but_not_sent = False
+            self._ledger.refund()
+            if self._entry:
+                self._entry.refund()
+
+    async def is_cached_async(self) -> bool:
+        return self._call.may_be_cached and await asyncio.to_thread(
+            self._call.look_in_cache, asynchronous=True, note_key=note_cache_key
+        )
+
+    def admit(self, *, cached: bool) -> None:
+        self.cached = cached
+        if cached:
+            self._refund()
+        if cached or self._is_counted_but_not_sent:
+            return
+        try:
+            self._ledger.admit()
+            if self._entry:
+                self._entry.admit()
+        except BudgetExceededError as refusal:
+            if (failure := self._retries.last_failure) is None:
+                raise
+            message = f"{refusal} Its last request failed: {failure}"
+            raise BudgetExceededError(message, refusal.reason) from failure
+        self._is_counted_but_not_sent = True
+
+    def seconds_until_its_turn(self) -> float:
+        seconds = 0.0 if self.cached else self._waiting.seconds_to_sleep()
+        self._is_counted_but_not_sent = bool(seconds)
+        return seconds
+
+    def send(self) -> ModelReply:
+        if (seconds := self._ledger.seconds_left) is None:
+            return self._call.send()
+        reply = in_thread(self._call.send)  # A synchronous request can only be left behind.
+        if not wait([reply], seconds).done:
+            raise self._ledger.out_of_time()
+        return reply.result()
+
+    async def send_async(self) -> ModelReply:
+        listener = self._context.stream_listener
+        chunks = None if listener is None else CountedChunks(listener)
+        try:
+            async with self._ledger.on_time():
+                return await self._call.send_async(chunks)
+        except BaseException:
+            if chunks and chunks.texts:  # They are billed, though the server's count never came.
+                usage = usage_of_broken_stream(self._call, chunks.texts)
+                self._ledger.charge(usage, cached=False, cut_off=False)
+            raise
+
+    def charge(self, reply: ModelReply, span: Span) -> Any:
+        lm, total, cut_off = self._call.lm, Usage(), False
+        if not self.cached:
+            self._server.pace.note_reply()
+        for exchange in reply.exchanges:
+            usage, cut_off = usage_of(exchange, lm), exchange.finish_reason == "length"
+            total += usage
+            self._ledger.charge(usage, cached=self.cached, cut_off=cut_off)
+            add_to_history(lm, exchange, in_a_pattern=self._context.in_a_pattern)
+            describe_chat(span, exchange, Usage() if self.cached else usage)
+        if self._entry:
+            self._entry.save(StoredReply(reply.value, total, self.cached, cut_off))
+        return self._delivered(reply.value)
+
+    def _note_outcome(self, value: Any) -> None:
+        if self._journal_entry:
+            ledger = self._ledger
+            self._journal_entry.end(
+                StoredReply(value, ledger.usage, cut_off=ledger.cut_off).as_json
+            )
+
+    def _delivered(self, value: Any) -> Any:
+        self._note_outcome(value)
+        if self._context.replies is not None:
+            self._context.replies.append(value)
+        return value
+
+    def delay_after(self, error: dspy.LMError, span: Span) -> float:
+        """The seconds to wait before the next try. If there is to be none, this raises."""
+        span.fail(error := self._server.understood(error, self._call))
+        if self._entry and isinstance(error, dspy.ContextWindowExceededError | FlaggedError):
+            self._entry.save(StoredReply(error, Usage()))  # It would only be refused again.
+        self._note_outcome(error)  # Unless a retry does better.
+        if isinstance(error, dspy.LMRateLimitError):
+            self._is_counted_but_not_sent = not self.cached
+            if getattr(error, "should_retry", None) is not False:
+                self._waiting.note_refusal(error)
+                return 0.0
+        return self._retries.delay_after(error)

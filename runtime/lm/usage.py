@@ -1,0 +1,72 @@
+"""What a request cost, in tokens and dollars."""
+
+from typing import Any
+
+import dspy
+from dspy.lm15 import Request
+
+from stratagem.runtime.bridge.calls import Exchange, ModelCall
+from stratagem.runtime.core.messages import messages_of
+from stratagem.runtime.core.record import Usage
+
+_BYTES_IN_A_TOKEN = 3.5
+
+
+def usage_of(exchange: Exchange, lm: dspy.BaseLM) -> Usage:
+    """The call itself is left out, since it was counted when it was admitted."""
+    reported = exchange.reported_usage
+    prompt, completion = reported.get("prompt_tokens"), reported.get("completion_tokens")
+    estimated = False
+    if prompt is None or completion is None:
+        prompt, completion = guess_tokens(exchange.prompt_texts), guess_tokens(exchange.outputs)
+        estimated = True
+    cached = (reported.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    if (cost := _price(lm, prompt, completion, min(cached, prompt))) is not None:
+        exchange.set_cost(cost)
+    return Usage(
+        prompt_tokens=prompt,
+        completion_tokens=completion,
+        cached_tokens=cached,
+        cost=exchange.cost if cost is None else cost,
+        estimated=estimated,
+    )
+
+
+def usage_of_broken_stream(call: ModelCall, chunks: list[str]) -> Usage:
+    """A guess, for a reply that was cancelled or that broke off after these chunks."""
+    is_request = isinstance(call.prompt, Request)
+    texts = [text for _, text in messages_of(call.prompt)] if is_request else [call.prompt]
+    prompt, completion = guess_tokens(texts), guess_tokens(["".join(chunks)])
+    cost = _price(call.lm, prompt, completion)
+    return Usage(prompt_tokens=prompt, completion_tokens=completion, cost=cost, estimated=True)
+
+
+def most_for_the_prompt(call: ModelCall) -> float:
+    """An upper bound on its dollars, since no token is shorter than a byte. Media are left out."""
+    if not getattr(call.lm, "prices", None):
+        return 0.0
+    texts: list[Any] = [call.prompt]
+    if isinstance(request := call.prompt, Request):
+        texts = [*messages_of(request), request.config.response_format, request.tools]
+    return _price(call.lm, len(str(texts).encode()), 0) or 0.0
+
+
+def most_for_the_reply(call: ModelCall, unless_limited: int) -> float:
+    """The dollars for a reply of `max_tokens`, or where none is set, of so many tokens."""
+    options = {**call.lm.kwargs, **call.options}
+    limit = options.get("max_tokens") or options.get("max_completion_tokens")
+    if isinstance(call.prompt, Request):
+        limit = call.prompt.config.max_tokens or limit
+    return _price(call.lm, 0, limit or unless_limited) or 0.0
+
+
+def _price(lm: dspy.BaseLM, prompt: int, completion: int, cached: int = 0) -> float | None:
+    prices: tuple[float, ...] | None = getattr(lm, "prices", None)
+    if not prices:
+        return None
+    saved = cached * (prices[0] - prices[2]) if len(prices) > 2 else 0
+    return (prompt * prices[0] + completion * prices[1] - saved) / 1e6
+
+
+def guess_tokens(texts: list[Any]) -> int:
+    return sum(1 + int(len(str(text).encode()) / _BYTES_IN_A_TOKEN) for text in texts)

@@ -1,0 +1,136 @@
+"""llama.cpp's server as an endpoint: on loopback, on a free port, behind a random key."""
+
+import asyncio
+import os
+import re
+import secrets
+import weakref
+from collections.abc import Callable
+from concurrent.futures import wait
+from pathlib import Path
+from typing import Any
+
+import openai
+import xllamacpp
+from dspy.lm15 import Request, Response
+
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.loops import on_io_loop
+from stratagem.runtime.lm.server import wire
+from stratagem.runtime.lm.server.engine import Endpoint
+from stratagem.runtime.local.logprobs import complete_with_logprobs
+
+_MOST_THREADS = 8
+_LEAST_CACHE_MIB, _MOST_CACHE_MIB = 512, 4096
+_LOOKAHEAD = 3  # Tokens to match, and tokens to guess.
+# llama.cpp reads a chat template's markers as control tokens wherever they stand.
+_MARKER = re.compile(
+    r"<(?=[|｜][^\s<>]+[|｜]>|/?s>|(?:start|end)_of_turn>|[be]os>)"
+    r"|<(?=/?(?:documents|schema|tools)>|think_o(?:n|ff)>)"  # Granite's.
+    r"|\[(?=/?INST\])"
+)
+
+
+class Embedded(Endpoint):
+    """The server stops when the last model on it is collected."""
+
+    def __init__(self, path: Path, context: int, threads: int | None) -> None:
+        key = secrets.token_urlsafe(32)
+        params = xllamacpp.CommonParams()
+        params.model.path = str(path)
+        params.model_alias = {path.stem}
+        params.hostnames = ["127.0.0.1"]
+        params.port = 0
+        params.api_keys = [key]
+        params.ui = False
+        params.endpoint_slots = False
+        params.verbosity = -1
+        params.n_ctx = context
+        # One slot: a second would read the shared prefix again, and a CPU gains little from it.
+        params.n_parallel = 1
+        params.cache_ram_mib = _prefix_cache_mib(path)
+        # Replies repeat their prompt's keys and phrases, and a CPU checks a few tokens in little
+        # more than the time it takes to write one.
+        guessing = params.speculative
+        guessing.types = [xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE]
+        guessing.ngram_simple.size_n = guessing.ngram_simple.size_m = _LOOKAHEAD
+        params.default_template_kwargs = {"enable_thinking": "false"}
+        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads or _cores()
+        try:
+            running = [xllamacpp.Server(params)]
+        except RuntimeError as error:
+            raise InputError(
+                f"llama.cpp can't load {path} ({error}). Check that the file is whole and that "
+                "there is memory for it, or delete it to have it fetched again."
+            ) from None
+        # A server that is stopped before its loop has begun never ends. A reply proves that it has.
+        running[0].handle_completions({"prompt": [0], "n_predict": 1})
+        self._requests: set[Any] = set()
+        # Also at exit: a server that is still at work when the process ends would crash it.
+        weakref.finalize(self, _stop, running, self._requests)
+        # The server drops a connection after a stream, at times just as it is being used again.
+        headers = {"Connection": "close"}
+        url = f"{running[0].listening_address}/v1"
+        super().__init__(url, key, timeout=None, concurrency=1, headers=headers)
+
+    async def exchange(self, request: Request, emit: Callable[[Any], object] | None = None) -> Any:
+        self._requests.add(task := asyncio.current_task())
+        try:
+            return await super().exchange(request, emit)
+        finally:
+            self._requests.discard(task)
+
+    def body(self, request: Request) -> dict[str, Any]:
+        body = super().body(request)
+        for message in body["messages"]:
+            content = message.get("content")
+            if isinstance(content, str):
+                message["content"] = _as_text(content)
+            for part in content if isinstance(content, list) else []:
+                if "text" in part:
+                    part["text"] = _as_text(part["text"])
+        return body
+
+    async def _complete(self, body: dict[str, Any]) -> Response:
+        if not body.get("logprobs"):
+            return await super()._complete(body)
+        return wire.response(await complete_with_logprobs(self._post, body), body["model"])
+
+    async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        address = self.url.removesuffix("/v1") + path
+        reply = await self._pool.post(address, headers=self._headers, json=body)
+        if not reply.is_success:
+            said = reply.json().get("error")
+            raise openai.APIStatusError(reply.reason_phrase, response=reply, body=said)
+        return dict(reply.json())
+
+
+def _stop(running: list[Any], requests: set[Any]) -> None:
+    """Hang up first: the server waits for its open connections, and holds the GIL meanwhile."""
+
+    async def hang_up() -> None:
+        for task in requests:
+            task.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        await asyncio.sleep(0.05)  # A socket closes a few turns of the loop later.
+
+    if requests:
+        wait([on_io_loop(hang_up())], timeout=5)
+    running.clear()
+
+
+def _as_text(text: str) -> str:
+    return _MARKER.sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
+
+
+def _prefix_cache_mib(path: Path) -> int:
+    """Twice the weights: a race goes back and forth among prompts, which a larger model needs more
+    room to keep."""
+    return min(max(2 * path.stat().st_size >> 20, _LEAST_CACHE_MIB), _MOST_CACHE_MIB)
+
+
+def _cores() -> int:
+    """Generation is bound by memory, so many threads only get in each other's way."""
+    if hasattr(os, "sched_getaffinity"):
+        return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    return min(os.cpu_count() or 1, _MOST_THREADS)

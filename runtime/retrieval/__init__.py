@@ -1,0 +1,1 @@
+"""The search index that nearest demos and documents share."""

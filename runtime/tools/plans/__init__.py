@@ -1,0 +1,1 @@
+"""Validation and execution of plans of tool calls."""

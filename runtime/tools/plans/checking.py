@@ -1,0 +1,100 @@
+"""What a plan may be: the planner's schema, and the faults that are named to it."""
+
+from collections.abc import Collection
+from typing import Annotated, Any, NotRequired
+
+import pydantic
+from typing_extensions import TypeAliasType, TypedDict
+
+from stratagem.runtime.lm.adapter.schema import Schema
+from stratagem.runtime.tools.plans.references import cited, fill, needed
+from stratagem.runtime.tools.schemas import offered
+from stratagem.runtime.tools.toolbox import Toolbox, call_schema
+from stratagem.signatures.plans import Join, Plan, PlanStep, Ref
+from stratagem.signatures.turns import ToolCall
+
+
+def step_type(tools: Toolbox) -> Any:
+    """A `PlanStep` as a planner writes it: a union over the tools, with references throughout."""
+
+    class _Union:
+        def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> Schema:
+            ref, join = handler(pydantic.TypeAdapter(Ref | Join).core_schema)["anyOf"]
+            return {
+                "anyOf": [
+                    call_schema(tool, _within(offered(tool.parameters), ref, join))
+                    for tool in tools
+                ]
+            }
+
+    fields: dict[str, Any] = {"id": int, "purpose": str}
+    if any(tool.side_effects for tool in tools):
+        note = pydantic.Field(description="steps that must succeed first")
+        fields["after"] = NotRequired[Annotated[list[int], note]]
+    fields["call"] = TypeAliasType("Call", Annotated[ToolCall, _Union()])
+    return TypedDict("Step", fields)  # type: ignore[operator]
+
+
+def as_shown(plan: Plan, tools: Toolbox) -> list[dict[str, Any]]:
+    """The plan as the planner would have written it."""
+    hidden = set() if any(tool.side_effects for tool in tools) else {"after"}
+    return [step.model_dump(exclude=hidden) for step in plan.steps]
+
+
+def faults(plan: Plan, tools: Toolbox, earlier: Collection[int] = ()) -> list[str]:
+    """`earlier` are the ids of past rounds. A step may cite only backwards, so no cycle passes."""
+    found, known = [], set(earlier)
+    planned = {step.id for step in plan.steps}
+    for step in plan.steps:
+        if step.id in known:
+            found.append(f"The id {step.id} is used twice.")
+        citations = cited(step)
+        for other in needed(step, citations):
+            if other == step.id and other not in earlier:
+                found.append(f"Step {step.id} cites itself.")
+            elif other not in known:
+                why = "comes later" if other in planned else "doesn't exist"
+                found.append(f"Step {step.id} cites step {other}, which {why}.")
+        if problem := _call_problem(step, tools, cites=bool(citations)):
+            found.append(f"Step {step.id}: {problem}")
+        known.add(step.id)
+    return found
+
+
+def _call_problem(step: PlanStep, tools: Toolbox, *, cites: bool) -> str | None:
+    if step.tool not in tools or not cites:
+        return tools.problem(ToolCall(tool=step.tool, args=fill(step.args, str)))
+    # The types of results are known only when the step runs.
+    parameters = tools[step.tool].parameters
+    missing = set(parameters.get("required", ())) - step.args.keys()
+    is_closed = parameters.get("additionalProperties") is False
+    if missing or (is_closed and step.args.keys() - parameters["properties"].keys()):
+        return f"{step.tool} takes the arguments {', '.join(parameters['properties'])}."
+    return None
+
+
+def _within(node: Schema, ref: Schema, join: Schema) -> Schema:
+    """The node with a reference allowed in place of each value inside it."""
+
+    def value(child: Schema) -> Schema:
+        options = [_within(option, ref, join) for option in child.get("anyOf", [child])]
+        if not any(option.keys() & {"type", "enum", "const"} for option in options):
+            return child  # It takes anything already.
+        is_text = any(option.get("type") == "string" and "enum" not in option for option in options)
+        notes = (
+            {"description": child["description"]}
+            if "anyOf" in child and "description" in child
+            else {}
+        )
+        references = [dict(ref), dict(join)] if is_text else [dict(ref)]
+        return {"anyOf": [*options, *references], **notes}
+
+    node = dict(node)
+    if "properties" in node:
+        node["properties"] = {name: value(child) for name, child in node["properties"].items()}
+    if "prefixItems" in node:
+        node["prefixItems"] = [value(child) for child in node["prefixItems"]]
+    for key in ("items", "additionalProperties"):
+        if isinstance(node.get(key), dict):
+            node[key] = value(node[key])
+    return node
