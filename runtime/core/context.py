@@ -75,6 +75,8 @@ class Context:
         stored_replies: Where a search looks for a reply before it pays, and saves it afterwards.
         stored_vectors: The same for embeddings.
         replies: A list for a block that wants the model's replies as the server gave them.
+        requests: A list for the step around this block, which gets each request and its reply.
+        recorder: Set in a plain module's run, where each predictor call becomes a step.
         cache_keys: A list for each block that wants to know the cache keys of its requests.
     """
 
@@ -99,6 +101,8 @@ class Context:
     stored_replies: StoredReplies | None = None
     stored_vectors: StoredVectors | None = None
     replies: list[Any] | None = None
+    requests: list[Any] | None = None
+    recorder: Any = None
     cache_keys: tuple[list[str], ...] = ()
 
     @property
