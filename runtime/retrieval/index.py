@@ -1,13 +1,24 @@
-"""Ranking texts by their likeness to a query."""
+"""Ranking texts by their similarity to a query."""
 
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from dspy.utils.lazy_import import require
 
 from stratagem.runtime.core.text import words
 from stratagem.runtime.retrieval.vectors import Embedder, embed
 
-_PIECE = 4  # Characters.
+np = require("numpy")
+
+_NGRAM = 4  # Characters.
+_ACRONYM = re.compile(r"\b[A-Z]{2,3}\b")  # IT and WHO are no stop words.
+_CHINESE_STOP_WORDS = "的了是吗呢什么谁哪怎"
+_POSTINGS = ("data", "indices", "indptr")  # A sparse matrix with a column for each term.
 
 
 class Match(NamedTuple):
@@ -19,42 +30,111 @@ class Index:
     """Texts under BM25, or under an embedder's cosine similarity.
 
     Args:
-        loose: Whether BM25 matches pieces of words. A few short texts share few whole ones.
+        loose: Whether BM25 matches character n-grams, and not the stems of words. A few short
+            texts share few whole words.
     """
 
     def __init__(
         self, texts: Sequence[str], embedder: Embedder | None = None, *, loose: bool = False
     ) -> None:
-        self._embedder, self._loose = embedder, loose
+        self._embedder, self._loose, self._size = embedder, loose, len(texts)
         if embedder:
-            self._vectors = embed(embedder, texts)
+            self._arrays = {"vectors": embed(embedder, texts)}
         else:
             import bm25s
 
-            self._bm25 = bm25s.BM25()
-            self._bm25.index([_terms(text, loose) for text in texts], show_progress=False)
+            bm25, listed = bm25s.BM25(), [self._terms(text) for text in texts]
+            bm25.index(listed, create_empty_token=False, show_progress=False)
+            self._arrays = {name: bm25.scores[name] for name in _POSTINGS}
+            self._columns: dict[str, int] = bm25.vocab_dict
 
     def ranked(self, query: str) -> list[Match]:
-        """The best first. Ties keep the texts' order."""
-        if self._embedder:
-            scores = self._vectors @ embed(self._embedder, [query])[0]
-        else:
-            scores = self._bm25.get_scores(_terms(query, self._loose))
+        """Return every text, the best first. Ties keep the texts' order."""
+        scores = self.scores(query)
         return [Match(int(at), float(scores[at])) for at in (-scores).argsort(kind="stable")]
 
+    def scores(self, query: str, *, capped_by: int | None = None) -> Any:
+        """Return an array with the score of each text.
 
-def _terms(text: str, loose: bool) -> list[str]:
-    """Words or their pieces, and pairs of characters, which stand in for Chinese words."""
+        Args:
+            capped_by: For BM25, the position of a text. No term then counts for more than it does
+                there, which leaves the part of each score that the two texts share.
+        """
+        if self._embedder:
+            return self._arrays["vectors"] @ embed(self._embedder, [query])[0]
+        scores = np.zeros(self._size, dtype=np.float32)
+        for term in self._terms(query):
+            positions, weights = self._postings(term)
+            if capped_by is not None:
+                weights = np.minimum(weights, weights[positions == capped_by].sum())
+            np.add.at(scores, positions, weights)
+        return scores
+
+    def idf(self, term: str) -> float:
+        """Return a term's inverse document frequency, which is the most that BM25 scores it."""
+        count = len(self._postings(term)[0])
+        return math.log(1 + (self._size - count + 0.5) / (count + 0.5))
+
+    def to_arrays(self) -> dict[str, Any]:
+        """Return the index as NumPy arrays of numbers."""
+        return self._arrays | ({} if self._embedder else {"columns": json_to_array(self._columns)})
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Mapping[str, Any], size: int, embedder: Embedder | None = None
+    ) -> Self:
+        """Return the index of `size` texts that `to_arrays` gave."""
+        index = cls.__new__(cls)
+        index._embedder, index._loose, index._size = embedder, False, size
+        index._arrays = {name: arrays[name] for name in (["vectors"] if embedder else _POSTINGS)}
+        index._columns = {} if embedder else json.loads(arrays["columns"].tobytes())
+        return index
+
+    def _terms(self, text: str) -> list[str]:
+        return (_loose_terms(text) if self._loose else terms(text)) or [" "]
+
+    def _postings(self, term: str) -> tuple[Any, Any]:
+        """Return the positions of the texts that hold a term, and its weight in each."""
+        column, bounds = self._columns.get(term), self._arrays["indptr"]
+        span = slice(0) if column is None else slice(bounds[column], bounds[column + 1])
+        return self._arrays["indices"][span], self._arrays["data"][span]
+
+
+def terms(text: str, *, bigrams: bool = True) -> list[str]:
+    """Return the stems of a text's words without stop words, and its Chinese bigrams."""
     found = words(text)
-    pairs = [
-        first + second
-        for first, second in itertools.pairwise(found)
-        if len(first + second) == 2 and not (first + second).isascii()
+    acronyms = [word for word in _ACRONYM.findall(text) if not _stem(word.lower())]
+    return [*filter(None, map(_stem, found)), *acronyms, *(_bigrams(found) if bigrams else ())]
+
+
+def json_to_array(value: Any) -> Any:
+    return np.frombuffer(json.dumps(value, ensure_ascii=False).encode(), dtype=np.uint8)
+
+
+def _loose_terms(text: str) -> list[str]:
+    """Saved programs pick their nearest demos by these, so they must not change."""
+    found = words(text)
+    ngrams = [
+        word[at : at + _NGRAM]
+        for word in (f" {each} " for each in found)
+        for at in range(max(len(word) - _NGRAM + 1, 1))
     ]
-    if loose:
-        found = [piece for word in found for piece in _pieces(f" {word} ")]
-    return [*found, *pairs] or [" "]
+    return [*ngrams, *_bigrams(found)]
 
 
-def _pieces(word: str) -> list[str]:
-    return [word[at : at + _PIECE] for at in range(max(len(word) - _PIECE + 1, 1))]
+def _bigrams(found: list[str]) -> list[str]:
+    """Return the pairs of characters, which stand in for the words of Chinese."""
+    return [
+        pair for a, b in itertools.pairwise(found) if len(pair := a + b) == 2 and not pair.isascii()
+    ]
+
+
+@functools.lru_cache(maxsize=2**17)
+def _stem(word: str) -> str:
+    """Return the word's stem, or "" for a stop word."""
+    from bm25s.stopwords import STOPWORDS_EN_PLUS
+    from Stemmer import Stemmer
+
+    if word in STOPWORDS_EN_PLUS or word in _CHINESE_STOP_WORDS:
+        return ""
+    return str(Stemmer("english", 0).stemWord(word))  # Threads can't share a stemmer.

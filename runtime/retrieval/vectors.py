@@ -15,23 +15,24 @@ np = require("numpy")
 
 Embedder = Callable[[list[str]], Any]
 
-_MOST_BYTES = 256 * MEGABYTE
-_BYTES_OF_AN_ENTRY = 500  # Besides its vector and its text.
+_MAX_CACHE_BYTES = 256 * MEGABYTE
+_ENTRY_OVERHEAD = 500  # Bytes, besides its vector and its text.
+_PROBE = "Which model embeds this text?"
 
 _lock = threading.Lock()
 # By an embedder's id and a text. An entry holds its embedder, so that no other can get that id.
-_known = cachetools.LRUCache[tuple[int, str], tuple[Any, str, Embedder]](
-    _MOST_BYTES, getsizeof=lambda entry: entry[0].nbytes + len(entry[1]) + _BYTES_OF_AN_ENTRY
+_cache = cachetools.LRUCache[tuple[int, str], tuple[Any, str, Embedder]](
+    _MAX_CACHE_BYTES, getsizeof=lambda entry: entry[0].nbytes + len(entry[1]) + _ENTRY_OVERHEAD
 )
 
 
 def embed(embedder: Embedder, texts: Sequence[str]) -> Any:
-    """A NumPy array with a unit vector for each text.
+    """Return a NumPy array with a unit vector for each text.
 
     The embedder is asked only for texts that neither this process nor the running search has.
     """
     with _lock:
-        entries = {text: _known.get((id(embedder), text)) for text in texts}
+        entries = {text: _cache.get((id(embedder), text)) for text in texts}
     found = {text: entry[0] for text, entry in entries.items() if entry}
     if missing := [text for text in entries if text not in found]:
         store = current().stored_vectors
@@ -50,7 +51,17 @@ def embed(embedder: Embedder, texts: Sequence[str]) -> Any:
 def remember(embedder: Embedder, vectors: dict[str, Any]) -> None:
     with _lock:
         for text, vector in vectors.items():
-            _known[id(embedder), text] = np.array(vector, dtype=np.float32), text, embedder
+            _cache[id(embedder), text] = np.array(vector, dtype=np.float32), text, embedder
+
+
+def embedder_name(embedder: Embedder) -> str:
+    """Return a hosted model's name. Any other embedder is named by its vector for a fixed text."""
+    if isinstance(model := getattr(embedder, "model", None), str):
+        return model
+    (vector,) = embed(embedder, [_PROBE])
+    # The largest dimensions stay the same under the rounding errors of another machine.
+    largest = sorted((-vector.round(3)).argsort(kind="stable")[:3].tolist())
+    return f"custom-{len(vector)}-{'-'.join(map(str, largest))}"
 
 
 def _checked(given: Any, count: int) -> Any:
