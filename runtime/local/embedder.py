@@ -2,11 +2,13 @@
 
 import asyncio
 import importlib.util
+import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +16,7 @@ import dspy
 from dspy.utils.lazy_import import require
 
 from stratagem.runtime.core.errors import InputError, missing_extra
-from stratagem.runtime.local.hub import REPOSITORY_PATTERN, downloading
+from stratagem.runtime.local.hub import REPOSITORY_PATTERN, NotOnHubError, downloading
 
 np = require("numpy")
 
@@ -24,7 +26,15 @@ LISTED_EMBEDDERS = (ENGLISH_EMBEDDER, MULTILINGUAL_EMBEDDER)
 
 _EXTRA = ("huggingface_hub", "ml_dtypes", "safetensors", "tokenizers")
 _FORMS = f"Give a sentence-transformers folder, or a hub name such as {ENGLISH_EMBEDDER}."
-_TEXTS_AT_ONCE = 10_000  # The more there are, the more have the same length.
+_BATCH_SIZE = 10_000  # In a large batch, more texts have the same length.
+
+_E5_PREFIXES = {"default": "query: ", "query": "query: ", "passage": "passage: "}
+# By a model's name, for the families that state their prefixes only on their cards.
+_FAMILY_PREFIXES = {
+    r"\be5-(small|base|large)": _E5_PREFIXES,
+    r"\bbge-\w+-en": {"query": "Represent this sentence for searching relevant passages: "},
+    r"\bbge-\w+-zh": {"query": "为这个句子生成表示以用于检索相关文章："},
+}
 
 _Encode = Callable[[Sequence[str]], Any]
 _encoders: dict[str | Path, _Encode] = {}
@@ -32,14 +42,28 @@ _lock = threading.Lock()
 
 
 class LocalEmbedder(dspy.Embedder):
-    """`name` is the model's name on the hub, or its folder's name. It is never a path."""
+    """A call embeds texts for comparison with their like, as demos and a classifier need.
 
-    def __init__(self, source: str | Path) -> None:
+    Attributes:
+        name: The model's name on the hub, or its folder's name. It is never a path.
+    """
+
+    def __init__(self, source: str | Path, prefixes: Mapping[str, str] | None = None) -> None:
         if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
             raise missing_extra("local", f"Embedders need {', '.join(missing)}.")
-        super().__init__(self._embed, batch_size=_TEXTS_AT_ONCE, caching=False)
-        self._source = source
+        super().__init__(self._embed, batch_size=_BATCH_SIZE, caching=False)
+        self._source, self._given_prefixes = source, prefixes
         self.name = source.name if isinstance(source, Path) else source
+
+    @cached_property
+    def for_queries(self) -> Self:
+        """The embedder for queries, whose vectors are compared with those of `for_passages`."""
+        return self._variant("query")
+
+    @cached_property
+    def for_passages(self) -> Self:
+        """The embedder for the passages that are searched."""
+        return self._variant("passage")
 
     def __call__(
         self,
@@ -47,7 +71,7 @@ class LocalEmbedder(dspy.Embedder):
         batch_size: int | None = None,
         caching: bool | None = None,
     ) -> Any:
-        """A unit vector for each text. DSPy's cache is never used, whatever `caching` says."""
+        """Return a unit vector for each text. DSPy's cache is not used, despite `caching`."""
         texts = inputs if isinstance(inputs, str) else _listed(inputs)
         if texts == []:  # DSPy would give an array without columns.
             return self._embed([])
@@ -65,7 +89,7 @@ class LocalEmbedder(dspy.Embedder):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._source,)
+        return type(self), (self._source, self._given_prefixes)
 
     def __repr__(self) -> str:
         return f"local_embedder({self.name!r})"
@@ -75,7 +99,39 @@ class LocalEmbedder(dspy.Embedder):
             with _lock:
                 if self._source not in _encoders:
                     _encoders[self._source] = self._load()
-        return _encoders[self._source](texts)
+        prefix = self._prefixes.get("default", "")
+        return _encoders[self._source]([prefix + text for text in texts])
+
+    def _variant(self, kind: str) -> Self:
+        prefix = self._prefixes.get(kind, "")
+        is_same = prefix == self._prefixes.get("default", "")
+        return self if is_same else type(self)(self._source, {"default": prefix})
+
+    @cached_property
+    def _prefixes(self) -> Mapping[str, str]:
+        """The given prefixes, or else those that the model's family, config or card names."""
+        if self._given_prefixes is not None or self._source in LISTED_EMBEDDERS:
+            return self._given_prefixes or {}
+        for family, prefixes in _FAMILY_PREFIXES.items():
+            if re.search(family, self.name, re.IGNORECASE):
+                return prefixes
+        try:
+            config = json.loads(self._optional_text("config_sentence_transformers.json") or "{}")
+        except json.JSONDecodeError as error:
+            raise InputError(f"The embedder {self.name} is damaged ({error}).") from None
+        if any((prompts := config.get("prompts") or {}).values()):
+            return {
+                "default": prompts.get(config.get("default_prompt_name"), ""),
+                "query": prompts.get("query", ""),
+                "passage": prompts.get("document") or prompts.get("passage", ""),
+            }
+        card = self._optional_text("README.md")
+        return _E5_PREFIXES if '"query: "' in card and '"passage: "' in card else {}
+
+    def _optional_text(self, file: str) -> str:
+        source = self._source
+        path = source / file if isinstance(source, Path) else _optional_from_hub(source, file)
+        return path.read_text("utf-8-sig", "replace") if path and path.is_file() else ""
 
     def _load(self) -> _Encode:
         from stratagem.runtime.local.encoder import Encoder
@@ -85,28 +141,38 @@ class LocalEmbedder(dspy.Embedder):
         return Encoder(self.name, partial(_from_hub, self._source))
 
 
-def local_embedder(model: str | os.PathLike[str] = ENGLISH_EMBEDDER) -> LocalEmbedder:
+def local_embedder(
+    model: str | os.PathLike[str] = ENGLISH_EMBEDDER, *, prefixes: Mapping[str, str] | None = None
+) -> LocalEmbedder:
     """Return a `dspy.Embedder` that runs in this process. It needs the `local` extra.
 
     The weights are fetched and loaded at the first call, and embedders of one model share them.
 
     Args:
         model: A sentence-transformers model, as a name on the Hugging Face hub or a folder. It
-            must be a BERT encoder with mean pooling.
+            must be a BERT encoder that pools by the mean or by the first token.
+        prefixes: The text to put before a `"query"`, a `"passage"`, and by `"default"` before any
+            other text. If not given, they are those that the model's config or card names.
     """
+    if prefixes is not None and not (
+        isinstance(prefixes, Mapping)
+        and all(kind in _E5_PREFIXES and isinstance(text, str) for kind, text in prefixes.items())
+    ):
+        raise InputError(f"prefixes must map query, passage or default to text, not {prefixes!r}.")
     if isinstance(model, str | os.PathLike) and model:
         if (folder := Path(model).expanduser()).is_dir():
             _in_folder(folder, "config.json")
-            return LocalEmbedder(folder.resolve())
+            return LocalEmbedder(folder.resolve(), prefixes)
         if isinstance(model, str) and re.fullmatch(REPOSITORY_PATTERN, model):
-            return LocalEmbedder(model)
+            return LocalEmbedder(model, prefixes)
     raise InputError(f"There is no embedder {str(model)!r}. {_FORMS}")
 
 
 def listed_name(embedder: object) -> str | None:
-    """Its name, if it is one of the few that an artifact may name."""
-    source = embedder._source if isinstance(embedder, LocalEmbedder) else None
-    return str(source) if source in LISTED_EMBEDDERS else None
+    """Return the embedder's name, if it is one of the few that an artifact may name."""
+    if isinstance(embedder, LocalEmbedder) and embedder._source in LISTED_EMBEDDERS:
+        return None if embedder._given_prefixes else embedder.name
+    return None
 
 
 def _listed(inputs: Iterable[str]) -> list[str]:
@@ -130,3 +196,15 @@ def _from_hub(repository: str, file: str) -> Path:
     with downloading(f"{repository}/{file}", _FORMS):
         cached = hub.try_to_load_from_cache(repository, file)
         return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, file))
+
+
+def _optional_from_hub(repository: str, file: str) -> Path | None:
+    """None if the repository has no such file. The hub's cache remembers that too."""
+    import huggingface_hub as hub
+
+    with suppress(NotOnHubError), downloading(f"{repository}/{file}", _FORMS):
+        found = hub.try_to_load_from_cache(repository, file) or hub.hf_hub_download(
+            repository, file
+        )
+        return Path(found) if isinstance(found, str) else None
+    return None

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, Truncation
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.local.bert import Bert, Floats
 
-_TOKENS_AT_ONCE = 512
+_BATCH_TOKENS = 512
 
 
 class Encoder:
@@ -43,11 +43,12 @@ class Encoder:
             rows_by_length[len(encoding)].append(row)
         vectors = np.empty((len(texts), self._bert.width), dtype=np.float32)
         for length, rows in rows_by_length.items():
-            step = max(_TOKENS_AT_ONCE // length, 1)
+            step = max(_BATCH_TOKENS // length, 1)
             for start in range(0, len(rows), step):
                 batch = rows[start : start + step]
                 tokens = np.array([encodings[row].ids for row in batch])
-                vectors[batch] = self._bert(tokens).mean(axis=1)
+                states = self._bert(tokens)
+                vectors[batch] = states.mean(axis=1) if self._pools_by_mean else states[:, 0]
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors
 
@@ -58,7 +59,7 @@ class Encoder:
     def _load(self) -> None:
         config = dict(self._json("config.json"))
         self._check_bert(config)
-        self._check_mean_pooling()
+        self._pools_by_mean = self._pooling_mode().startswith("mean")
         options = dict(self._json("sentence_bert_config.json"))
         self._lower_case = bool(options.get("do_lower_case"))
         positions = config["max_position_embeddings"]
@@ -78,7 +79,7 @@ class Encoder:
             if config.get(option, usual) != usual:
                 raise self._refusal(f"has the {option} {config[option]!r}")
 
-    def _check_mean_pooling(self) -> None:
+    def _pooling_mode(self) -> str:
         modules = self._json("modules.json")
         folders = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
         if folders.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
@@ -87,14 +88,15 @@ class Encoder:
         # Older files have a flag for each mode, and newer ones name the mode.
         flagged = [key for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
         mode = pooling.get("pooling_mode") or ", ".join(flagged).replace("pooling_mode_", "")
-        if mode not in ("mean", "mean_tokens"):
+        if mode not in ("mean", "mean_tokens", "cls", "cls_token"):
             raise self._refusal(f"pools by {mode!r}")
+        return mode
 
     def _json(self, file: str) -> Any:
         return json.loads(self._find(file).read_bytes())
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(
-            f"Only BERT models with mean pooling run here, and {self._name} {reason}. "
+            f"Only BERT models with mean or CLS pooling run here, and {self._name} {reason}. "
             "Wrap another runtime in a dspy.Embedder instead."
         )

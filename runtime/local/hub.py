@@ -8,6 +8,10 @@ from stratagem.runtime.core.errors import InputError
 REPOSITORY_PATTERN = r"\w[\w.-]*/\w[\w.-]*"
 
 
+class NotOnHubError(InputError):
+    """The hub lacks a repository or a file, or denies access to it."""
+
+
 @contextmanager
 def downloading(name: str, advice: str) -> Iterator[None]:
     """Turn a failure to fetch `name` into an `InputError`. `advice` says which names are good."""
@@ -23,7 +27,7 @@ def downloading(name: str, advice: str) -> Iterator[None]:
         # The client raises an error of its own from some of the hub's refusals.
         answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
         if isinstance(answer, HfHubHTTPError) and answer.response.status_code in (401, 403, 404):
-            raise InputError(f"The hub has no {name!r} for us. {advice}") from None
+            raise NotOnHubError(f"The hub has no {name!r} for us. {advice}") from None
         raise InputError(
             f"Can't download {name} ({type(error).__name__}). Check the network and the "
             "free disk space, then run this again."

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 
 import stratagem as sg
 from stratagem.runtime.local import encoder
+from stratagem.runtime.local.bert import Bert
 
 WIDTH = 8
 CONFIG = {
@@ -89,6 +90,40 @@ def test_vectors_have_unit_length_and_do_not_depend_on_the_batch(folder):
     assert embedder([]).shape == (0, WIDTH)
 
 
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        ("e5-small-v2", "README.md", ""),
+        ("renamed", "README.md", 'Each text starts with "query: " or "passage: ".'),
+    ],
+)
+def test_e5_gets_the_prefixes_of_its_card(folder, name, file, content):
+    (folder / file).write_text(content)
+    embedder = sg.local_embedder(folder := folder.rename(folder.with_name(name)))
+    assert embedder._prefixes["passage"] == "passage: "
+    assert embedder.for_queries is embedder
+    assert np.allclose(embedder("a"), sg.local_embedder(folder, prefixes={})("query: a"))
+
+
+def test_queries_and_passages_get_the_prefixes_of_the_config(folder):
+    bare = sg.local_embedder(folder)
+    assert bare.for_queries is bare.for_passages is bare
+    config = {"prompts": {"query": "a ", "document": "b "}}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(config))
+    embedder = sg.local_embedder(folder)
+    passages = pickle.loads(pickle.dumps(embedder.for_passages))
+    vectors = [embedder("c"), embedder.for_queries("c"), passages("c")]
+    assert np.allclose(vectors, bare(["c", "a c", "b c"]), atol=1e-5)
+    with pytest.raises(sg.InputError):
+        sg.local_embedder(folder, prefixes={"question": "a "})
+
+
+def test_pooling_by_the_first_token(folder):
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    first = Bert(CONFIG, random_weights())(np.array([[1, 3, 2]]))[0, 0]
+    assert np.allclose(sg.local_embedder(folder)("a"), first / np.linalg.norm(first), atol=1e-5)
+
+
 def test_a_text_is_cut_at_the_length_that_the_model_names(folder):
     embedder = sg.local_embedder(folder)
     assert np.allclose(embedder("a a a b"), embedder("a a a b c"))
@@ -142,7 +177,6 @@ def test_a_failed_download_is_tried_again_and_files_that_are_here_need_no_hub(fo
         ("config.json", CONFIG | {"hidden_act": "relu"}, "hidden_act 'relu'"),
         ("config.json", CONFIG | {"num_hidden_layers": 2}, "lacks 'encoder.layer.1"),
         ("modules.json", [*MODULES, {"type": "models.Dense", "path": "2"}], "Pooling, Dense"),
-        ("1_Pooling/config.json", {"pooling_mode_cls_token": True}, "pools by 'cls_token'"),
         ("1_Pooling/config.json", {"pooling_mode": "max"}, "pools by 'max'"),
         ("tokenizer.json", "nonsense", "damaged"),
         ("model.safetensors", "nonsense", "damaged"),
