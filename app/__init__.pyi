@@ -32,6 +32,7 @@ from .runtime.authoring.resuming import aresume, resume
 from .runtime.authoring.unit_tests import unit_tests
 from .runtime.authoring.worked import Worked
 from .runtime.budget import Budget
+from .runtime.core.citations import Quote
 from .runtime.core.errors import (
     ApprovalNeeded,
     BudgetExceededError,
@@ -57,6 +58,7 @@ from .runtime.lm.deltas import Delta
 from .runtime.lm.server.connect import connect
 from .runtime.local.embedder import local_embedder
 from .runtime.local.local import local
+from .runtime.retrieval.documents import Documents
 from .runtime.run.role import Role
 from .runtime.run.run import Run
 from .runtime.run.watching import stream, watch
@@ -69,6 +71,7 @@ from .runtime.tools.provided import Provided, provide
 from .runtime.tools.python import python
 from .runtime.tools.tool import Tool
 from .runtime.tools.toolbox import Toolbox
+from .signatures.rag import Passage
 
 __all__ = [
     "LATS",
@@ -82,6 +85,7 @@ __all__ = [
     "CodeStep",
     "Delta",
     "DemoSearch",
+    "Documents",
     "Evaluator",
     "FewShot",
     "InputError",
@@ -91,6 +95,7 @@ __all__ = [
     "ModelError",
     "ModelStep",
     "Node",
+    "Passage",
     "Pattern",
     "PatternSearch",
     "PlanAndExecute",
@@ -98,6 +103,7 @@ __all__ = [
     "PlanRecord",
     "PlanningPattern",
     "Provided",
+    "Quote",
     "ReAct",
     "ReWOO",
     "Reflexion",
