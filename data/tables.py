@@ -13,6 +13,7 @@ from stratagem.data import formats
 from stratagem.data.columns import ColumnSpec, MissingValueError, Table, title_key
 from stratagem.data.formats import FORMULA_WITHOUT_RESULT, Grid, GridRow
 from stratagem.data.records import ANNOTATION_ID, record_table, unwrap_annotation
+from stratagem.runtime.core.encoding import decode
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.limits import LARGEST_DATA_FILE, read_bounded
 
@@ -34,11 +35,11 @@ def read_table(path: Path, spec: ColumnSpec, encoding: str | None = None) -> Tab
         filled = (row for row in records if any(v not in (None, "") for v in row[1].values()))
         return record_table(str(path), "row", filled, spec)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        text = formats.decode(path, content, encoding)
+        text = decode(path, content, encoding)
         return record_table(*formats.json_items(path, text, spec), spec)
     if suffix not in (".csv", ".tsv", ".tab", ".txt"):
         raise InputError(f"Can't tell the format of {path}. Save it as .csv, .xlsx or .jsonl.")
-    return _read_csv(path, formats.decode(path, content, encoding), spec)
+    return _read_csv(path, decode(path, content, encoding), spec)
 
 
 def _read_csv(path: Path, text: str, spec: ColumnSpec) -> Table:
