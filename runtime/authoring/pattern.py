@@ -196,7 +196,8 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
             try:
                 try:
                     async with ledger.on_time():
-                        answer = await self.solve(run)
+                        with run._sources.active():
+                            answer = await self.solve(run)
                 except (BudgetExceededError, ReplyError, dspy.ContextWindowExceededError) as error:
                     if run.best is None:
                         raise

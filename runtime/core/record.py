@@ -7,6 +7,7 @@ from typing import Any
 import dspy
 
 from stratagem.signatures.plans import Evidence
+from stratagem.signatures.rag import Passage
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +199,8 @@ class RunRecord:
         history: For a task with a `dspy.History` input, the one to pass in the next turn.
         turns_dropped: How many of the oldest turns were left out of the prompt to fit the context
             window. `history` still has them.
+        sources: The passages that were retrieved, at any depth. Those that hold the most words of
+            the answer come first.
     """
 
     inputs: Mapping[str, Any]
@@ -213,6 +216,7 @@ class RunRecord:
     unsure: bool = False
     history: dspy.History | None = field(default=None, repr=False)
     turns_dropped: int = 0
+    sources: tuple[Passage, ...] = field(default=(), repr=False)
 
     def all_steps(self) -> Iterator[Step]:
         """The steps, each after those of the run that it holds."""

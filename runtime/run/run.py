@@ -13,6 +13,7 @@ from dspy.utils.exceptions import DSPyError
 from stratagem.runtime.budget import Budget, spending
 from stratagem.runtime.core.calling import call_module
 from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.citations import Sources
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import (
     BudgetExceededError,
@@ -75,6 +76,7 @@ class Run:
         self._media: list[Any] = []  # What tools have returned, in the order of its numbers.
         self._answers = Answers()
         self._confidence: Confidence | None = None
+        self._sources = Sources(pattern.signature, inputs, self._steps)
 
     async def ask(self, role: dspy.Module, /, **fields: Any) -> dspy.Prediction:
         """Call a role, or any module, with the task's inputs and these further fields.
@@ -358,6 +360,7 @@ class Run:
             verdict=verdict,
             saw_gold=self._ledger.saw_gold,
             turns_dropped=self._conversation.turns_dropped,
+            sources=self._sources.cited(outputs),
             **self._confidence or NO_CONFIDENCE,
         )
 
