@@ -14,6 +14,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from stratagem.runtime.bridge.converters import annotation_allows_none, types_of_the_callers
+from stratagem.runtime.core.citations import Quote
 from stratagem.runtime.core.errors import InputError, explain
 from stratagem.runtime.core.media import with_media_replaced
 from stratagem.runtime.core.parts import roles_of
@@ -29,6 +30,7 @@ _STANDARD_TYPES = {
     "timedelta": datetime.timedelta,
     "Decimal": decimal.Decimal,
     "UUID": uuid.UUID,
+    "Quote": Quote,
 }
 # A prediction's own attributes, and the keywords that DSPy's predictors and examples take.
 RESERVED = frozenset(

@@ -12,6 +12,7 @@ from dspy.lm15 import Config, Message, RefusalPart, Request, Response, ThinkingP
 
 from stratagem.runtime.bridge.converters import CLIENT_KEYS, Prompt, build_request, response_text
 from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.citations import checking_quotes
 from stratagem.runtime.core.errors import ReplyError
 from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.core.text import as_text
@@ -148,7 +149,8 @@ class LeanAdapter(dspy.Adapter):
             for repairs_left in range(self.repairs, -1, -1):
                 response = yield from _sent(lm, request, options)
                 try:
-                    answers.append(self._accept(signature, response))
+                    with checking_quotes(signature, inputs):
+                        answers.append(self._accept(signature, response))
                     break
                 except ReplyError as problem:
                     if _refusal(response) or not repairs_left:

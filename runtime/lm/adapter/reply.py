@@ -10,6 +10,7 @@ import dspy
 import pydantic
 from typing_extensions import TypedDict
 
+from stratagem.runtime.core.citations import validate_reply
 from stratagem.runtime.core.errors import InputError, explain
 from stratagem.runtime.core.limits import DEEPEST_VALUE, LONGEST_REPLY, is_deeper
 from stratagem.runtime.core.task import is_optional
@@ -147,12 +148,12 @@ def _typed(
 ) -> dict[str, Any]:
     """Pydantic reads "3" as an integer, but not as the label 3, so those get a second try."""
     try:
-        return reader.validate_json(source)
+        return validate_reply(reader, source)
     except pydantic.ValidationError as error:
         problem = error
     if any(each["type"] in ("literal_error", "enum") for each in problem.errors()):
         try:
-            return reader.validate_json(json.dumps(fitted(json.loads(source), schema)))
+            return validate_reply(reader, json.dumps(fitted(json.loads(source), schema)))
         except pydantic.ValidationError as error:
             problem = error
     raise UnreadableError(explain(problem))
