@@ -23,10 +23,12 @@ from typing_extensions import TypeAliasType
 
 from stratagem.artifact.classes import class_for, dspy_type
 from stratagem.artifact.notes import BOUNDS, NOTE, TEXT_CHANGES, is_linear_regex
+from stratagem.runtime.core.citations import QUOTE_FORMAT, Quote
 from stratagem.runtime.lm.adapter.schema import Schema, definition_name
 
 _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": type(None)}
 _FORMATS: dict[str, Any] = {
+    QUOTE_FORMAT: Quote,
     "binary": bytes,
     "date": datetime.date,
     "date-time": datetime.datetime,
@@ -156,7 +158,7 @@ def _scalar(node: Schema) -> Any:
 def _limits(node: Schema) -> list[Any]:
     """What goes with the type in an `Annotated`."""
     note, limits = node.get(NOTE, {}), {}
-    if not node.keys() & {"prefixItems", "format", "$ref"}:
+    if not node.keys() & {"prefixItems", "format", "$ref"} or node.get("format") == QUOTE_FORMAT:
         limits = {ours: node[key] for key, ours in _LIMITS.items() if key in node}
     if not is_linear_regex(limits.get("pattern", "")):
         del limits["pattern"]
