@@ -1,9 +1,11 @@
-"""A request as plain text."""
+"""Requests and replies as plain text."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dspy.lm15 import Message, Request
+from dspy.lm15 import Message, Request, Response
 
+from stratagem.runtime.core.record import ModelRequest
+from stratagem.runtime.core.text import text_of
 from stratagem.signatures.turns import ToolCall
 
 
@@ -16,6 +18,16 @@ def messages_of(request: Request) -> list[PromptMessage]:
     """The system message comes first."""
     system = [PromptMessage("system", str(request.system))] if request.system else []
     return system + [PromptMessage(turn.role, _text(turn)) for turn in request.messages]
+
+
+def request_record(prompt: Any, returned: Any) -> ModelRequest:
+    """Return the record of a model call, from its prompt and what it returned, if anything."""
+    turns = messages_of(prompt) if isinstance(prompt, Request) else [("user", text_of(prompt))]
+    if isinstance(returned, Response):
+        returned = _text(returned.message)
+    elif returned is not None:
+        returned = "\n".join(map(text_of, returned))
+    return ModelRequest([{"role": role, "content": text} for role, text in turns], returned)
 
 
 def _text(message: Message) -> str:

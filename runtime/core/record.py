@@ -1,7 +1,9 @@
 """What a run leaves behind: its steps, why it stopped, and what it spent."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 import dspy
@@ -63,20 +65,47 @@ class Step:
     usage: Usage = field(default_factory=Usage)
 
 
+@dataclass(frozen=True)
+class ModelRequest:
+    """A request's `messages`, each with `role` and `content`, and the raw `reply`, if any."""
+
+    messages: list[dict[str, str]]
+    reply: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelStep(Step):
-    """A question to a role or a nested module.
+    """A call of a predictor or a nested module. `role` is its path in the program.
 
     Attributes:
         inputs: What it was given.
         outputs: None if it failed, in which case `error` says how.
-        run: The record of a nested pattern.
+        run: The record of a nested module.
+        requests: What was sent and received. There are several after a repair.
+        seconds: How long the call took.
     """
 
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any] | None = None
     error: str | None = None
     run: "RunRecord | None" = None
+    requests: tuple[ModelRequest, ...] = field(default=(), repr=False)
+    seconds: float = 0.0
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The messages of the last request, here or in the nested run."""
+        return self._last_request().messages
+
+    @property
+    def reply(self) -> str | None:
+        """The raw reply to `messages`."""
+        return self._last_request().reply
+
+    def _last_request(self) -> ModelRequest:
+        steps = [*(self.run.all_steps() if self.run else ()), self]
+        sent = [each for step in steps if isinstance(step, ModelStep) for each in step.requests]
+        return sent[-1] if sent else ModelRequest([], None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +230,10 @@ class RunRecord:
             window. `history` still has them.
         sources: The passages that were retrieved, at any depth. Those that hold the most words of
             the answer come first.
+        id: Unique to this run.
+        time: When it ended, in UTC.
+        version: A hash of the program's instructions, demos and settings. None where a pattern
+            was called directly, which doesn't take the time to compute it.
     """
 
     inputs: Mapping[str, Any]
@@ -217,6 +250,9 @@ class RunRecord:
     history: dspy.History | None = field(default=None, repr=False)
     turns_dropped: int = 0
     sources: tuple[Passage, ...] = field(default=(), repr=False)
+    id: str = field(default_factory=lambda: os.urandom(12).hex())
+    time: datetime = field(default_factory=lambda: datetime.now(UTC))
+    version: str | None = None
 
     def all_steps(self) -> Iterator[Step]:
         """The steps, each after those of the run that it holds."""

@@ -1,5 +1,6 @@
 """Typed values as plain data: to be read back by their types, or to be compared."""
 
+import copy
 import dataclasses
 import enum
 import json
@@ -16,6 +17,24 @@ from typing_extensions import is_typeddict
 
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.text import jsonable, plain_answer
+from stratagem.signatures.turns import Turn
+
+
+def snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return deep copies, so that later mutation can't change a recorded field.
+
+    Turns are immutable, so a loop's history is not copied again for each request.
+    """
+    lists = (value for value in values.values() if isinstance(value, list))
+    turns = {id(item): item for items in lists for item in items if isinstance(item, Turn)}
+
+    def copied(value: Any) -> Any:
+        try:
+            return value if isinstance(value, str) else copy.deepcopy(value, dict(turns))
+        except TypeError:  # It holds a lock or a connection.
+            return value
+
+    return {name: copied(value) for name, value in values.items()}
 
 
 def is_record(value: Any) -> bool:

@@ -20,9 +20,12 @@ from stratagem.runtime.bridge.mixins import (
     with_mixin,
 )
 from stratagem.runtime.core.context import current, using
-from stratagem.runtime.core.errors import FlaggedError, InputError, ReplyError
+from stratagem.runtime.core.errors import BudgetExceededError, FlaggedError, InputError, ReplyError
 from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.logprobs import is_about_logprobs
 from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.core.messages import request_record
+from stratagem.runtime.core.recorder import Call, recorded_stage
 from stratagem.runtime.lm import pipeline
 from stratagem.runtime.lm.adapter.conversation import for_other_adapters
 from stratagem.runtime.lm.adapter.fenced import FencedForm
@@ -34,7 +37,17 @@ SAMPLING_TEMPERATURE = 0.7
 
 
 class MeteredLM(InterceptedLM):
-    """Sends each request through the pipeline."""
+    """Sends each request through the pipeline, and adds it to the current step."""
+
+    def __call__(self, prompt: Any = None, **options: Any) -> Any:
+        with _recorded_request(prompt) as call:
+            call.returned = super().__call__(prompt, **options)
+        return call.returned
+
+    async def acall(self, prompt: Any = None, **options: Any) -> Any:
+        with _recorded_request(prompt) as call:
+            call.returned = await super().acall(prompt, **options)
+        return call.returned
 
     def _intercept(self, call: ModelCall) -> Any:
         _check_not_on_a_worker(call.lm)
@@ -47,6 +60,28 @@ class MeteredLM(InterceptedLM):
         return await pipeline.send_async(call)
 
 
+@contextmanager
+def _recorded_request(prompt: Any) -> Iterator[Call]:
+    """A module that calls the model without a predictor gets a step for the request alone."""
+    is_bare = current().requests is None
+    with recorded_stage({}) if is_bare else nullcontext(Call()) as call:
+        try:
+            yield call
+        except dspy.LMError as error:
+            if is_bare:
+                _note_failure(error)
+            raise
+        finally:
+            if (requests := current().requests) is not None:
+                requests.append(request_record(prompt, call.returned))
+
+
+def _note_failure(error: Exception) -> None:
+    """Mark the run as affected by a failed request, even if the caller catches the error."""
+    if ledger := current().ledger:
+        ledger.note_survived(error)
+
+
 def _check_not_on_a_worker(lm: dspy.BaseLM) -> None:
     if dspy.settings.get("driver"):
         raise InputError(
@@ -57,6 +92,16 @@ def _check_not_on_a_worker(lm: dspy.BaseLM) -> None:
 
 class _MeteredAdapter(InterceptedAdapter):
     """Meters the model that a predictor brings along, keeps samples distinct, and adds notes."""
+
+    def __call__(self, lm: Any, lm_kwargs: Any, signature: Any, demos: Any, inputs: Any) -> Any:
+        with recorded_stage(inputs) as call:
+            call.returned = super().__call__(lm, lm_kwargs, signature, demos, inputs)
+        return call.returned
+
+    async def acall(self, lm: Any, lm_kwargs: Any, signature: Any, demos: Any, inputs: Any) -> Any:
+        with recorded_stage(inputs) as call:
+            call.returned = await super().acall(lm, lm_kwargs, signature, demos, inputs)
+        return call.returned
 
     @contextmanager
     def _intercept(self, call: AdapterCall) -> Iterator[AdapterCall]:
@@ -75,6 +120,11 @@ class _MeteredAdapter(InterceptedAdapter):
                 yield AdapterCall(metered(call.lm), options, signature, call.demos, inputs)
             except FlaggedError as error:
                 raise ReplyError(f"The model gave no reply. {error}", call.signature) from None
+            except (dspy.LMError, BudgetExceededError) as error:
+                # `Run.choose` asks again without log probabilities.
+                if not (options.get("logprobs") and is_about_logprobs(str(error))):
+                    _note_failure(error)
+                raise
 
 
 _STOCK_ADAPTER = with_mixin(default_adapter(), _MeteredAdapter)

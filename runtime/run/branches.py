@@ -26,9 +26,11 @@ class Branch:
 
 def opening_context() -> Context:
     """The context that a run starts in. A nested run shares its parent's write log and journal."""
-    context = current()
+    context = next_branch() if current().in_a_pattern else current()
+    watcher = context.recorder.pattern_watcher() if context.recorder else context.watcher
+    context = context.but(recorder=None, requests=None, watcher=watcher)
     if context.in_a_pattern:
-        return next_branch()
+        return context
     journal = context.resumed.journal if context.resumed else Journal()
     return context.but(position=Position(), writes=WriteLog(), journal=journal, resumed=None)
 

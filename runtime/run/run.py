@@ -11,7 +11,7 @@ import dspy
 from dspy.utils.exceptions import DSPyError
 
 from stratagem.runtime.budget import Budget, spending
-from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.calling import call_module, is_pattern
 from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.citations import Sources
 from stratagem.runtime.core.context import current, using
@@ -19,13 +19,22 @@ from stratagem.runtime.core.errors import (
     BudgetExceededError,
     InputError,
     ReplyError,
-    StratagemError,
 )
 from stratagem.runtime.core.ledger import Ledger
 from stratagem.runtime.core.parts import name_of
-from stratagem.runtime.core.record import ModelStep, Result, RunRecord, Step, Verdict, result
+from stratagem.runtime.core.record import (
+    ModelRequest,
+    ModelStep,
+    Result,
+    RunRecord,
+    Step,
+    Verdict,
+    result,
+)
+from stratagem.runtime.core.recorder import Recorder, run_of
 from stratagem.runtime.core.stop_reason import StopReason
 from stratagem.runtime.core.text import jsonable
+from stratagem.runtime.core.values import snapshot
 from stratagem.runtime.core.writes import WriteLog
 from stratagem.runtime.lm.adapter.lean import unusable
 from stratagem.runtime.lm.caching import uncached_if_unusable
@@ -43,7 +52,6 @@ from stratagem.runtime.run.choosing import Choice, choose
 from stratagem.runtime.run.confidence import NO_CONFIDENCE, Confidence, confidence_of, rated
 from stratagem.runtime.run.conversation import Conversation
 from stratagem.runtime.run.role import Role, complete_inputs
-from stratagem.runtime.run.snapshot import snapshot
 from stratagem.runtime.run.watching import announce, inside
 from stratagem.runtime.run.window import make_room, shrink
 from stratagem.signatures.turns import Turn
@@ -167,7 +175,27 @@ class Run:
         keywords = {name: inputs.pop(name) for name in _FOR_THE_PREDICTOR if name in inputs}
         name, trace = name_of(self._pattern, role), list[Any]()
         dropped = self._conversation.turns_dropped
-        with spending(context=with_media_for(fields, self._media), trace=trace) as ledger:
+        is_plain = not (is_pattern(role) or isinstance(role, dspy.Predict | dspy.ChainOfThought))
+        recorder, requests = Recorder(role) if is_plain else None, list[ModelRequest]()
+        context = with_media_for(fields, self._media).but(recorder=recorder, requests=requests)
+        started = time.monotonic()
+
+        def record(raw: Any, error: BaseException | None) -> RunRecord | None:
+            nested = recorder.finish(inputs, ledger, raw, error) if recorder else run_of(raw, error)
+            step = ModelStep(
+                role=name,
+                usage=ledger.usage,
+                inputs=inputs,
+                outputs=None if error else dict(raw),
+                error=None if error is None else str(error) or type(error).__name__,
+                run=nested,
+                requests=tuple(requests),
+                seconds=time.monotonic() - started,
+            )
+            self.record(step)
+            return nested
+
+        with spending(context=context, trace=trace) as ledger:
             try:
                 with inside(name):
                     raw = await call_module(role, inputs | keywords)
@@ -175,18 +203,11 @@ class Run:
                 if "signature" in keywords and isinstance(error, ReplyError):
                     error.signature = role.signature  # DSPy's optimizers find the role by it.
                 if ledger.usage.calls or not isinstance(error, BudgetExceededError):
-                    said = str(error) or type(error).__name__
-                    step = ModelStep(role=name, usage=ledger.usage, inputs=inputs, error=said)
-                    nested = error.run if isinstance(error, StratagemError) else None
-                    self.record(replace(step, run=nested))
+                    record(None, error)
                 raise
-        outputs = dict(raw)
-        nested = raw.run if isinstance(raw, Result) else None
+        outputs, nested = dict(raw), record(raw, None)
         if nested and nested.turns_dropped:
             self._conversation.drop_until(dropped + nested.turns_dropped)
-        self.record(
-            ModelStep(role=name, usage=ledger.usage, inputs=inputs, outputs=outputs, run=nested)
-        )
         own_names = {shown: own for own, shown in renamed.items() if shown in outputs}
         seen = snapshot({k: v for k, v in outputs.items() if k not in own_names.values()})
         seen = {own_names.get(key, key): value for key, value in seen.items()}

@@ -16,7 +16,8 @@ from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.lm.adapter.lean import LeanAdapter
 from stratagem.runtime.lm.deltas import Delta
 from stratagem.runtime.lm.metering import chosen_adapter
-from stratagem.runtime.run.watching import Watch, streamed
+from stratagem.runtime.run.program import streamed
+from stratagem.runtime.run.watching import Watch
 
 Call = Callable[[], Awaitable[Any]]
 

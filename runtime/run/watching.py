@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import queue
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -11,17 +11,16 @@ from typing import Any, Generic, TypeVar
 import dspy
 
 from stratagem.runtime.budget import spending
-from stratagem.runtime.core.calling import call_module
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.ledger import Ledger
 from stratagem.runtime.core.loops import in_background
-from stratagem.runtime.core.record import Step, Usage
-from stratagem.runtime.core.task import signature_of
-from stratagem.runtime.lm.deltas import Delta, Deltas
+from stratagem.runtime.core.record import Result, Step, Usage, result
+from stratagem.runtime.core.recorder import outputs_of
+from stratagem.runtime.lm.deltas import Delta
+from stratagem.runtime.run.program import run_program
 
 Event = TypeVar("Event")
-P = TypeVar("P", bound=dspy.Prediction)
 
 
 def announce(step: Step) -> None:
@@ -51,7 +50,7 @@ def watch(program: dspy.Module, /, **inputs: Any) -> "Watch[Step]":
 
     Steps of nested patterns come too, with `within` set. Leaving the loop cancels the run.
     """
-    return Watch(lambda _: call_module(program, inputs))
+    return Watch(lambda _: _result(program, inputs))
 
 
 def stream(program: dspy.Module, /, **inputs: Any) -> "Watch[Step | Delta]":
@@ -65,18 +64,14 @@ def stream(program: dspy.Module, /, **inputs: Any) -> "Watch[Step | Delta]":
     Since its last `restart`, a field's pieces add up to its final value. An output that is no
     text comes whole, as JSON, at the end.
     """
-    fields = signature_of(program).output_fields
-    return Watch(lambda send: streamed(lambda: call_module(program, inputs), fields, send))
+    return Watch(lambda send: _result(program, inputs, send))
 
 
-async def streamed(
-    call: Callable[[], Awaitable[P]], fields: Collection[str], send: Callable[[Delta], None]
-) -> P:
-    deltas = Deltas(fields, send)
-    with using(current().but(answer_stream=deltas)):
-        prediction = await call()
-    deltas.finish(dict(prediction))
-    return prediction
+async def _result(
+    program: dspy.Module, inputs: dict[str, Any], on_delta: Callable[[Delta], None] | None = None
+) -> Result:
+    returned, run = await run_program(program, inputs, on_delta=on_delta)
+    return result(outputs_of(returned), run)
 
 
 class Watch(Generic[Event]):
@@ -95,7 +90,7 @@ class Watch(Generic[Event]):
 
     @property
     def result(self) -> Any:
-        """The program's prediction, once all steps have been taken."""
+        """The program's outputs and their `run`, once all steps have been taken."""
         if self._result is None:
             raise InputError("There is no result yet. Loop over the steps to their end first.")
         return self._result

@@ -1,0 +1,103 @@
+"""Running any module with a record, a budget and streaming, and the record's JSON form."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
+
+import dspy
+from dspy.predict.parameter import Parameter
+
+from stratagem.runtime.budget import Budget, spending
+from stratagem.runtime.core.calling import call_module, is_pattern
+from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.media import data_or_text
+from stratagem.runtime.core.parts import parts_of
+from stratagem.runtime.core.record import RunRecord, Step
+from stratagem.runtime.core.recorder import BARE_OUTPUT, Recorder, outputs_of
+from stratagem.runtime.core.task import signature_of
+from stratagem.runtime.core.text import digest, is_data
+from stratagem.runtime.core.values import snapshot
+from stratagem.runtime.lm.deltas import Delta, Deltas
+
+
+async def run_program(
+    program: dspy.Module,
+    inputs: Mapping[str, Any],
+    *,
+    budget: Budget | None = None,
+    version: str | None = None,
+    on_step: Callable[[Step], None] | None = None,
+    on_delta: Callable[[Delta], None] | None = None,
+) -> tuple[Any, RunRecord]:
+    """Run the program as a plain call would. Return what it returned, and the run's record.
+
+    Any exception that it raises has the record as `run`. Nothing is kept after the call.
+
+    Args:
+        version: `version_of(program)`, to avoid computing it for each call.
+        on_step: Gets each step as it ends, maybe in another thread.
+        on_delta: Gets the outputs' text as it is written, maybe in another thread.
+    """
+    version, given = version or version_of(program), snapshot(inputs)
+    recorder, context = Recorder(program), current()
+    context = context.but(recorder=recorder, requests=None, watcher=on_step or context.watcher)
+    fields = {*signature_of(program).output_fields, BARE_OUTPUT} if on_delta else ()
+    call = functools.partial(call_module, program, dict(inputs))
+
+    def record(returned: Any, error: BaseException | None) -> RunRecord:
+        return dataclasses.replace(recorder.finish(given, ledger, returned, error), version=version)
+
+    with spending(budget, context) as ledger:
+        try:
+            async with ledger.on_time():
+                returned = await (streamed(call, fields, on_delta) if on_delta else call())
+        except BaseException as error:
+            vars(error)["run"] = record(None, error)
+            raise
+    return returned, record(returned, None)
+
+
+async def streamed(
+    call: Callable[[], Awaitable[Any]], fields: Collection[str], send: Callable[[Delta], None]
+) -> Any:
+    """Await the call, and send the text of these output fields as it is written."""
+    deltas = Deltas(fields, send)
+    with using(current().but(answer_stream=deltas)):
+        returned = await call()
+    deltas.finish(outputs_of(returned))
+    return returned
+
+
+def version_of(program: dspy.Module) -> str:
+    """Return a short hash of the program's instructions, demos and settings, but not its models."""
+    state: list[Any] = []
+    for path, part in parts_of(program, (dspy.Module, Parameter)).items():
+        if isinstance(part, dspy.Predict):
+            demos = [data_or_text(dict(demo)) for demo in part.demos]
+            state += [path, part.signature.dump_state(), demos, part.config]
+        elif isinstance(part, Parameter):
+            state += [path, part.dump_state()]
+        elif is_pattern(part):
+            state += [path, {k: v for k, v in part.settings().items() if is_data(v)}]
+    return digest(state)[:12]
+
+
+def record_json(record: RunRecord, *, steps: bool = True) -> dict[str, Any]:
+    """Return the record as JSON data. Each step has a `kind`, such as `model` or `tool`."""
+    data: dict[str, Any] = _json(record if steps else dataclasses.replace(record, steps=()))
+    if not steps:
+        del data["steps"]
+    return {name: data.pop(name) for name in ("id", "time", "version")} | data
+
+
+def _json(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_json, value))
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return data_or_text(value)
+    data = {field.name: _json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Step):
+        return {"kind": re.sub("(?<=.)(Step|Record)$", "", type(value).__name__).lower()} | data
+    return data
