@@ -8,8 +8,8 @@ from typing import Any
 
 import dspy
 
+from stratagem.artifact.contents import patterns_of
 from stratagem.artifact.format import Artifact, SignatureSpec, ToolSpec
-from stratagem.artifact.parts import patterns_of
 from stratagem.artifact.signatures import from_spec
 from stratagem.artifact.tools import as_saved, tool_difference
 from stratagem.runtime.authoring.registry import pattern_named
@@ -41,11 +41,12 @@ def build(
 
     def part(path: str) -> dspy.Module:
         spec = artifact.patterns.get(path)
-        if spec is None and path in artifact.roles:
+        if spec is None and path in artifact.roles and path not in artifact.modules:
             return dspy.Predict(task_of(artifact.roles[path].signature, path))
         if spec is None or spec.name is None:
             raise InputError(
-                f"{file} holds a module that is no named pattern. Use load(path, into=module)."
+                f"{file} holds a module that is no named pattern. Use load(path, into=module), "
+                "or in the CLI --program FILE.py:NAME."
             )
         kind, within = pattern_named(spec.name), "" if path == ROOT else f"{path}."
         task = part(f"{within}module") if spec.wraps else task_of(spec.signature, path)

@@ -90,10 +90,18 @@ class RoleSpec(_Part):
     demos: list[dict[str, Any]] = []
 
 
+class ModuleSpec(_Part):
+    name: str
+    settings: dict[str, bool | int | float | None] = {}
+    hashes: dict[str, str] = {}
+
+
 class Artifact(_Part):
     """Patterns, roles and other tuned state, each under its path in the program."""
 
     format: Literal[1]
+    adapter: str | None = None
+    modules: dict[str, ModuleSpec] = {}
     patterns: dict[str, PatternSpec] = {}
     roles: dict[str, RoleSpec]
     state: dict[str, Any] = {}

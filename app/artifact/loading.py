@@ -9,16 +9,24 @@ from typing import Any
 import dspy
 
 from stratagem.artifact.building import build
+from stratagem.artifact.contents import (
+    constructor_options,
+    module_spec,
+    patterns_of,
+    plain_modules,
+    state_of,
+)
 from stratagem.artifact.format import Artifact, RoleSpec, damaged, read_artifact
 from stratagem.artifact.losses import (
+    changed_adapter,
+    changed_modules,
     changed_options,
     code_in_program,
     lost_code,
     lost_models,
     refuse,
 )
-from stratagem.artifact.migrate import saved_parts
-from stratagem.artifact.parts import patterns_of, state_of
+from stratagem.artifact.migrate import fill_in, saved_parts
 from stratagem.artifact.signatures import difference, with_wording
 from stratagem.artifact.tools import tool_difference, tools_of
 from stratagem.optimizers.scoring.report import attach
@@ -57,8 +65,8 @@ def load(
             the whole file fits it. Or your signature class, to give a saved pattern your own
             types. One of the two is needed if those types have validators.
         evaluator: Needed if the program had one.
-        allow_changes: Whether to load it even without its validators or its roles' models, or
-            into a module with other options.
+        allow_changes: Whether to load it even without its validators or its roles' models,
+            under another adapter, or into a module with other options.
         **hooks: Any other options of its patterns that weren't data, such as `reset`.
     """
     file = Path(path)
@@ -80,12 +88,19 @@ def load(
         if not allow_changes:
             code = code_in_program(program) if into is not None and artifact.left_out else []
             losses = [*lost_code(artifact, code), *lost_models(artifact, roles, own_models)]
-            refuse(file, losses if is_built else [*losses, *changed_options(artifact, patterns)])
+            losses += changed_adapter(artifact, program)
+            if not is_built:
+                losses += [
+                    *changed_options(artifact, patterns),
+                    *changed_modules(artifact, program),
+                ]
+            refuse(file, losses)
         embedders = {
             name: embedder or roles[name].embedder or _listed_embedder(name, spec)
             for name, spec in artifact.roles.items()
             if spec.needs_embedder
         }
+        fill_in(artifact, program)
         changes = {name: _changes(roles[name], spec) for name, spec in artifact.roles.items()}
         for name, part in saved_parts(artifact, state_of(program)).items():
             copy.deepcopy(part).load_state(copy.deepcopy(artifact.state[name]))
@@ -103,6 +118,7 @@ def load(
         part.load_state(artifact.state[name])
     for name, pattern in patterns.items():
         pattern.budget = pattern.budget or artifact.patterns[name].budget
+    _restore_settings(artifact, program)
     _remember(artifact, roles, patterns)
     if into is None and artifact.left_out:
         program._left_out = artifact.left_out
@@ -113,6 +129,16 @@ def load(
             role._compiled_for = compiled_for
             compiled_for.check(role)
     return program
+
+
+def _restore_settings(artifact: Artifact, program: dspy.Module) -> None:
+    """Set the plain modules' numbers and flags, except those that their constructors take."""
+    for path, module in plain_modules(program).items():
+        saved = artifact.modules[path].settings if path in artifact.modules else {}
+        for name in saved.keys() & module_spec(module).settings.keys() - constructor_options(
+            module
+        ):
+            setattr(module, name, saved[name])
 
 
 def _remember(artifact: Artifact, roles: dict[str, Any], patterns: dict[str, Any]) -> None:

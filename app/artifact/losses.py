@@ -6,14 +6,17 @@ from typing import Any
 
 import dspy
 
+from stratagem.artifact.contents import constructor_options, module_spec, patterns_of, plain_modules
 from stratagem.artifact.format import Artifact
 from stratagem.artifact.notes import affects_values
-from stratagem.artifact.parts import patterns_of
 from stratagem.artifact.signatures import code_in
 from stratagem.artifact.tools import tools_of
+from stratagem.runtime.bridge.mixins import default_adapter
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.core.text import is_data, jsonable
+from stratagem.runtime.lm.adapter.names import DEFAULT_ADAPTER, LEAN_ADAPTER, adapter_name
+from stratagem.runtime.lm.metering import chosen_adapter
 from stratagem.runtime.run.role import Role
 
 
@@ -67,6 +70,35 @@ def changed_options(artifact: Artifact, patterns: dict[str, Any]) -> Iterator[st
                 f"The tools of {path} had other descriptions or another order. "
                 "Restore those that `stratagem inspect` shows."
             )
+
+
+def changed_modules(artifact: Artifact, program: dspy.Module) -> Iterator[str]:
+    """Describe the plain modules' settings that differ, and that `load` can't restore."""
+    for path, module in plain_modules(program).items():
+        if (saved := artifact.modules.get(path)) is None:
+            continue
+        here, options = module_spec(module), constructor_options(module)
+        before, now = saved.settings | saved.hashes, here.settings | here.hashes
+        for name in (name for name in before if now.get(name, before[name]) != before[name]):
+            # Any other attribute is a number, which is restored, or is set when first used.
+            is_hashed = name in saved.hashes or name in here.hashes
+            if name in options or (is_hashed and None not in (before[name], now[name])):
+                was = f"another {name}" if name in saved.hashes else f"{name}={before[name]!r}"
+                yield f"{path} had {was}, and now has {vars(module)[name]!r:.60}. Set it back."
+
+
+def changed_adapter(artifact: Artifact, program: dspy.Module) -> Iterator[str]:
+    """Describe the adapter that the program was saved under, if another is configured."""
+    saved, here = artifact.adapter, adapter_name(chosen_adapter())
+    in_patterns = {role for each in patterns_of(program).values() for role in each.predictors()}
+    is_lean = in_patterns >= set(roles_of(program).values())
+    default = LEAN_ADAPTER if is_lean else adapter_name(default_adapter())
+    if saved and saved != here and {saved, here} != {DEFAULT_ADAPTER, default}:
+        setting = None if saved == DEFAULT_ADAPTER else saved
+        yield (
+            f"Its prompts were written by the adapter {saved}, and that is now {here}. "
+            f"Call dspy.configure(adapter={setting}) before load."
+        )
 
 
 def refuse(file: Path, losses: list[str]) -> None:

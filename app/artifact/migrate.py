@@ -4,8 +4,11 @@ import json
 import re
 from typing import Any
 
+import dspy
+
 from stratagem.artifact.format import Artifact
-from stratagem.runtime.core.parts import SUBAGENTS
+from stratagem.runtime.core.parts import SUBAGENTS, roles_of
+from stratagem.runtime.core.task import own_instructions
 from stratagem.runtime.lm.adapter.schema import Schema
 from stratagem.runtime.tools.arguments import SchemaParameters
 from stratagem.runtime.tools.tool import Tool
@@ -16,6 +19,23 @@ def saved_parts(artifact: Artifact, parts: dict[str, Any]) -> dict[str, Any]:
     if any(f"{SUBAGENTS}[" in path for path in artifact.patterns):
         return parts
     return {path: part for path, part in parts.items() if f"{SUBAGENTS}[" not in path}
+
+
+def fill_in(artifact: Artifact, program: dspy.Module) -> None:
+    """Complete a file from before adapters were saved, from the program that it is loaded into.
+
+    Such a file has no text for DSPy's default instructions, even where they name other fields.
+    """
+    program._adapter_is_unknown = artifact.adapter is None
+    for path, role in roles_of(program).items() if artifact.adapter is None else ():
+        saved = artifact.roles[path].signature if path in artifact.roles else None
+        if saved and not (saved.instructions or own_instructions(role.signature)):
+            saved.instructions = role.signature.instructions
+
+
+def has_unknown_adapter(program: dspy.Module) -> bool:
+    """True for a program from such a file, which `save` must not claim an adapter for."""
+    return bool(vars(program).get("_adapter_is_unknown"))
 
 
 def enum_names(values: list[Any]) -> list[str]:

@@ -21,7 +21,7 @@ from stratagem.runtime.lm.adapter.schema import Schema
 
 NOTE = "python"
 # Types that adapters know by their class, so that a look-alike wouldn't do.
-DSPY_TYPES = ("Audio", "Code", "File", "History", "Image", "Reasoning")
+DSPY_TYPES = ("Audio", "Code", "File", "History", "Image", "Reasoning", "Tool", "ToolCalls")
 BOUNDS = ("ge", "gt", "le", "lt", "multiple_of")
 TEXT_CHANGES = ("strip_whitespace", "to_lower", "to_upper")
 MODEL_SETTINGS = (

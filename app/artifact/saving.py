@@ -7,6 +7,13 @@ from typing import Any
 
 import dspy
 
+from stratagem.artifact.contents import (
+    check_no_patched_methods,
+    module_spec,
+    patterns_of,
+    plain_modules,
+    state_of,
+)
 from stratagem.artifact.format import (
     Artifact,
     GenerationOptions,
@@ -15,7 +22,7 @@ from stratagem.artifact.format import (
     check_artifact_path,
 )
 from stratagem.artifact.losses import code_in_program
-from stratagem.artifact.parts import patterns_of, state_of
+from stratagem.artifact.migrate import has_unknown_adapter
 from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
 from stratagem.modules.classifier import Classifier
@@ -26,8 +33,10 @@ from stratagem.runtime.core.files import replacing
 from stratagem.runtime.core.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
 from stratagem.runtime.core.media import as_data, holds_media
 from stratagem.runtime.core.parts import parts_of, roles_of
-from stratagem.runtime.core.text import is_data, jsonable
+from stratagem.runtime.core.text import as_text, is_data, jsonable
 from stratagem.runtime.core.values import as_read
+from stratagem.runtime.lm.adapter.names import DEFAULT_ADAPTER, LEAN_ADAPTER, adapter_name
+from stratagem.runtime.lm.metering import chosen_adapter
 from stratagem.runtime.local.embedder import listed_name
 from stratagem.runtime.run.role import Role
 
@@ -43,21 +52,29 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
     if not isinstance(program, dspy.Module):
         raise InputError(f"save takes a program and then a path, not {program!r} first.")
     check_artifact_path(Path(path))
+    check_no_patched_methods(program)
     classifiers = parts_of(program, Classifier).values()
     for classifier in classifiers:
         classifier.fit()
     embedding = [classifier.predict for classifier in classifiers]
+    report = report_of(program)
+    adapter = getattr(report, "adapter", None) or (
+        None if has_unknown_adapter(program) else adapter_name(chosen_adapter())
+    )
+    lean = _lean_roles(program, adapter)
     try:
         artifact = Artifact(
             format=1,
+            adapter=adapter,
+            modules={name: module_spec(part) for name, part in plain_modules(program).items()},
             patterns={name: _pattern(part) for name, part in patterns_of(program).items()},
             roles={
-                name: _role(role, always_embeds=role in embedding)
+                name: _role(role, always_embeds=role in embedding, is_lean=role in lean)
                 for name, role in roles_of(program).items()
             },
             state={name: jsonable(part.dump_state()) for name, part in state_of(program).items()},
             left_out=_left_out(program),
-            report=report_of(program),
+            report=report,
         )
         data = artifact.model_dump(mode="json", exclude_defaults=True)
         content = (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode()
@@ -71,6 +88,13 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
         raise InputError(f"The program holds a value that can't be saved: {error}") from None
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}. Choose another path.") from None
+
+
+def _lean_roles(program: dspy.Module, adapter: str | None) -> set[dspy.Predict]:
+    """Return the roles whose prompts `LeanAdapter` writes."""
+    if adapter in (None, DEFAULT_ADAPTER):
+        return {role for each in patterns_of(program).values() for role in roles_of(each).values()}
+    return set(roles_of(program).values()) if adapter == LEAN_ADAPTER else set()
 
 
 def _left_out(program: dspy.Module) -> list[str]:
@@ -101,7 +125,7 @@ def _pattern(pattern: Pattern) -> PatternSpec:
     )
 
 
-def _role(role: dspy.Predict, *, always_embeds: bool) -> RoleSpec:
+def _role(role: dspy.Predict, *, always_embeds: bool, is_lean: bool) -> RoleSpec:
     options: Any = {
         k: jsonable(v) for k, v in role.config.items() if k in GenerationOptions.__annotations__
     }
@@ -118,16 +142,18 @@ def _role(role: dspy.Predict, *, always_embeds: bool) -> RoleSpec:
         embedder=listed_name(embedder),
         own_model=own_model,
         unsaved_options=sorted({*lost_options, *role.config} - options.keys()),
-        demos=[_demo(role.signature, demo) for demo in role.demos],
+        demos=[_demo(role.signature, demo, is_lean) for demo in role.demos],
     )
 
 
-def _demo(signature: Any, demo: Any) -> dict[str, Any]:
-    """As the prompt shows it: an output in the form that a reply must have."""
-    return {
-        name: as_read(demo[name])
-        if name in signature.output_fields and not holds_media(demo[name])
-        else as_data(demo[name])
-        for name in signature.fields
-        if name in demo
-    }
+def _demo(signature: Any, demo: Any, is_lean: bool) -> dict[str, Any]:
+    """Return the demo as data that the adapter shows as it shows the original."""
+
+    def data(name: str, value: Any) -> Any:
+        if is_lean and name in signature.output_fields and not holds_media(value):
+            return as_read(value)  # In the form that a reply must have.
+        if not is_lean and isinstance(value, tuple) and signature.fields[name].annotation is str:
+            return as_text(value)  # DSPy would number the items of a list.
+        return as_data(value)
+
+    return {name: data(name, demo[name]) for name in signature.fields if name in demo}

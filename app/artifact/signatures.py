@@ -13,7 +13,7 @@ from stratagem.artifact.migrate import is_same_history
 from stratagem.artifact.notes import dspy_name, noted_schema
 from stratagem.artifact.types import TypeBuilder, builder_for
 from stratagem.runtime.core.errors import InputError
-from stratagem.runtime.core.task import description, own_instructions
+from stratagem.runtime.core.task import description
 from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.fenced import mark_of, marked
 from stratagem.runtime.lm.adapter.schema import canonical, outline
@@ -37,8 +37,9 @@ def to_spec(signature: type[dspy.Signature], *, with_notes: bool = True) -> Sign
         )
         for name, field in fields.items()
     }
+    is_default = signature.instructions == _default_instructions(signature)
     return SignatureSpec(
-        instructions=own_instructions(signature),
+        instructions="" if is_default else signature.instructions,
         inputs={name: specs[name] for name in signature.input_fields},
         outputs={name: specs[name] for name in signature.output_fields},
         definitions=schema.get("$defs", {}),
@@ -100,9 +101,13 @@ def with_wording(signature: type[dspy.Signature], spec: SignatureSpec) -> Any:
     state, saved = signature.dump_state(), spec.inputs | spec.outputs
     for name, field in zip(signature.fields, state["fields"], strict=True):
         field["description"] = saved[name].description or f"${{{name}}}"
-    default = dspy.make_signature(signature.fields).instructions
-    worded = signature.load_state(state | {"instructions": spec.instructions or default})
-    return _with_marks(worded, spec)
+    instructions = spec.instructions or _default_instructions(signature)
+    return _with_marks(signature.load_state(state | {"instructions": instructions}), spec)
+
+
+def _default_instructions(signature: type[dspy.Signature]) -> str:
+    """Return what DSPy writes for these fields. `ChainOfThought` keeps that of fewer fields."""
+    return str(dspy.make_signature(signature.fields).instructions)
 
 
 def difference(saved: SignatureSpec, signature: type[dspy.Signature]) -> str | None:

@@ -1,13 +1,23 @@
 """Awaiting a user's module, whether it is synchronous or not."""
 
+import asyncio
+import contextvars
 import inspect
-from typing import Any
+import queue
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import dspy
 
+from stratagem.runtime.core.context import current
 from stratagem.runtime.core.errors import InputError
-from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.core.loops import in_background, off_loop, run_sync
 from stratagem.runtime.core.parts import parts_of
+
+T = TypeVar("T")
+
+_jobs = contextvars.ContextVar[queue.SimpleQueue[Any] | None]("jobs", default=None)
 
 
 async def call_module(module: dspy.Module, inputs: dict[str, Any]) -> Any:
@@ -23,8 +33,48 @@ async def call_module(module: dspy.Module, inputs: dict[str, Any]) -> Any:
         compiled_for.check(module)
     if _is_async(module):
         return await module.acall(**inputs)
-    returned = await off_loop(lambda: module(**inputs))
+    blocking = off_loop if current().in_a_pattern else call_blocking
+    returned = await blocking(lambda: module(**inputs))
     return await returned if inspect.isawaitable(returned) else returned
+
+
+def run_work(work: Coroutine[Any, Any, T], concurrency: int | None) -> T:
+    """Run a coroutine to completion. At a concurrency of 1, `call_blocking` uses this thread.
+
+    The user's code can then use objects that are bound to it, such as a SQLite connection.
+    """
+    if concurrency != 1:
+        return run_sync(work)
+    jobs = queue.SimpleQueue[Callable[[], None] | None]()
+    token = _jobs.set(jobs)
+    try:
+        with in_background(work) as outcome:
+            outcome.add_done_callback(lambda _: jobs.put(None))
+            for job in iter(jobs.get, None):
+                job()
+            return outcome.result()
+    finally:
+        _jobs.reset(token)
+
+
+async def call_blocking(function: Callable[[], T]) -> T:
+    """Await the user's synchronous code, in the thread that `run_work` has chosen for it."""
+    if (jobs := _jobs.get()) is None:
+        return await off_loop(function)
+    future, context = Future[T](), contextvars.copy_context()
+    context.run(_jobs.set, None)  # The thread is busy, so what it starts must not wait for it.
+
+    def job() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(context.run(function))
+            except StopIteration as error:  # An asyncio future rejects it.
+                future.set_exception(RuntimeError(repr(error)))
+            except (Exception, asyncio.CancelledError) as error:
+                future.set_exception(error)
+
+    jobs.put(job)
+    return await asyncio.wrap_future(future)
 
 
 def is_pattern(module: dspy.Module) -> bool:

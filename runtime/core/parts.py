@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 import dspy
+from dspy.predict.parameter import Parameter
 
 ROOT = "self"
 SUBAGENTS = "subagents"  # A pattern's dict of the patterns that are its tools, by tool name.
@@ -15,17 +16,22 @@ _NOT_PARTS = frozenset(
 
 
 def parts_of(program: dspy.Module, kind: type | tuple[type, ...]) -> dict[str, Any]:
-    """Outer parts come first. One that several paths lead to is under the shortest."""
+    """Return the parts of this kind, outer ones first. A shared part has its shortest path."""
     found, seen, queue = {}, {id(program)}, deque[tuple[str, Any]]([(ROOT, program)])
+    wanted = (kind, dspy.Module, list, tuple, dict)
     while queue:
         path, item = queue.popleft()
         if isinstance(item, kind):
             found[path.removeprefix(f"{ROOT}.")] = item
         if isinstance(item, dspy.Module):
-            inside = [(f"{path}.{k}", v) for k, v in vars(item).items() if may_be_part(k, v)]
+            inside = [
+                (f"{path}.{k}", v)
+                for k, v in vars(item).items()
+                if isinstance(v, wanted) and may_be_part(k, v)
+            ]
         elif isinstance(item, list | tuple | dict):
             pairs = item.items() if isinstance(item, dict) else enumerate(item)
-            inside = [(f"{path}[{key}]", value) for key, value in pairs]
+            inside = [(f"{path}[{k}]", v) for k, v in pairs if isinstance(v, wanted)]
         else:
             continue
         for inner_path, value in inside:
@@ -49,4 +55,4 @@ def name_of(program: dspy.Module, module: dspy.Module) -> str:
 
 
 def may_be_part(name: str, value: Any) -> bool:
-    return name not in _NOT_PARTS or isinstance(value, dspy.Module)
+    return name not in _NOT_PARTS or isinstance(value, dspy.Module | Parameter)

@@ -8,6 +8,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.runtime.core.display import brief, pairs_table, run_tree, tag, view
 from stratagem.signatures.plans import Evidence
 from stratagem.signatures.rag import Passage
 
@@ -254,6 +255,18 @@ class RunRecord:
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
     version: str | None = None
 
+    def __repr__(self) -> str:
+        return f"RunRecord({self._summary()}, outputs={brief(self.outputs, 80) or None})"
+
+    def _repr_html_(self) -> str:
+        fields = [*self.inputs.items(), *(self.outputs or {}).items()]
+        table = pairs_table((name, brief(value, 600)) for name, value in fields)
+        return view(tag("p", tag("b", self._summary())), table, run_tree(self))
+
+    def _summary(self) -> str:
+        spent = f"{self.usage.calls} calls, {self.usage.tokens:,} tokens, {self.seconds:.2f} s"
+        return f"{self.stop_reason}: {len(self.steps)} steps, {spent}"
+
     def all_steps(self) -> Iterator[Step]:
         """The steps, each after those of the run that it holds."""
         for step in self.steps:
@@ -280,25 +293,28 @@ def calls_behind(run: RunRecord) -> list[ToolStep]:
     return [step for step in steps if isinstance(step, ToolStep) and step.error is None]
 
 
-METHODS_THAT_GIVE_WAY = ("inputs", "items", "labels", "values")
+SHADOWABLE_METHODS = ("inputs", "items", "labels", "values")
 
 
 class Result(dspy.Prediction):
     """What a pattern returns: a prediction whose `run` is not among its fields.
 
-    A field named like one of `METHODS_THAT_GIVE_WAY` hides it. `dict(result)` always works.
+    A field named like one of `SHADOWABLE_METHODS` hides it. `dict(result)` always works.
     """
 
     _run: RunRecord
 
     def __getattribute__(self, name: str) -> Any:
-        if name in METHODS_THAT_GIVE_WAY and name in self:
+        if name in SHADOWABLE_METHODS and name in self:
             return self[name]
         return super().__getattribute__(name)
 
     @property
     def run(self) -> RunRecord:
         return self._run
+
+    def _repr_html_(self) -> str:
+        return self._run._repr_html_()
 
     def copy(self, **fields: Any) -> "Result":
         return result({**self, **fields}, self._run)

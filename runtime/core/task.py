@@ -18,7 +18,7 @@ from stratagem.runtime.core.citations import Quote
 from stratagem.runtime.core.errors import InputError, explain
 from stratagem.runtime.core.media import with_media_replaced
 from stratagem.runtime.core.parts import roles_of
-from stratagem.runtime.core.record import METHODS_THAT_GIVE_WAY
+from stratagem.runtime.core.record import SHADOWABLE_METHODS
 from stratagem.runtime.core.values import as_read
 
 SignatureLike = str | type[dspy.Signature]
@@ -34,7 +34,7 @@ _STANDARD_TYPES = {
 }
 # A prediction's own attributes, and the keywords that DSPy's predictors and examples take.
 RESERVED = frozenset(
-    {name for name in dir(dspy.Prediction) if not name.startswith("_")} - set(METHODS_THAT_GIVE_WAY)
+    {name for name in dir(dspy.Prediction) if not name.startswith("_")} - set(SHADOWABLE_METHODS)
     | {"run", "signature", "new_signature", "demos", "config", "lm"}
     | {"augmented", "base", "instance", "self"}
 )

@@ -3,6 +3,7 @@
 Inside a budget, each is replaced by a copy that also inherits one of the classes below.
 """
 
+import functools
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,13 +24,14 @@ from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import BudgetExceededError, FlaggedError, InputError, ReplyError
 from stratagem.runtime.core.ledger import Ledger
 from stratagem.runtime.core.logprobs import is_about_logprobs
-from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.core.loops import off_loop, run_sync
 from stratagem.runtime.core.messages import request_record
 from stratagem.runtime.core.recorder import Call, recorded_stage
 from stratagem.runtime.lm import pipeline
 from stratagem.runtime.lm.adapter.conversation import for_other_adapters
 from stratagem.runtime.lm.adapter.fenced import FencedForm
 from stratagem.runtime.lm.adapter.lean import CUT_OFF, LeanAdapter, unusable
+from stratagem.runtime.lm.adapter.tagged import TaggedFields
 from stratagem.runtime.lm.caching import uncached_if_unusable
 from stratagem.runtime.lm.notes import with_notes
 
@@ -51,6 +53,8 @@ class MeteredLM(InterceptedLM):
 
     def _intercept(self, call: ModelCall) -> Any:
         _check_not_on_a_worker(call.lm)
+        if current().answer_stream and current().stream_listener and not self._is_sync_only():
+            return run_sync(pipeline.send_async(call))  # Only an async request is streamed.
         return pipeline.send(call)
 
     async def _intercept_async(self, call: ModelCall) -> Any:
@@ -114,7 +118,7 @@ class _MeteredAdapter(InterceptedAdapter):
         with (
             uncached_if_unusable(),
             _whole_reply(call.signature, may_be_cut=may_be_cut),
-            _streamed(call.signature) if is_lean else nullcontext(),
+            _streamed(call.signature, self),
         ):
             try:
                 yield AdapterCall(metered(call.lm), options, signature, call.demos, inputs)
@@ -145,15 +149,27 @@ def chosen_adapter() -> dspy.Adapter | None:
 
 
 @contextmanager
-def _streamed(signature: Any) -> Iterator[None]:
+def _streamed(signature: Any, adapter: Any) -> Iterator[None]:
     """If the caller streams the outputs, let it listen to this reply in place of DSPy."""
-    if (context := current()).answer_stream is None:
+    is_lean = isinstance(adapter, LeanAdapter)
+    if (context := current()).answer_stream is None or not (is_lean or _text_outputs(signature)):
         yield
         return
+    signature = signature if is_lean else _text_outputs(signature)
     with context.answer_stream.listening(signature) as listener:
+        if listener and not (is_lean or isinstance(adapter, dspy.JSONAdapter)):
+            is_xml = isinstance(adapter, dspy.XMLAdapter)
+            listener = TaggedFields(listener, list(signature.output_fields), is_xml=is_xml)
         listened = context.but(stream_listener=listener or context.stream_listener)
         with using(listened, send_stream=None):
             yield
+
+
+@functools.lru_cache(maxsize=256)
+def _text_outputs(signature: Any) -> Any:
+    """Return a signature of the text outputs alone, or None if there are none."""
+    names = [name for name, field in signature.output_fields.items() if field.annotation is str]
+    return dspy.make_signature({k: (str, dspy.OutputField()) for k in names}) if names else None
 
 
 @contextmanager

@@ -81,6 +81,9 @@ def version_of(program: dspy.Module) -> str:
             state += [path, part.dump_state()]
         elif is_pattern(part):
             state += [path, {k: v for k, v in part.settings().items() if is_data(v)}]
+        else:
+            attributes = ((k, v) for k, v in vars(part).items() if not k.startswith("_"))
+            state += [path, {k: v for k, v in attributes if isinstance(v, int | float)}]
     return digest(state)[:12]
 
 
