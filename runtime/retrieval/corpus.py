@@ -86,8 +86,7 @@ class Corpus:
         top = _top(scores, k) if hops == 1 else self._best_pairs(query, scores, weight, best, k)
         return [replace(self._passage(at), score=float(scores[at])) for at in top]
 
-    def widened(self, passage: Passage, size: int) -> Passage:
-        """Return the passage with those around it under the same heading, within `size`."""
+    def widen(self, passage: Passage, size: int) -> Passage:
         if (document := self._by_source.get(passage.source)) is None:
             return passage
         start, end = passage.start, passage.end

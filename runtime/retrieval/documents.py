@@ -103,6 +103,14 @@ class Documents:
         reranked = [replace(each, score=float(s)) for each, s in zip(found, scores, strict=True)]
         return sorted(reranked, key=lambda each: -each.score)[:k]
 
+    def widen(self, passage: Passage, size: int) -> Passage:
+        """Return the passage with its neighbours under one heading, in `size` characters."""
+        return self._corpus.widen(passage, size)
+
+    def idf(self, term: str) -> float:
+        """Return the inverse document frequency of one of the index's terms."""
+        return self._corpus.lexical.idf(term)
+
     def update(self, source: Source | None = None) -> None:
         """Make the index match its files again, or else a new `source`, which replaces the old.
 

@@ -17,7 +17,7 @@ np = require("numpy")
 
 _NGRAM = 4  # Characters.
 _ACRONYM = re.compile(r"\b[A-Z]{2,3}\b")  # IT and WHO are no stop words.
-_CHINESE_STOP_WORDS = "的了是吗呢什么谁哪怎"
+_MORE_STOP_WORDS = frozenset({"could", "many", "much", "would", *"的了是吗呢什么谁哪怎"})
 _POSTINGS = ("data", "indices", "indptr")  # A sparse matrix with a column for each term.
 
 
@@ -135,6 +135,6 @@ def _stem(word: str) -> str:
     from bm25s.stopwords import STOPWORDS_EN_PLUS
     from Stemmer import Stemmer
 
-    if word in STOPWORDS_EN_PLUS or word in _CHINESE_STOP_WORDS:
+    if word in STOPWORDS_EN_PLUS or word in _MORE_STOP_WORDS:
         return ""
     return str(Stemmer("english", 0).stemWord(word))  # Threads can't share a stemmer.
