@@ -18,17 +18,17 @@ from .modules.self_consistency import SelfConsistency
 from .modules.self_discover import SelfDiscover
 from .modules.self_refine import SelfRefine
 from .modules.zero_shot import ZeroShot
-from .optimizers.proposing.demo_search import DemoSearch
-from .optimizers.proposing.instruction_search import InstructionSearch
-from .optimizers.proposing.pattern_search import PatternSearch
-from .optimizers.proposing.structure_search import StructureSearch
-from .optimizers.scoring.evaluation import evaluate
-from .optimizers.scoring.oracle import oracle
+from .optimizers import proposers
+from .optimizers.evaluation import evaluate, oracle
+from .optimizers.optimizer import Optimizer
+from .optimizers.presets import DemoSearch, InstructionSearch, PatternSearch, StructureSearch
+from .optimizers.study import Proposer, Study
 from .report.page import write_report
 from .runtime.authoring.judging import Evaluator
 from .runtime.authoring.pattern import Pattern
 from .runtime.authoring.planning import PlanningPattern
 from .runtime.authoring.resuming import aresume, resume
+from .runtime.authoring.tuned import Tunable
 from .runtime.authoring.unit_tests import unit_tests
 from .runtime.authoring.worked import Worked
 from .runtime.budget import Budget
@@ -95,6 +95,7 @@ __all__ = [
     "ModelError",
     "ModelStep",
     "Node",
+    "Optimizer",
     "Passage",
     "Pattern",
     "PatternSearch",
@@ -102,6 +103,7 @@ __all__ = [
     "PlanAndSolve",
     "PlanRecord",
     "PlanningPattern",
+    "Proposer",
     "Provided",
     "Quote",
     "ReAct",
@@ -117,10 +119,12 @@ __all__ = [
     "Step",
     "StratagemError",
     "StructureSearch",
+    "Study",
     "Tool",
     "ToolStep",
     "Toolbox",
     "TreeRecord",
+    "Tunable",
     "Usage",
     "Verdict",
     "Worked",
@@ -139,6 +143,7 @@ __all__ = [
     "mcp_tools",
     "metrics",
     "oracle",
+    "proposers",
     "provide",
     "python",
     "read_examples",

@@ -10,7 +10,7 @@ from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.planning import PlanningPattern
 from stratagem.runtime.authoring.task import Task
 from stratagem.runtime.authoring.tree import Tree
-from stratagem.runtime.authoring.tuned import Tuned
+from stratagem.runtime.authoring.tuned import Tunable, Tuned
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.checks import check_count, check_number
@@ -35,6 +35,7 @@ from stratagem.runtime.core.stop_reason import StopReason
 from stratagem.runtime.core.task import SignatureLike
 from stratagem.runtime.core.text import bulleted, fold, readable, words
 from stratagem.runtime.retrieval.index import Index
+from stratagem.runtime.retrieval.near_duplicates import group_rows
 from stratagem.runtime.retrieval.vectors import embed
 from stratagem.runtime.run.hooks import Hook
 from stratagem.runtime.run.role import Role
@@ -70,6 +71,7 @@ __all__ = [
     "Toolbox",
     "Tree",
     "TreeRecord",
+    "Tunable",
     "Tuned",
     "Verdict",
     "Worked",
@@ -78,6 +80,7 @@ __all__ = [
     "check_number",
     "embed",
     "fold",
+    "group_rows",
     "readable",
     "words",
 ]

@@ -4,7 +4,7 @@ Each compares every labelled output with its label. To change an option, use
 `functools.partial(numeric, rel_tol=0.01)`.
 """
 
-from stratagem.optimizers.scoring.metrics import (
+from stratagem.optimizers.metrics import (
     exact_match,
     fields,
     judge,

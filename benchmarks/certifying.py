@@ -10,7 +10,7 @@ from statistics import fmean
 from shared.common import parser, record
 from shared.opinions import learner_for, recorded_rows
 
-from stratagem.optimizers.scoring.certifying import Rated, certify
+from stratagem.optimizers.risk_control import Rated, certify
 
 FORM, FOLDS = (2, 8), 10
 

@@ -5,7 +5,7 @@ from statistics import fmean
 import numpy as np
 from shared.common import parser, record
 
-from stratagem.optimizers.scoring.statistics import compare, summarize
+from stratagem.optimizers.statistics import compare, summarize
 
 DRAWS = 1000
 SIZES = (20, 100)

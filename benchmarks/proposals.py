@@ -15,7 +15,7 @@ from shared.common import parser, record
 from shared.opinions import learner_for, recorded_rows
 
 from stratagem.modules.classifying.ensemble import KINDS, evidence, probabilities_from
-from stratagem.optimizers.scoring.statistics import compare, summarize
+from stratagem.optimizers.statistics import compare, summarize
 
 BUDGETS, MOST_TRIALS = (100, 400, 1600), 60
 POINTS_FOR_100_TOKENS = 0.01

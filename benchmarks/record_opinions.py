@@ -5,7 +5,7 @@ from compiling import labels_for
 from shared.common import GRANITE, Journal, banking, classifying, examples_of, open_model, parser
 
 import stratagem as sg
-from stratagem.modules.classifying.asking import ask_model, shortlist_of
+from stratagem.modules.classifying.lm_prediction import query_model, shortlist_of
 
 LABELS, RECORDED = 16, 200
 DEMOS, SHORTLISTS = (0, 2, 6), (3, 8)
@@ -20,7 +20,7 @@ class Asking(sg.Pattern):
         examples, (count, size) = self.classifier._examples(), self.form
         shortlist = shortlist_of(examples.scores([run.inputs])[0], size)
         demos = examples.nearest(run.inputs, shortlist, count)
-        opinion = await ask_model(run, self.classifier.predict, examples, shortlist, demos)
+        opinion = await query_model(run, self.classifier.predict, examples, shortlist, demos)
         return dspy.Prediction(label=None, opinion=opinion)
 
 

@@ -1,6 +1,5 @@
 """Racing against full evaluation, replayed on the table that `record_outcomes` made."""
 
-import asyncio
 import math
 import random
 import statistics
@@ -8,49 +7,52 @@ import statistics
 from shared.common import RESULTS, parser, record, rows
 
 from stratagem import Usage
-from stratagem.optimizers.racing.candidate import Candidate
-from stratagem.optimizers.racing.race import Race, Rules
-from stratagem.optimizers.scoring.running import Outcome
-from stratagem.optimizers.scoring.statistics import compare, summarize
+from stratagem.optimizers.outcome import Outcome
+from stratagem.optimizers.race import Candidate, Race, Rules
+from stratagem.optimizers.statistics import compare, summarize
 
 
 class Table:
-    """A measurer for which a candidate is a row of outcomes, and an example is a column."""
+    """An evaluator for which a candidate is a row of outcomes, and an example is a column."""
 
     def __init__(self, evaluations):
         self.left = evaluations
 
-    async def measure(self, candidate, examples):
-        self.left -= len(examples)
+    def evaluate(self, work):
+        self.left -= sum(map(len, work.values()))
         assert self.left >= 0
-        return [candidate.program[at] for at in examples]
+        return [[each.program[at] for at in examples] for each, examples in work.items()]
 
     def affords(self, candidate, runs):
         return runs <= self.left
 
-    def note_standing(self, leader, winner):
+    def update(self, *, leader, winner):
         """Nothing is kept back, since the test is free."""
 
 
-async def raced(table, selection, evaluations, may_widen=True):
+class NarrowRace(Race):
+    width = 1
+
+
+def raced(table, validation, evaluations, kind=Race):
     """The loop of a search, with the rows in turn in place of Optuna's proposals."""
-    measurer, (start, *others) = Table(evaluations), [Candidate(row, "") for row in table]
-    start.outcomes = await measurer.measure(start, selection)
-    race = Race(measurer, selection, start, Rules(), may_widen=may_widen)
+    evaluator, (baseline, *others) = Table(evaluations), [Candidate(row, "") for row in table]
+    (baseline.outcomes,) = evaluator.evaluate({baseline: validation})
+    race = kind(evaluator, validation, baseline, Rules())
     for first in range(0, len(others), race.width):
         if not race.has_room():
             break
-        await race.enter(*others[first : first + race.width])
-    await race.finish()
-    return race.winner.program, evaluations - measurer.left
+        race.enter(*others[first : first + race.width], probe=race.width == 1)
+    race.finish()
+    return race.winner.program, evaluations - evaluator.left
 
 
 def scores(row, columns):
     return [row[at].score for at in columns]
 
 
-def in_full(table, selection):
-    return max(table, key=lambda row: sum(scores(row, selection)))
+def in_full(table, validation):
+    return max(table, key=lambda row: sum(scores(row, validation)))
 
 
 def outcome(score, tokens):
@@ -68,9 +70,9 @@ def replay(table, seeds):
     spent = []
     for seed in range(seeds):
         rng = random.Random(seed)
-        (selection, test), order = halves(rng, len(table[0])), rng.sample(table, len(table))
-        winner, used = asyncio.run(raced(order, selection, len(table) * len(selection) // 4))
-        chosen = in_full(order, selection), winner, in_full(order[: len(table) // 4], selection)
+        (validation, test), order = halves(rng, len(table[0])), rng.sample(table, len(table))
+        winner, used = raced(order, validation, len(table) * len(validation) // 4)
+        chosen = in_full(order, validation), winner, in_full(order[: len(table) // 4], validation)
         for means, row in zip(results.values(), chosen, strict=True):
             means.append(statistics.fmean(scores(row, test)))
         spent.append(used)
@@ -79,7 +81,7 @@ def replay(table, seeds):
         **{name: str(summarize(means)) for name, means in results.items()},
         "racing against full": str(compare(full, racing)),
         "racing against the subset": str(compare(subset, racing)),
-        "evaluations": {"full": len(table) * len(selection), "racing": statistics.fmean(spent)},
+        "evaluations": {"full": len(table) * len(validation), "racing": statistics.fmean(spent)},
     }
 
 
@@ -90,8 +92,8 @@ def false_gains(searches, candidates=40, examples=120, chance=0.7):
         rng = random.Random(seed)
         both = outcome(0, 1), outcome(1, 1)
         table = [[both[rng.random() < chance] for _ in range(examples)] for _ in range(candidates)]
-        selection, test = halves(rng, examples)
-        winner, _ = asyncio.run(raced(table, selection, candidates * len(selection) // 4))
+        validation, test = halves(rng, examples)
+        winner, _ = raced(table, validation, candidates * len(validation) // 4)
         gain = compare(scores(table[0], test), scores(winner, test))
         claims += gain.mean > 0 and not gain.within_noise
     return {"searches": searches, "claimed a gain": claims}
@@ -99,17 +101,17 @@ def false_gains(searches, candidates=40, examples=120, chance=0.7):
 
 def wide_against_narrow(seeds, candidates=60, examples=130, evaluations=700):
     """On simulated candidates, with about the runs that a search of 1,000 calls races on."""
-    chosen, both = {False: [], True: []}, (outcome(0, 1), outcome(1, 1))
+    chosen, both = {NarrowRace: [], Race: []}, (outcome(0, 1), outcome(1, 1))
     for seed in range(seeds):
         rng = random.Random(seed)
         ease = [rng.gauss(0, 1.5) for _ in range(examples)]
         skills = [0, *(rng.gauss(1, 0.5) for _ in range(candidates))]
         chances = [[1 / (1 + math.exp(-skill - each)) for each in ease] for skill in skills]
         table = [[both[rng.random() < chance] for chance in row] for row in chances]
-        for may_widen, means in chosen.items():
-            winner, _ = asyncio.run(raced(table, range(examples), evaluations, may_widen))
+        for kind, means in chosen.items():
+            winner, _ = raced(table, range(examples), evaluations, kind)
             means.append(statistics.fmean(chances[table.index(winner)]))
-    return {"narrow": str(summarize(chosen[False])), "wide": str(compare(*chosen.values()))}
+    return {"narrow": str(summarize(chosen[NarrowRace])), "wide": str(compare(*chosen.values()))}
 
 
 if __name__ == "__main__":

@@ -3,32 +3,32 @@
 import random
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dspy
 
 from stratagem.data.labels import closed_set
-from stratagem.modules.classifying.near_duplicates import group_rows
-from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.errors import InputError, Note
 from stratagem.runtime.core.media import holds_media
 from stratagem.runtime.core.text import as_text, digest, fold, readable, text_of
+from stratagem.runtime.retrieval.near_duplicates import group_rows
 
-FEWEST_EXAMPLES = 10
+MIN_EXAMPLES = 10
 _TEST_SHARE = 0.25
-_SELECTION_SHARE = 0.3
+_VALIDATION_SHARE = 0.3
 # Further rows would hardly narrow an interval, and serve better as demos.
-_LARGEST_TEST = 500
-_LARGEST_SELECTION = 600
+_MAX_TEST_ROWS = 500
+_MAX_VALIDATION_ROWS = 600
 _MIN_ROWS_PER_TEMPLATE = 5
 _MAX_QUOTED_ROWS, _MAX_QUOTED_LENGTH = 5, 80
 
 
 @dataclass(frozen=True)
 class Split:
-    """Examples to make demos of, to choose among candidates with, and to report on.
+    """The training set, the validation set and the test set.
 
-    `selection` and `test` hold one row of each group of near-duplicates, so that their rows are
+    `validation` and `test` hold one row of each group of near-duplicates, so that their rows are
     independent. Any leading part of either is stratified too.
 
     Attributes:
@@ -39,19 +39,19 @@ class Split:
         notes: What the report should say about the split, such as which labels were corrected.
     """
 
-    pool: list[dspy.Example]
-    selection: list[dspy.Example]
+    train: list[dspy.Example]
+    validation: list[dspy.Example]
     test: list[dspy.Example]
     declared: Collection[str] = ()
     test_was_given: bool = False
     duplicates: Sequence[dspy.Example] = ()
-    notes: Sequence[str] = ()
+    notes: Sequence[Note] = ()
 
     @property
     def all_training_rows(self) -> list[dspy.Example]:
         """Every row that a final fit may use: all but the user's test set and its duplicates."""
         test = [] if self.test_was_given else self.test
-        return [*self.pool, *self.selection, *test, *self.duplicates]
+        return [*self.train, *self.validation, *test, *self.duplicates]
 
 
 def split(
@@ -94,28 +94,28 @@ def split(
         return stratified(kept, seed, declared)
 
     seen = groups_in(demos)
-    test, selection, pool = map(unseen, sets)
-    if (total := len(test) + len(selection) + len(pool)) < FEWEST_EXAMPLES:
+    test, validation, train = map(unseen, sets)
+    if (total := len(test) + len(validation) + len(train)) < MIN_EXAMPLES:
         raise InputError(
             f"Only {total} distinct examples are left to search with, and it takes at least "
-            f"{FEWEST_EXAMPLES}. Near-duplicates count once. Label some more; 50 to 200 work well."
+            f"{MIN_EXAMPLES}. Near-duplicates count once. Label some more; 50 to 200 work well."
         )
-    size, in_testset = len(pool), groups_in(test)
+    size, in_testset = len(train), groups_in(test)
     if testset is None:
-        pool, test = _take(pool, min(round(size * _TEST_SHARE), _LARGEST_TEST), seed, declared)
+        train, test = _take(train, min(round(size * _TEST_SHARE), _MAX_TEST_ROWS), seed, declared)
     if valset is None:
-        count = min(round(size * _SELECTION_SHARE), _LARGEST_SELECTION)
-        pool, selection = _take(pool, count, seed, declared)
-    for name, part in (("demos", pool), ("selection", selection), ("the test", test)):
+        count = min(round(size * _VALIDATION_SHARE), _MAX_VALIDATION_ROWS)
+        train, validation = _take(train, count, seed, declared)
+    for name, part in (("training", train), ("validation", validation), ("the test", test)):
         if not part:
             raise InputError(f"No example is left for {name}. Give sets that don't overlap.")
 
-    of_demos, of_pool, first = groups_in(demos), groups_in(pool), set(map(id, pool))
+    of_demos, of_train, first = groups_in(demos), groups_in(train), set(map(id, train))
     known = [row for row in sets[-1] if group_of[id(row)] in of_demos]
-    copies = [row for row in sets[-1] if group_of[id(row)] in of_pool and id(row) not in first]
-    pool = [*known, *pool, *copies]
+    copies = [row for row in sets[-1] if group_of[id(row)] in of_train and id(row) not in first]
+    train = [*known, *train, *copies]
     unique = distinct([*sets[2], *sets[1], *sets[0]], names, outputs=outputs)
-    rest = distinct(unique, names, without=[*pool, *selection, *test])
+    rest = distinct(unique, names, without=[*train, *validation, *test])
     notes = [
         note
         for name, examples in zip(("testset", "valset", "trainset"), given, strict=True)
@@ -123,16 +123,53 @@ def split(
     ]
     if are_templates:
         notes.append(
-            f"The rows are variants of fewer than {FEWEST_EXAMPLES} texts. The scores hold only "
-            "for further variants of those texts, and say nothing of new ones."
+            Note(
+                "templates",
+                f"The rows are variants of fewer than {MIN_EXAMPLES} texts. The scores hold only "
+                "for further variants of those texts, and say nothing of new ones.",
+            )
         )
     elif count := len(unique) - len(groups_in(unique)):
         notes.append(
-            f"{count:,} rows are near-duplicates of others. Each group was kept in one split and "
-            "one fold, and scored once."
+            Note(
+                "near_duplicates",
+                f"{count:,} rows are near-duplicates of others. Each group was kept in one split "
+                "and one fold, and scored once.",
+            )
         )
     duplicates = [row for row in rest if group_of[id(row)] not in in_testset]
-    return Split(pool, selection, test, declared, testset is not None, duplicates, notes)
+    return Split(train, validation, test, declared, testset is not None, duplicates, notes)
+
+
+def split_for_folds(
+    rows: Sequence[dspy.Example],
+    testset: Sequence[dspy.Example] | None,
+    seed: int,
+    outputs: Collection[str],
+) -> Split:
+    """Keep every row for cross-validation. There is a test set only if one is given."""
+    parts = split(rows, None, testset, seed=seed, declared=outputs, outputs=outputs)
+    train, test = stratified(parts.all_training_rows, seed, outputs), parts.test if testset else []
+    return replace(parts, train=train, validation=[], test=test, duplicates=())
+
+
+def with_earlier(
+    earlier: Sequence[dspy.Example], rows: Sequence[dspy.Example]
+) -> list[dspy.Example]:
+    """Put earlier rows before the new ones, without those that a new one repeats.
+
+    One that a new row corrects stays, so that `split` can report the correction.
+    """
+    if not earlier:
+        return list(rows)
+    names, outputs = sorted(earlier[0].inputs().keys()), _outputs_of(earlier[0], ())
+    latest = {input_key(row, names): row for row in rows}
+    kept = [
+        old
+        for old in earlier
+        if (new := latest.get(input_key(old, names))) is None or corrects(new, old, outputs)
+    ]
+    return [*kept, *rows]
 
 
 def near_duplicate_groups(
@@ -171,7 +208,7 @@ def groups_to_hold_out(
     """
     names = names or sorted(examples[0].inputs().keys())
     groups, first = near_duplicate_groups(examples, names, outputs), dict[Hashable, int]()
-    if (count := len(set(groups))) >= FEWEST_EXAMPLES:
+    if (count := len(set(groups))) >= MIN_EXAMPLES:
         return groups, False
     exact = [first.setdefault(input_key(row, names), at) for at, row in enumerate(examples)]
     return (exact, True) if len(first) >= _MIN_ROWS_PER_TEMPLATE * count else (groups, False)
@@ -208,7 +245,7 @@ def distinct(
 
 
 def corrects(later: Any, earlier: Any, outputs: Collection[str]) -> bool:
-    """Whether the later row has an answer, and it is not the earlier row's."""
+    """True if the later row has an answer, and it is not the earlier row's."""
     return _answer(later, outputs) not in (None, _answer(earlier, outputs))
 
 
@@ -235,15 +272,17 @@ def _answer(example: Any, outputs: Collection[str]) -> tuple[str, ...] | None:
 
 def _repeat_notes(
     which: str, examples: Sequence[dspy.Example], names: Sequence[str], outputs: Collection[str]
-) -> Iterator[str]:
+) -> Iterator[Note]:
     """Only training rows are quoted, since the notes are saved with the program."""
     kept = {input_key(row, names): row for row in distinct(examples, names, outputs=outputs)}
     if not (count := len(examples) - len(kept)):
         return
-    yield f"Rows of the {which} left out because another has the same input: {count:,}."
+    text = f"Rows of the {which} left out because another has the same input: {count:,}."
+    yield Note("repeated_inputs", text)
     if old := [row for row in examples if corrects(kept[input_key(row, names)], row, outputs)]:
         texts = f" ({quoted(old)})" if which == "trainset" else ""
-        yield f"Labels in the {which} corrected by a later row: {len(old):,}{texts}."
+        text = f"Labels in the {which} corrected by a later row: {len(old):,}{texts}."
+        yield Note("corrections", text)
 
 
 class Labelling:
@@ -271,7 +310,7 @@ def _take(
 def stratified(
     examples: list[dspy.Example], seed: int, declared: Collection[str]
 ) -> list[dspy.Example]:
-    """Shuffled so that any stretch of the list holds each label in about its true share."""
+    """Shuffle so that any slice of the list holds each label in about its true share."""
     if not examples:
         return []
     rng = random.Random(seed)

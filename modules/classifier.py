@@ -1,4 +1,4 @@
-"""Closed labels, by a regression on the examples and, where that is unsure, a language model."""
+"""Closed labels, by logistic regression and, where that is unsure, a language model."""
 
 import asyncio
 import threading
@@ -19,30 +19,30 @@ from stratagem.authoring import (
     Tuned,
     readable,
 )
-from stratagem.modules.classifying.asking import Opinion, ask_model, shortlist_of
 from stratagem.modules.classifying.ensemble import judge
 from stratagem.modules.classifying.examples import Examples
 from stratagem.modules.classifying.features import embeddings, texts_of
 from stratagem.modules.classifying.labels import Labels, Output
+from stratagem.modules.classifying.lm_prediction import LMPrediction, query_model, shortlist_of
 from stratagem.modules.classifying.state import Policy, Regression
 from stratagem.modules.few_shot import FewShot
 
-USUAL_NEAREST = 4
+DEFAULT_NEAREST = 4
 
 
 class Classifier(FewShot, name="classifier"):
     """Sorts inputs into labels, and says how sure it is.
 
-    A regression is fitted on all the demos. Where it is unsure, the model is shown the nearest
-    demos and a shortlist of labels, and both are weighed. `DemoSearch` learns the weights, and
-    where a call is worth making. An input unlike any demo is marked unsure, with a confidence of 0.
+    A logistic regression is fitted on all the demos. Where it is unsure, the model is shown the
+    nearest demos and a shortlist of labels, and the two are ensembled. `DemoSearch` learns the
+    weights, and where a call pays. An input unlike any demo is unsure, with a confidence of 0.
 
     Args:
         signature: With one output: a label, or a list of labels. They are those that its type
             lists, or else those of the demos. Until those have two, it works as a `FewShot`.
         descriptions: What some or all of the labels mean, by label.
         nearest: How many demos the model is shown. By default 4, or what a compile finds best.
-        embedder: A `dspy.Embedder`. Without one, the regression works on character n-grams.
+        embedder: A `dspy.Embedder`. Without one, the features are character n-grams.
 
     The other options are `FewShot`'s.
     """
@@ -73,14 +73,36 @@ class Classifier(FewShot, name="classifier"):
         self.descriptions = _checked_descriptions(descriptions or {}, Output.of(self.signature))
         self.regression = Tuned(Regression, "The classifier's regression")
         self.policy = Tuned(Policy, "The classifier's policy")
-        self._kept = _KeptExamples()
+        self._cache = _FitCache()
 
     def settings(self) -> dict[str, Any]:
         return {"descriptions": self.descriptions} if self.descriptions else {}
 
-    def fit(self) -> None:
-        """Fit the regression to the demos now. Otherwise the first call does, or saving."""
-        self._examples()
+    def fit(self) -> Examples | None:
+        """Fit the logistic regression now, if the demos have changed, and return it with them.
+
+        Otherwise the first call does, or saving. None if the labels are not known yet.
+        """
+        cache, role = self._cache, self.predict
+        with cache.lock:
+            source = role.demos, role.embedder, self.descriptions, self.regression.value
+            if source != cache.source:
+                labels, cache.examples = Labels(Output.of(self.signature), role.demos), None
+                if labels.output.declared or len(labels) > 1:
+                    inputs = list(self.signature.input_fields)
+                    cache.examples = Examples(
+                        labels,
+                        role.demos,
+                        inputs,
+                        self.descriptions,
+                        role.embedder,
+                        self.regression.value,
+                    )
+                fitted = self.regression.value = (
+                    cache.examples.regression if cache.examples else None
+                )
+                cache.source = list(role.demos), role.embedder, dict(self.descriptions), fitted
+            return cache.examples
 
     def dump_state(self, *args: Any, **options: Any) -> Any:
         self.fit()
@@ -88,11 +110,11 @@ class Classifier(FewShot, name="classifier"):
 
     def batch(self, examples: Sequence[Any], *args: Any, **options: Any) -> Any:
         """As DSPy's, but the inputs are embedded together, which takes far less time."""
-        self._embed_ahead(examples)
+        self.prefetch(examples)
         return super().batch(examples, *args, **options)
 
-    def _embed_ahead(self, inputs: Sequence[Any]) -> None:
-        """The calls then find their vectors remembered. After a failure, each meets it again."""
+    def prefetch(self, inputs: Sequence[Any]) -> None:
+        """Embed the inputs together. If that fails, each call raises the error itself."""
         if self.predict.embedder and inputs:
             with suppress(Exception):
                 names = list(self.signature.input_fields)
@@ -122,15 +144,15 @@ class Classifier(FewShot, name="classifier"):
         has_model = bool(self.predict.lm or dspy.settings.lm)
         return not self.predict.demos or (has_model and confidence < Policy().ask_below)
 
-    async def _opinion(self, run: Run, examples: Examples, scores: Any) -> Opinion | None:
+    async def _opinion(self, run: Run, examples: Examples, scores: Any) -> LMPrediction | None:
         """None if the reply can't be used or paid for. The regression's answer then stands."""
         policy = self.policy.value or Policy()
         is_informed = bool(self.policy.value or examples.demos or examples.embedder)
         shortlist = shortlist_of(scores, policy.shortlist if is_informed else len(scores))
-        count = (self.nearest or USUAL_NEAREST) if policy.shows_demos else 0
+        count = (self.nearest or DEFAULT_NEAREST) if policy.shows_demos else 0
         demos = await asyncio.to_thread(examples.nearest, run.inputs, shortlist, count)
         try:
-            return await ask_model(run, self.predict, examples, shortlist, demos)
+            return await query_model(run, self.predict, examples, shortlist, demos)
         except (BudgetExceededError, ReplyError, dspy.ContextWindowExceededError) as error:
             if not examples.demos:
                 raise
@@ -138,32 +160,12 @@ class Classifier(FewShot, name="classifier"):
             return None
 
     def _scored(self, inputs: Mapping[str, Any]) -> tuple[Examples | None, Any, bool]:
-        if (examples := self._examples()) is None:
+        if (examples := self.fit()) is None:
             return None, None, False
         return examples, examples.scores([inputs])[0], examples.is_novel(inputs)
 
-    def _examples(self) -> Examples | None:
-        """Made again whenever the demos have changed, as DSPy's optimizers change them."""
-        kept, role = self._kept, self.predict
-        with kept.lock:
-            source = role.demos, role.embedder, self.descriptions, self.regression.value
-            if source != kept.source:
-                labels = Labels(Output.of(self.signature), role.demos)
-                saved = self.regression.value
-                is_known = bool(labels.output.declared) or len(labels) > 1
-                kept.examples = self._examples_of(labels, role.demos, saved) if is_known else None
-                fitted = self.regression.value = kept.examples.regression if kept.examples else None
-                kept.source = list(role.demos), role.embedder, dict(self.descriptions), fitted
-            return kept.examples
 
-    def _examples_of(
-        self, labels: Labels, demos: list[Any], saved: Regression | None = None
-    ) -> Examples:
-        inputs, embedder = list(self.signature.input_fields), self.predict.embedder
-        return Examples(labels, demos, inputs, self.descriptions, embedder, saved)
-
-
-class _KeptExamples:
+class _FitCache:
     """A copy of the classifier starts with none, and makes its own from the saved regression."""
 
     def __init__(self) -> None:
@@ -172,7 +174,7 @@ class _KeptExamples:
         self.examples: Examples | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _KeptExamples, ()
+        return _FitCache, ()
 
 
 def _checked_descriptions(given: Mapping[Any, str], output: Output) -> dict[str, str]:

@@ -69,10 +69,6 @@ class ReAct(Pattern, name="react"):
         self.conclude = Role(self.signature, AnswerFromFindings, answers=True)
         self.add_demos(demos)
 
-    def settings(self) -> dict[str, Any]:
-        """Stored searches know a program by its settings, so the newer one is named only if set."""
-        return {k: v for k, v in super().settings().items() if k != "native_tools" or v}
-
     async def solve(self, run: Run) -> dspy.Prediction:
         history: list[Turn] = []
         findings: dict[str, None] = {}  # Each distinct call with its result, in order.

@@ -54,6 +54,7 @@ class Reflexion(Pattern, name="reflexion"):
     """
 
     search_settings = ({}, {"reflect": False})
+    shared_state = ("memory",)
 
     def __init__(
         self,
@@ -94,9 +95,6 @@ class Reflexion(Pattern, name="reflexion"):
         self.memory = memory
         self.reflector = Role(self.signature, Reflect, reviews=True) if reflect else None
         self._reset = None if reset is None else Hook("reset", reset, gives_result=False)
-
-    def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in super().settings().items() if name != "memory"}
 
     async def solve(self, run: Run) -> dspy.Prediction:
         attempts = Attempts(run, self.evaluator)

@@ -91,12 +91,14 @@ class SelfDiscover(Pattern, name="self-discover"):
 
     def discover(self, examples: Iterable[Any] = ()) -> ReasoningStructure:
         """Make and keep a structure from the inputs of the first three examples."""
-        self.structure = structure = self.discovery(**self._brief(examples)).structure
+        self.structure = structure = self.discovery(**self.discovery_inputs(examples)).structure
         assert isinstance(structure, ReasoningStructure)
         return structure
 
-    def _brief(self, examples: Iterable[Any] = ()) -> dict[str, Any]:
-        """The task as the roles that discover are told it. No answer is in it."""
+    def discovery_inputs(
+        self, examples: Iterable[Any] = (), chosen: Iterable[str] = ()
+    ) -> dict[str, Any]:
+        """Return the inputs for `discovery`, which hold no answer. `chosen` modules skip Select."""
         inputs = self.signature.input_fields
         shown = []
         for example in islice(examples, _MOST_EXAMPLES):
@@ -104,16 +106,17 @@ class SelfDiscover(Pattern, name="self-discover"):
                 raise InputError(f"Each example must hold the inputs: {', '.join(inputs)}.")
             given = dspy.Example({name: example[name] for name in inputs if name in example})
             shown.append(readable(given, _LONGEST_EXAMPLE))
-        return {"task": Task(self.signature).in_words(), "examples": shown or None, "chosen": None}
+        task = Task(self.signature).in_words()
+        return {"task": task, "examples": shown or None, "chosen": list(chosen) or None}
 
     async def solve(self, run: Run) -> dspy.Prediction:
         async def discover(*examples: Any) -> Any:
-            return (await run.ask(self.discovery, **self._brief(examples))).structure
+            return (await run.ask(self.discovery, **self.discovery_inputs(examples))).structure
 
         async def discover_for_all() -> None:
             with run.branch(notes=False):  # Notes are one caller's.
                 try:
-                    self.structure = self._structure_of_demos() or await discover()
+                    self.structure = self.structure_of_demos() or await discover()
                 except BudgetExceededError as limit:
                     remedy = "First use takes three more calls, unless discover() has been called."
                     raise BudgetExceededError(f"{limit} {remedy}", limit.reason) from None
@@ -126,8 +129,8 @@ class SelfDiscover(Pattern, name="self-discover"):
         narrowed = self.solver.narrowed(reasoning=roles.filled_in(structure))
         return await run.ask(self.solver, signature=narrowed)
 
-    def _structure_of_demos(self) -> ReasoningStructure | None:
-        """DSPy's optimizers make demos on a copy, and hand over the demos alone."""
+    def structure_of_demos(self) -> ReasoningStructure | None:
+        """Return the structure that the demos fill in. DSPy's optimizers hand over only demos."""
         name = self.solver.renamed["reasoning"]
         for demo in self.solver.demos:
             if isinstance(steps := demo.get(name), dict) and steps:

@@ -118,10 +118,6 @@ class SelfRefine(Pattern, name="self-refine"):
             self._names = check.renamed
             self.fact_checker = ReAct(check.signature, tools=self.tools, max_steps=4)
 
-    def settings(self) -> dict[str, Any]:
-        """Stored searches know a program by its settings, so the newer one is named only if set."""
-        return {k: v for k, v in super().settings().items() if k != "show_drafts" or not v}
-
     async def solve(self, run: Run) -> dspy.Prediction:
         attempts = Attempts(run)
         reviewer = _Reviewer(self, run, attempts)

@@ -34,12 +34,11 @@ class Budget(Limits):
         print(spent.usage.tokens)
 
     Attributes:
-        calls: Requests to a model. Never passed.
-        tokens: Prompt and completion tokens. Checked before each request, so passed by at most
-            the requests in flight and those kept back for the final answer.
+        calls: Requests to a model.
+        tokens: Prompt and completion tokens. Each request reserves the most that it can take
+            before it is sent, and gets no more `max_tokens` than is left.
         seconds: Wall time. Requests in flight at the deadline are given up.
-        cost: Dollars, where the model's prices are known. Passed as `tokens` can be, except in a
-            search, which sets aside the most that a request may cost before it is sent.
+        cost: Dollars, reserved in the same way. A model whose prices are unknown is refused.
     """
 
     def __post_init__(self) -> None:

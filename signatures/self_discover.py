@@ -8,7 +8,7 @@ import dspy
 import pydantic
 from typing_extensions import TypedDict
 
-MOST_MODULES = 5
+MAX_MODULES = 5
 _MOST_STEPS = 6
 
 
@@ -46,7 +46,7 @@ def select(modules: Mapping[str, str]) -> Any:
     fields = {
         "task": (str, dspy.InputField()),
         "examples": (list[str] | None, dspy.InputField()),
-        "modules": (list[name], dspy.OutputField(min_length=1, max_length=MOST_MODULES)),
+        "modules": (list[name], dspy.OutputField(min_length=1, max_length=MAX_MODULES)),
     }
     lines = [
         "Choose the few reasoning modules that would help most in solving tasks of this kind.",
@@ -62,7 +62,7 @@ class Adapt(dspy.Signature):
     task: str = dspy.InputField()
     examples: list[str] | None = dspy.InputField()
     modules: list[str] = dspy.InputField()
-    advice: list[str] = dspy.OutputField(min_length=1, max_length=2 * MOST_MODULES)
+    advice: list[str] = dspy.OutputField(min_length=1, max_length=2 * MAX_MODULES)
 
 
 class Implement(dspy.Signature):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pydantic
 from typing_extensions import TypedDict
 
-from stratagem.optimizers.scoring.report import SearchReport
+from stratagem.optimizers.report import SearchReport
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError, explain
 from stratagem.runtime.core.files import check_replaceable

@@ -29,7 +29,7 @@ from stratagem.artifact.losses import (
 from stratagem.artifact.migrate import fill_in, saved_parts
 from stratagem.artifact.signatures import difference, with_wording
 from stratagem.artifact.tools import tool_difference, tools_of
-from stratagem.optimizers.scoring.report import attach
+from stratagem.optimizers.report import attach
 from stratagem.runtime.authoring.compiled_for import CompiledFor
 from stratagem.runtime.core.errors import InputError, StratagemError
 from stratagem.runtime.core.media import from_data

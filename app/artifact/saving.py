@@ -26,7 +26,7 @@ from stratagem.artifact.migrate import has_unknown_adapter
 from stratagem.artifact.signatures import to_spec
 from stratagem.artifact.tools import tool_specs
 from stratagem.modules.classifier import Classifier
-from stratagem.optimizers.scoring.report import report_of
+from stratagem.optimizers.report import report_of
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.files import replacing

@@ -11,9 +11,8 @@ import dspy
 from stratagem.cli.output import tell
 from stratagem.cli.results import Line, Origin, ResultFiles, as_json
 from stratagem.data.columns import Row
-from stratagem.optimizers.scoring.embedding_ahead import EmbeddingAhead
-from stratagem.optimizers.scoring.progress import progress_bar
-from stratagem.optimizers.scoring.running import FATAL_ERRORS, concurrency_for, for_each
+from stratagem.optimizers.evaluation import Prefetcher, progress_bar
+from stratagem.optimizers.outcome import FATAL_ERRORS, concurrency_for, for_each
 from stratagem.runtime.budget import spending
 from stratagem.runtime.core.calling import call_module
 from stratagem.runtime.core.errors import InputError
@@ -71,7 +70,7 @@ class Batch:
             tell(f"{done} of {len(self._rows)} rows are done already.")
         cells = (self._rows[key].cells for key in waiting)
         inputs = [{} if isinstance(each, InputError) else each for each in cells]
-        embedding = EmbeddingAhead(self._program, inputs)
+        embedding = Prefetcher(self._program, inputs)
         unreached = 0
         with (
             spending(),  # Which gives any model a rate limiter.

@@ -12,10 +12,10 @@ from stratagem.cli import models, options
 from stratagem.cli.eval import held_out
 from stratagem.cli.output import show
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
-from stratagem.optimizers.scoring.evaluation import evaluate
-from stratagem.optimizers.scoring.report import in_dollars
-from stratagem.optimizers.scoring.running import Outcome, check_side_effects
-from stratagem.optimizers.scoring.statistics import compare, summarize
+from stratagem.optimizers.evaluation import evaluate
+from stratagem.optimizers.outcome import Outcome, check_side_effects
+from stratagem.optimizers.report import in_dollars
+from stratagem.optimizers.statistics import compare, summarize
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError, StratagemError
 from stratagem.runtime.core.record import Usage

@@ -24,13 +24,15 @@ from stratagem.data.splitting import split
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.modules.self_discover import SelfDiscover
-from stratagem.optimizers.proposing.demo_search import DemoSearch
-from stratagem.optimizers.proposing.demos.from_chains import DEFAULT_TOOL_CALLS
-from stratagem.optimizers.proposing.instruction_search import InstructionSearch
-from stratagem.optimizers.proposing.pattern_search import PatternSearch
-from stratagem.optimizers.proposing.structure_search import StructureSearch
-from stratagem.optimizers.scoring.running import check_side_effects
-from stratagem.optimizers.search.base import Search
+from stratagem.optimizers.optimizer import Optimizer
+from stratagem.optimizers.outcome import check_side_effects
+from stratagem.optimizers.presets import (
+    DemoSearch,
+    InstructionSearch,
+    PatternSearch,
+    StructureSearch,
+)
+from stratagem.optimizers.proposers.demos import MAX_TOOL_CALLS
 from stratagem.report.page import write_report
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError, StratagemError
@@ -87,7 +89,7 @@ def compile_command(
     ] = False,
     max_tool_calls: Annotated[
         int, _flag("Search", "In looking for chains of calls to learn from.", min=0)
-    ] = DEFAULT_TOOL_CALLS,
+    ] = MAX_TOOL_CALLS,
     test: Annotated[Path | None, _flag("Search", "Examples to report on.")] = None,
     seed: Annotated[int, _flag("Search", "For the split and the proposals.", min=0)] = 0,
     margin: Annotated[float, _flag("Search", "This close to the best, the cheaper wins.")] = 0.01,
@@ -176,7 +178,7 @@ def compile_command(
         raise InputError(f"--tune {tune} takes one pattern, and no --min-accuracy.")
     if racing:
         chosen = None if "auto" in names else classes
-        search: Search = PatternSearch(
+        search: Optimizer = PatternSearch(
             patterns=chosen, max_tool_calls=max_tool_calls, **supplies, **shared
         )
     elif tune != "demos":
@@ -187,7 +189,7 @@ def compile_command(
     else:
         search = DemoSearch(min_accuracy=min_accuracy, max_tool_calls=max_tool_calls, **shared)
     search.budget = Budget(calls=max_calls or search.default_calls, cost=max_cost)
-    sets = {"trainset": trainset, "testset": testset, "start": earlier}
+    sets: dict[str, Any] = {"trainset": trainset, "testset": testset, "start": earlier}
     if dry_run:
         show_the_bill(search, student, sets, choice, as_json=as_json)
         return
@@ -195,7 +197,7 @@ def compile_command(
         tell(f"Spending at most {search.default_calls} calls. Change that with --max-calls.")
 
     if max_cost is not None:  # Its refusals and warnings come before the requests for prices.
-        search._plan(student, **sets)
+        search._setup(student, **sets)
     search.executor = options.executor_at(command, scheduler)
     with dspy.context(lm=(opened := choice.open())):
         if teacher:
@@ -214,7 +216,7 @@ def compile_command(
     _write(search, output, report, as_json=as_json)
 
 
-def _compile(search: Search, student: Any, sets: dict[str, Any], output: Path) -> None:
+def _compile(search: Optimizer, student: Any, sets: dict[str, Any], output: Path) -> None:
     try:
         search.compile(student, **sets)
     except (KeyboardInterrupt, dspy.LMError) as ending:
@@ -243,7 +245,7 @@ def _front_files(output: Path) -> list[Path]:
     return sorted(file for file in output.parent.iterdir() if name.fullmatch(file.name))
 
 
-def _write(search: Search, output: Path, page: Path | None, *, as_json: bool) -> None:
+def _write(search: Optimizer, output: Path, page: Path | None, *, as_json: bool) -> None:
     save(search.best, output)
     others = {
         output.with_suffix(f".front-{number}{output.suffix}"): point.program

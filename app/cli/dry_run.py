@@ -8,48 +8,57 @@ import dspy
 
 from stratagem.cli.models import ModelChoice
 from stratagem.cli.output import show
-from stratagem.optimizers.scoring.metric_names import metric_name
-from stratagem.optimizers.scoring.report import in_dollars
-from stratagem.optimizers.search.base import Search
-from stratagem.optimizers.search.estimating import Estimate
+from stratagem.optimizers.forecast import forecast_search
+from stratagem.optimizers.metrics import metric_name
+from stratagem.optimizers.optimizer import Optimizer
+from stratagem.optimizers.proposers import InstructionProposer
+from stratagem.optimizers.report import in_dollars
 
 
 def show_the_bill(
-    search: Search, student: Any, sets: dict[str, Any], choice: ModelChoice, *, as_json: bool
+    search: Optimizer, student: Any, sets: dict[str, Any], choice: ModelChoice, *, as_json: bool
 ) -> None:
     """`sets` are the arguments that `compile` would get."""
-    parts, expected = search._plan(student, **sets)
+    setup, budget = search._setup(student, **sets), search.budget
     prices = choice.prices or ((0.0, 0.0) if choice.is_embedded else None)
-    assert search.budget is not None
-    if prices and (cap := search.budget.cost) is not None and expected.dollars(prices) > cap:
-        expected = _scaled(expected, cap / expected.dollars(prices))
+    assert budget is not None
+    expected = forecast_search(
+        setup.program,
+        parts := setup.split,
+        calls=budget.calls or search.default_calls,
+        prices=prices or (0, 0),
+        max_demos=getattr(search, "max_demos", 0),
+        rewrites=any(isinstance(each, InstructionProposer) for each in setup.proposers),
+    )
+    if budget.cost is not None and expected.cost > budget.cost:
+        expected *= budget.cost / expected.cost
     rows: list[dspy.Example] = [*sets["trainset"], *(sets["testset"] or ())]
-    counts = {"demos": len(parts.pool), "selection": len(parts.selection), "test": len(parts.test)}
+    counts = {
+        "demos": len(parts.train),
+        "selection": len(parts.validation),
+        "test": len(parts.test),
+    }
     bill = {
         "rows": len(rows),
         "split": counts,
         "search": type(search).__name__,
         "metric": metric_name(search.metric),
-        "max_calls": search.budget.calls,
-        "calls": expected.calls,
-        "tokens": expected.tokens,
-        "cost": prices and expected.dollars(prices),
+        "max_calls": budget.calls,
+        "calls": math.floor(expected.calls),
+        "tokens": math.floor(expected.tokens),
+        "cost": prices and expected.cost,
     }
     show("\n".join(_lines(bill)), bill, as_json=as_json)
 
 
-def _scaled(whole: Estimate, share: float) -> Estimate:
-    amounts = (whole.calls, whole.prompt_tokens, whole.completion_tokens)
-    return Estimate(*(math.floor(amount * share) for amount in amounts))
-
-
 def _lines(bill: dict[str, Any]) -> Iterator[str]:
-    demos, selection, test = bill["split"].values()
+    train, validation, test = bill["split"].values()
     yield f"Rows:    {bill['rows']:,}"
-    if selection:
-        yield f"Split:   {demos:,} for demos, {selection:,} for selection, {test:,} held out"
+    if validation:
+        yield f"Split:   {train:,} for training, {validation:,} for validation, {test:,} for testing"
     else:
-        yield f"Split:   {demos:,} for cross-validation" + (f", {test:,} held out" if test else "")
+        tested = f", {test:,} for testing" if test else ""
+        yield f"Split:   {train:,} for cross-validation{tested}"
     yield f"Search:  {bill['search']}"
     yield f"Metric:  {bill['metric']}"
     yield f"Calls:   about {bill['calls']:,}, and at most {bill['max_calls']:,}"

@@ -10,10 +10,10 @@ from stratagem.cli import models, options
 from stratagem.cli.output import show, tell
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
 from stratagem.data.splitting import input_key
-from stratagem.optimizers.scoring.evaluation import evaluate
-from stratagem.optimizers.scoring.field_report import field_lines
-from stratagem.optimizers.scoring.report import in_dollars
-from stratagem.optimizers.scoring.running import check_side_effects
+from stratagem.optimizers.evaluation import evaluate
+from stratagem.optimizers.field_report import field_lines
+from stratagem.optimizers.outcome import check_side_effects
+from stratagem.optimizers.report import in_dollars
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.checks import check_number
 from stratagem.runtime.core.errors import InputError, StratagemError

@@ -10,7 +10,7 @@ import typer
 
 from stratagem.cli.output import tell
 from stratagem.modules.classifier import Classifier
-from stratagem.optimizers.scoring.report import report_of
+from stratagem.optimizers.report import report_of
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.lm.metering import metered

@@ -10,10 +10,10 @@ import typer
 
 from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file
-from stratagem.optimizers.scoring import metrics
-from stratagem.optimizers.scoring.metrics.judging import Judge
-from stratagem.optimizers.scoring.metrics.records import Fields
-from stratagem.optimizers.scoring.report import report_of
+from stratagem.optimizers import metrics
+from stratagem.optimizers.metrics.judging import Judge
+from stratagem.optimizers.metrics.records import Fields
+from stratagem.optimizers.report import report_of
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.text import text_of, words
 from stratagem.runtime.core.values import bare_type, is_record_type

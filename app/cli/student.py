@@ -14,7 +14,7 @@ from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.modules.few_shot import FewShot
 from stratagem.modules.react import ReAct
-from stratagem.optimizers.classifying.closed_labels import has_closed_labels
+from stratagem.optimizers.proposers.classifier.rows import has_closed_labels
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.task import label_set, signature_of
 

@@ -78,7 +78,7 @@ def _is_declared(value: Any) -> bool:
 def _wrapped_by(value: Any) -> Iterator[Any]:
     """Yield what a tool or a decorated function calls, from the outside in."""
     if isinstance(value, Tool):
-        inner = value._module if value._function is None else value._function
+        inner = value._module if value.function is None else value.function
     else:
         inner = value.func if isinstance(value, dspy.Tool) else getattr(value, "__wrapped__", None)
     if inner is not None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from stratagem.data.splitting import Labelling
-from stratagem.optimizers.scoring.report import in_dollars
-from stratagem.optimizers.scoring.running import Outcome
-from stratagem.optimizers.search.base import Search
+from stratagem.optimizers.optimizer import Optimizer
+from stratagem.optimizers.outcome import Outcome
+from stratagem.optimizers.report import in_dollars
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.files import replacing
 from stratagem.runtime.core.text import fields_text, fold, shorten
@@ -19,7 +19,7 @@ _LONGEST_CELL = 2000
 _NO_ANSWER = "(no answer)"
 
 
-def write_report(search: Search, path: str | os.PathLike[str]) -> None:
+def write_report(search: Optimizer, path: str | os.PathLike[str]) -> None:
     """Write what a search's last `compile` found, as a page that needs no other file or server.
 
     It quotes held-out examples and the final prompts.
@@ -28,7 +28,7 @@ def write_report(search: Search, path: str | os.PathLike[str]) -> None:
 
     from stratagem.report import plots
 
-    if not isinstance(search, Search) or (findings := search._findings) is None:
+    if not isinstance(search, Optimizer) or (findings := search._findings) is None:
         raise InputError("write_report takes a search whose compile has run, and then a path.")
     failed = [outcome for outcome in findings.tested if (outcome.score or 0) < 1]
     loader = jinja2.FileSystemLoader(Path(__file__).parent)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from stratagem.optimizers.search.findings import Findings
+from stratagem.optimizers.findings import Findings
 
 _BLUE, _GREY, _ORANGE = "#1f5fa8", "#9aa3ad", "#c2570c"
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "stratagem", "font.family": "sans-serif"}
@@ -18,11 +18,12 @@ def quality_against_cost(findings: Findings) -> str:
     axes, whole = _axes("Tokens for each input"), findings.report.examples["selection"]
     dropped = [point for point in findings.candidates if point.score.n < whole]
     finished = [point for point in findings.candidates if point.score.n >= whole]
+    chosen = [findings.winner] if findings.winner else []
     for points, style in (
         (dropped, {"label": "dropped early", "marker": "o", "color": _GREY, "fillstyle": "none"}),
         (finished, {"label": "ran on all", "marker": "o", "color": _BLUE}),
         (findings.report.front, {"label": "front", "color": _BLUE, "linestyle": "-"}),
-        ([findings.winner], {"label": "chosen", "marker": "*", "color": _ORANGE, "markersize": 15}),
+        (chosen, {"label": "chosen", "marker": "*", "color": _ORANGE, "markersize": 15}),
     ):
         if points:
             tokens, means = [p.tokens for p in points], [p.score.mean for p in points]

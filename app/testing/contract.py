@@ -11,7 +11,7 @@ import pydantic
 
 from stratagem.artifact.loading import load
 from stratagem.artifact.saving import save
-from stratagem.optimizers.proposing.demo_search import DemoSearch
+from stratagem.optimizers.presets import DemoSearch
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import BudgetExceededError, InputError, ModelError, ReplyError

@@ -1,6 +1,6 @@
 """How the manual's tables show names, scores and gains."""
 
-from stratagem.optimizers.scoring.statistics import compare, summarize
+from stratagem.optimizers.statistics import compare, summarize
 
 
 def table(header, body):

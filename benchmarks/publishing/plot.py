@@ -9,7 +9,7 @@ from publishing.searches import OURS, optimizers
 from publishing.speed import cpu_a_call, framework_results
 from shared.common import Journal
 
-from stratagem.optimizers.scoring.statistics import summarize
+from stratagem.optimizers.statistics import summarize
 
 BLUE, GREY = "#1f5fa8", "#7b8590"
 SHORTER = {

@@ -7,11 +7,11 @@ import numpy as np
 from shared.common import RESULTS, rows
 
 from stratagem import Usage
-from stratagem.modules.classifying.asking import Opinion
 from stratagem.modules.classifying.labels import Labels, Output
-from stratagem.optimizers.classifying.policies import Learner
-from stratagem.optimizers.classifying.rows import Row
-from stratagem.optimizers.scoring.running import Outcome
+from stratagem.modules.classifying.lm_prediction import LMPrediction
+from stratagem.optimizers.outcome import Outcome
+from stratagem.optimizers.proposers.classifier.policies import Learner
+from stratagem.optimizers.proposers.classifier.rows import Row
 
 
 def recorded_rows():
@@ -20,7 +20,9 @@ def recorded_rows():
 
     def row(form, at):
         usage = Usage(calls=1, prompt_tokens=form["tokens"][at])
-        opinion = Opinion(form["shortlists"][at], [form["chosen"][at]], form["probabilities"][at])
+        opinion = LMPrediction(
+            form["shortlists"][at], [form["chosen"][at]], form["probabilities"][at]
+        )
         scores, target = np.array(regression["scores"][at]), (regression["targets"][at],)
         return Row(None, target, scores, 0, Outcome(None, None, 0, None, usage, usage, 0), opinion)
 

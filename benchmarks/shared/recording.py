@@ -5,10 +5,8 @@ from contextlib import contextmanager
 
 from shared.common import SCRATCH
 
-import stratagem as sg
-from stratagem.optimizers.storage.opening import open_store
-from stratagem.optimizers.storage.replies import RunReplies
-from stratagem.optimizers.storage.spending import Spending
+from stratagem.optimizers.cache import ResponseCache, RunReplies
+from stratagem.optimizers.store import open_store
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.ledger import Ledger
 
@@ -17,10 +15,10 @@ STORAGE = SCRATCH / "searches.db"
 
 class Replies:
     def __init__(self, store):
-        self.store, self.spending = store, Spending(sg.Budget(), Ledger(None), store)
+        self.cache = ResponseCache(store, {})
 
     def entry_for(self, call):
-        return RunReplies(self.store, self.spending).entry_for(call)
+        return RunReplies(self.cache, Ledger(None)).entry_for(call)
 
 
 @contextmanager

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from stratagem.modules.classifying.asking import Opinion
 from stratagem.modules.classifying.labels import Labels
+from stratagem.modules.classifying.lm_prediction import LMPrediction
 from stratagem.modules.classifying.state import Policy, Weights
 
 KINDS = tuple(Weights.model_fields)  # Of evidence.
-LEAST_PROBABILITY = 1e-4  # For a label that is not among the alternatives that a server lists.
+MIN_PROBABILITY = 1e-4  # For a label that is not among the alternatives that a server lists.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,11 @@ class Judgement:
 
 
 def judge(
-    policy: Policy, labels: Labels, scores: Any, frequencies: Any, opinion: Opinion | None = None
+    policy: Policy,
+    labels: Labels,
+    scores: Any,
+    frequencies: Any,
+    opinion: LMPrediction | None = None,
 ) -> Judgement:
     if opinion is None:
         weights = policy.alone
@@ -44,7 +48,7 @@ def evidence(
     labels: Labels,
     scores: Any,
     frequencies: Any,
-    opinion: Opinion | None,
+    opinion: LMPrediction | None,
     favourites: Mapping[str, float],
 ) -> Any:
     """A row for each label, and a column for each of `KINDS`."""
@@ -56,7 +60,7 @@ def evidence(
     if opinion and opinion.probabilities:
         # Batch calibration (Zhou et al., arXiv 2309.17249): a favourite's probability counts less.
         usual = [favourites.get(labels.names[at], 0.0) for at in opinion.shortlist]
-        calibrated = np.log(np.maximum(opinion.probabilities, LEAST_PROBABILITY)) - usual
+        calibrated = np.log(np.maximum(opinion.probabilities, MIN_PROBABILITY)) - usual
         columns["probability"][opinion.shortlist] = calibrated - calibrated.mean()
     return np.stack(list(columns.values()), axis=1)
 

@@ -44,7 +44,7 @@ class Examples:
     ) -> None:
         self.labels, self.demos, self.embedder = labels, list(demos), embedder
         self.descriptions = _by_position(descriptions, labels)
-        self._inputs = inputs
+        self._inputs, self._descriptions = inputs, descriptions
         self._texts = [texts_of(demo, inputs) for demo in demos]
         self.targets = [labels.positions_in(demo) for demo in demos]
         counts = np.bincount(
@@ -59,6 +59,10 @@ class Examples:
         weights = np.frombuffer(self.regression.weight_bytes(), "<f2")
         self._weights = weights.reshape(self.regression.features, len(labels))
         self._ngrams = Ngrams(self.regression.ngrams or [])
+
+    def refitted(self, demos: Sequence[Any]) -> "Examples":
+        """Return the same model fitted on other demos, as for a fold."""
+        return Examples(self.labels, demos, self._inputs, self._descriptions, self.embedder)
 
     def scores(self, inputs: Sequence[Any]) -> Any:
         """The regression's score for each label, in a row for each of these inputs."""

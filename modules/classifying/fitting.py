@@ -15,7 +15,7 @@ from threadpoolctl import ThreadpoolController
 
 from stratagem.modules.classifying.features import Embedder, Ngrams, Texts, embeddings, ngrams_in
 from stratagem.modules.classifying.novelty import fit_novelty
-from stratagem.modules.classifying.state import MOST_WEIGHTS, packed
+from stratagem.modules.classifying.state import MAX_WEIGHTS, packed
 
 _MOST_NGRAMS = 20_000
 _C_FOR_EMBEDDINGS, _C_FOR_NGRAMS = 10.0, 30.0
@@ -50,7 +50,7 @@ def fit(
     if embedder:
         ngrams, table, c = None, embeddings(embedder, rows), _C_FOR_EMBEDDINGS
     else:
-        most = min(_MOST_NGRAMS, MOST_WEIGHTS // count // len(rows[0]))
+        most = min(_MOST_NGRAMS, MAX_WEIGHTS // count // len(rows[0]))
         ngrams = [_commonest_ngrams(texts, most) for texts in zip(*rows, strict=True)]
         table, c = _table_of([*map(Ngrams(ngrams).of, rows)], sum(map(len, ngrams))), _C_FOR_NGRAMS
     has_label = _table_of([(labels, [1.0] * len(labels)) for labels in targets], count)

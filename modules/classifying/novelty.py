@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from stratagem.authoring import group_rows
 from stratagem.modules.classifying.features import Embedder, Ngrams, Texts, embeddings
-from stratagem.modules.classifying.near_duplicates import group_rows
 from stratagem.modules.classifying.state import Novelty, packed
 
 FALSE_ALARM_RATE = 0.07  # The share of inputs like the training rows that are taken for novel.

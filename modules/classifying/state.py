@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-MOST_WEIGHTS = 50_000_000
+MAX_WEIGHTS = 50_000_000
 ALWAYS = 1.01  # Every confidence is below this.
 _BYTES_OF_A_WEIGHT = 2
 
@@ -28,7 +28,7 @@ def packed(content: bytes) -> str:
 
 
 def _unpacked(text: str, size: int, what: str) -> bytes:
-    if size > 2 * MOST_WEIGHTS * _BYTES_OF_A_WEIGHT:
+    if size > 2 * MAX_WEIGHTS * _BYTES_OF_A_WEIGHT:
         raise ValueError(f"there are too many {what}")
     try:
         content = zlib.decompressobj().decompress(base64.b64decode(text), size + 1)

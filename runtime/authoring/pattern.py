@@ -1,12 +1,13 @@
 """The base of every pattern."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import dspy
 
-from stratagem.runtime.authoring.options import Construction, change_option
+from stratagem.runtime.authoring.options import Arguments, records_arguments, set_option
 from stratagem.runtime.authoring.paused import pause
 from stratagem.runtime.authoring.registry import register
 from stratagem.runtime.authoring.worked import Worked, as_worked
@@ -40,16 +41,7 @@ from stratagem.runtime.tools.toolbox import Toolbox
 _DEFAULT_ADAPTER = metered_adapter(LeanAdapter())
 
 
-class _RemembersConstruction(type(dspy.Module)):  # type: ignore[misc]
-    def __call__(cls, *args: Any, **options: Any) -> Any:
-        if isinstance(options.get("tools"), Iterator):
-            options["tools"] = list(options["tools"])  # It could be read only once.
-        pattern = super().__call__(*args, **options)
-        pattern._construction = Construction.of(pattern, args, options)
-        return pattern
-
-
-class Pattern(dspy.Module, metaclass=_RemembersConstruction):
+class Pattern(dspy.Module):
     """A module whose one loop, `solve`, runs both synchronously and asynchronously.
 
     A subclass makes its roles in `__init__`, which takes the task's signature and then keyword
@@ -60,20 +52,24 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
     Attributes:
         signature: The user's task.
         budget: The limits of each call.
-        search_settings: The sets of options that `PatternSearch` tries, the likeliest first.
+        search_settings: The sets of options that a search tries, the likeliest first.
         module_options: The options that take a module, kept in attributes of the same names.
             `save` stores these modules with the pattern.
+        shared_state: The options that hold state from call to call, such as a list of lessons.
+            They are not saved, and a search runs without them.
     """
 
     pattern_name: ClassVar[str | None] = None
     search_settings: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
     module_options: ClassVar[Sequence[str]] = ()
-    _construction: Construction | None = None
+    shared_state: ClassVar[Sequence[str]] = ()
+    _arguments: Arguments | None = None
 
     def __init_subclass__(cls, *, name: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.pattern_name = name
         cls.search_settings = vars(cls).get("search_settings", Pattern.search_settings)
+        cls.__init__ = records_arguments(cls.__init__)  # type: ignore[method-assign]
         if name is not None:
             register(name, cls)
 
@@ -95,11 +91,19 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
         meaning when a default changes. Of one that isn't data, such as an evaluator, only the name
         is saved, and `load` asks for it. Demos and instructions are saved with the roles.
         """
-        return self._construction.settings(self) if self._construction else {}
+        return self._arguments.settings(self) if self._arguments else {}
+
+    @property
+    def tunable_options(self) -> Mapping[str, Sequence[Any]]:
+        """The choices of each option that was given as a `Tunable`."""
+        return self._arguments.choices if self._arguments else {}
+
+    def prefetch(self, inputs: Sequence[Any]) -> None:
+        """Prepare for these inputs together, as by embedding them. A long job calls this ahead."""
 
     def __getattr__(self, name: str) -> Any:
         """An option can be read as an attribute, even if the constructor didn't keep it."""
-        is_option = self._construction and not name.startswith("_")
+        is_option = self._arguments and not name.startswith("_")
         options = Pattern.settings(self) if is_option else {}
         if not is_data(value := options.get(name, NotImplemented)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -109,9 +113,15 @@ class Pattern(dspy.Module, metaclass=_RemembersConstruction):
         """Assigning to an option has the effect that passing it to the constructor would have."""
         if name == "budget":
             check_budget(value)
-        if self._construction and self._construction.is_change_of_option(self, name, value):
-            change_option(self, name, value)
+        if (arguments := self._arguments) and arguments.is_change_of_option(self, name, value):
+            set_option(self, name, value)
             return
+        if (
+            arguments
+            and vars(self).get(name) is not value
+            and not (is_data(value) and name in arguments.initial)
+        ):
+            self.__dict__["_arguments"] = replace(arguments, replaced=arguments.replaced | {name})
         super().__setattr__(name, value)
         self.__dict__.pop("_tools_to_provide_for", None)
         if isinstance(value, Toolbox) and name == "tools":

@@ -55,11 +55,11 @@ class PlanningPattern(Pattern):
     def executor(self, run: Run, concurrency: int) -> PlanExecutor:
         """The object that checks plans and carries them out."""
 
-        async def ask_model(request: str) -> Any:
+        async def query_model(request: str) -> Any:
             return (await run.ask(self.llm, request=request)).response
 
         functions: dict[str, Callable[..., Awaitable[Any]]] = (
-            {MODEL_TOOL: ask_model} if self.llm else {}
+            {MODEL_TOOL: query_model} if self.llm else {}
         )
         return PlanExecutor(run, self._all_tools, concurrency=concurrency, functions=functions)
 

@@ -1,7 +1,9 @@
 """One call of a DSPy model, taken apart so that we can decide whether and when it is sent."""
 
 import copy
+import functools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +11,13 @@ from typing import Any
 import dspy
 from dspy.clients.call_result import usage_dict
 from dspy.clients.execution import IGNORED_CACHE_KEYS, prepare
+from dspy.clients.model_metadata import model_info, rate
 from dspy.lm15 import Request, Response
+
+_PRICE_KEYS = (
+    r"(input_cost_per_token|cache_creation_input_token_cost)(_above_\w+)?",
+    r"output_cost_per_(reasoning_)?token(_above_\w+)?",
+)
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,36 @@ class ModelCall:
         note_key(dspy.cache.cache_key(request, IGNORED_CACHE_KEYS))
         return prepared.cache and dspy.cache.get(request, IGNORED_CACHE_KEYS) is not None
 
+    @property
+    def max_tokens(self) -> int | None:
+        """The limit on each reply's length. Setting it changes this call alone."""
+        if isinstance(self.prompt, Request):
+            limit: int | None = self.prompt.config.max_tokens
+            return limit
+        own: dict[str, int | None] = self.lm.kwargs | self._options_sent
+        return own.get("max_tokens") or own.get("max_completion_tokens")
+
+    @max_tokens.setter
+    def max_tokens(self, limit: int) -> None:
+        if limit == self.max_tokens:
+            return
+        if isinstance(request := self.prompt, Request):
+            self.prompt = replace(request, config=replace(request.config, max_tokens=limit))
+        else:
+            is_reasoning = "max_completion_tokens" in self.lm.kwargs | self._options_sent
+            self._options_sent["max_completion_tokens" if is_reasoning else "max_tokens"] = limit
+
+    @property
+    def completions(self) -> int:
+        """How many requests DSPy makes of this call."""
+        options = {} if isinstance(self.prompt, Request) else self.lm.kwargs | self.options
+        return options.get("n") or 1
+
+    def skip_cache(self) -> None:
+        """Send this call even if DSPy's cache holds its reply."""
+        if self.may_be_cached:
+            self.may_be_cached = self._options_sent["cache"] = False
+
     def drop_temperature(self) -> bool:
         """Return whether there was one to drop."""
         if isinstance(request := self.prompt, Request):
@@ -159,6 +197,22 @@ def with_thinking_counted(usage: Any) -> dict[str, Any] | None:
         return None
     written = max(total - prompt, usage.get("completion_tokens") or 0)
     return {**usage, "completion_tokens": written, "total_tokens": prompt + written}
+
+
+def listed_prices(lm: dspy.BaseLM) -> tuple[float, float] | None:
+    """The highest dollar rates for a prompt token and a completion token in DSPy's price table."""
+    return _listed_prices(lm.model) if isinstance(getattr(lm, "engine", None), str) else None
+
+
+@functools.cache
+def _listed_prices(model: str) -> tuple[float, float] | None:
+    provider, _, name = model.partition("/") if "/" in model else ("openai", "", model)
+    listed = model_info(provider, name)
+    prompt, completion = (
+        [rate(listed, key) or 0 for key in listed if re.fullmatch(pattern, key)]
+        for pattern in _PRICE_KEYS
+    )
+    return (max(prompt), max(completion)) if prompt and completion else None
 
 
 def is_streamified() -> bool:

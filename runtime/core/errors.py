@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import dspy
 import pydantic
 from dspy.utils.exceptions import AdapterParseError, DSPyError
+from pydantic_core import core_schema
 
 from stratagem.runtime.core.stop_reason import StopReason
 
@@ -155,3 +156,25 @@ def failed_request(error: BaseException | None) -> dspy.LMError | None:
     if isinstance(cause, dspy.LMError) and not isinstance(cause, dspy.ContextWindowExceededError):
         return cause
     return None
+
+
+class Note(str):
+    """A sentence for the user. `kind` says what it is about, and stays when the wording changes."""
+
+    kind: str
+
+    def __new__(cls, kind: str, text: str) -> Note:
+        note = super().__new__(cls, text)
+        note.kind = kind
+        return note
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.kind, str(self)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        """A file holds the text alone."""
+        return core_schema.no_info_wrap_validator_function(
+            lambda value, text: value if isinstance(value, cls) else cls("", text(value)),
+            core_schema.str_schema(),
+        )

@@ -1,7 +1,7 @@
-"""The running account behind a budget.
+"""The account behind a budget: what a block has spent, and what its requests have reserved.
 
-Ledgers form a chain from the innermost block to the outermost. A request must be admitted by
-all of them, and is charged to all of them.
+Ledgers form a chain from the innermost block to the outermost. A request reserves the most that it
+can cost in all of them before it is sent, and is charged to all of them afterwards.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ import asyncio
 import math
 import threading
 import time
-import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import dspy
 
@@ -23,7 +23,13 @@ from stratagem.runtime.core.stop_reason import StopReason
 
 _LOCK = threading.Lock()
 _NOTHING, _ONE_CALL = Usage(), Usage(calls=1)
-_SECONDS_TO_HAND_OVER = 0.05
+_HANDOVER_SECONDS = 0.05
+_REASONS = {
+    "calls": StopReason.CALL_LIMIT,
+    "tokens": StopReason.TOKEN_LIMIT,
+    "seconds": StopReason.TIME_LIMIT,
+    "cost": StopReason.COST_LIMIT,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +42,45 @@ class Limits:
     cost: float | None = None
 
 
-class Ledger:
-    """What a block has spent, and whether it may spend more.
+class Rate(NamedTuple):
+    """A request's worst case in one unit, which is tokens or dollars.
 
     Attributes:
-        hit_outer_limit: Whether a limit further out, not its own, refused it a request.
+        prompt: The upper bound for the prompt.
+        per_token: The amount for each token of the reply.
+        final_answer: The amount to keep back for each call that a pattern holds for its answer.
+    """
+
+    prompt: float
+    per_token: float
+    final_answer: float = 0.0
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """What a request asks to set aside.
+
+    Attributes:
+        rates: By the name of the limit, "tokens" or "cost".
+        max_tokens: The longest reply that it wants. It gets less when no more is left.
+        min_tokens: The shortest reply that is worth sending it for.
+        exclusive: Whether its rates are only a guess, so that it must be alone in flight.
+        loop: The event loop that has to run for it to finish, if any.
+    """
+
+    rates: dict[str, Rate]
+    max_tokens: int
+    min_tokens: int
+    exclusive: bool = False
+    loop: object = None
+
+
+class Ledger:
+    """Counts what a block spends, and admits a request only if it fits every budget around it.
+
+    Attributes:
+        outer_refusal: Why a budget further out, not its own, refused it a request, if one did.
+        kept_back: What requests must leave unspent of its own budget.
         failed_request: A request that failed in the block, if a pattern went on without it.
         cut_off: Whether the last reply charged to it ended at the token limit.
         saw_gold: Whether an evaluator in the block knew the right answer.
@@ -48,8 +88,8 @@ class Ledger:
     """
 
     def __init__(self, parent: Ledger | None, budget: Limits | None = None) -> None:
-        self.usage = _NOTHING
-        self.hit_outer_limit = False
+        self.usage = self.kept_back = _NOTHING
+        self.outer_refusal: BudgetExceededError | None = None
         self.failed_request: dspy.LMError | None = None
         self.cut_off = False
         self.saw_gold = False
@@ -60,16 +100,19 @@ class Ledger:
         self._deadline: float = parent._deadline if parent else math.inf
         if budget and budget.seconds is not None:
             self._deadline = min(self._deadline, time.monotonic() + budget.seconds)
-        self._held = 0  # Calls kept back here or further in.
+        self._held = 0  # Calls held for a final answer, here or further in.
         self._credit = 0  # Those of them that this ledger may now use.
-        self._dollars = 0.0
-        self._most_tokens = 0
-        self._most_dollars = 0.0
+        self._dollars = 0.0  # Unlike `usage.cost`, never None.
+        self._in_flight: dict[Ledger, tuple[dict[str, float], object]] = {}
         self._depth: int = parent._depth if parent else 0  # How many runs it lies in.
         self._deepest = 0
 
+    @property
+    def _chain(self) -> tuple[Ledger, ...]:
+        return (self, *self._outer)
+
     def open_run(self, seconds_before: float = 0.0) -> None:
-        """Note that this is the ledger of a pattern's run, which took so long before a pause."""
+        """Mark this as the ledger of a pattern's run, which took so long before a pause."""
         if seconds_before and self._budget and self._budget.seconds is not None:
             left = self._budget.seconds - seconds_before
             self._deadline = min(self._deadline, time.monotonic() + left)
@@ -77,14 +120,19 @@ class Ledger:
         for ledger in self._outer:
             ledger._deepest = max(ledger._deepest, self._depth - ledger._depth)
 
+    def also_charge(self, payer: Ledger) -> None:
+        """Put this ledger under a second chain as well, such as that of a search."""
+        self._outer += payer._chain
+
+    def restore(self, usage: Usage) -> None:
+        """Count what an earlier process spent of this budget. Outer ledgers are not charged."""
+        self.usage += usage
+        self._dollars += usage.cost or 0
+
     @property
     def uncached(self) -> Usage:
         """What the usage would have been without cache hits."""
         return replace(self.usage, cache_hits=0) + self._saved_by_cache
-
-    @property
-    def _chain(self) -> tuple[Ledger, ...]:
-        return (self, *self._outer)
 
     @property
     def seconds_left(self) -> float | None:
@@ -92,47 +140,73 @@ class Ledger:
 
     @property
     def calls_left(self) -> int | None:
-        return min(
-            (
-                max(ledger._budget.calls - ledger.usage.calls - ledger._held, 0)
-                for ledger in self._chain
-                if ledger._budget and ledger._budget.calls is not None
-            ),
-            default=None,
-        )
+        left = self.left("calls")
+        return None if left is None else int(left)
+
+    def left(self, unit: str) -> float | None:
+        """What the tightest budget has left in "calls", "tokens" or "cost". None if unlimited."""
+        return min((max(each._room(unit), 0) for each in self._limiting(unit)), default=None)
 
     def affords(self, usage: Usage, seconds: float) -> bool:
-        """Whether so much more would fit every limit."""
+        """True if so much more would fit every limit."""
         if self.seconds_left is not None and seconds > self.seconds_left:
             return False
-        return all(ledger._has_room_for(usage) for ledger in self._chain)
-
-    def _has_room_for(self, usage: Usage) -> bool:
-        if (budget := self._budget) is None:
-            return True
-        return (
-            _is_within(self.usage.calls + self._held + usage.calls, budget.calls)
-            and _is_within(self.usage.tokens + usage.tokens, budget.tokens)
-            and _is_within(self._dollars + (usage.cost or 0), budget.cost)
-        )
+        amounts = _amounts(usage).items()
+        return all(each._room(unit) >= n for unit, n in amounts for each in self._limiting(unit))
 
     def check(self) -> None:
-        """Raise what `admit` would, if this ledger has no calls kept back for it."""
-        if self.seconds_left == 0:
-            raise self.out_of_time()
+        """Raise `BudgetExceededError` if any limit has been reached."""
         with _LOCK:
             self._check(self._chain)
 
-    def admit(self) -> None:
-        """Count a request that is about to be sent, or refuse it."""
+    def reserve(self, request: Reservation, blocked: Collection[object] = ()) -> int | None:
+        """Set aside the worst case of this ledger's one request, until `release`.
+
+        Args:
+            blocked: The event loops that can't run while the caller waits.
+
+        Returns:
+            The longest reply that is paid for, or None if requests in flight must finish first.
+
+        Raises:
+            BudgetExceededError: If too little is left, and waiting would free nothing.
+        """
         with _LOCK:
-            if self.seconds_left == 0:
-                raise self.out_of_time()
-            if owner := next((ledger for ledger in self._chain if ledger._credit), None):
-                self._check(self._chain[: self._chain.index(owner)])
-                owner._release(1)
-            else:
-                self._check(self._chain)
+            granted, is_final = request.max_tokens, any(each._credit for each in self._chain)
+            for unit, rate in request.rates.items():
+                for ledger in self._limiting(unit):
+                    others = ledger._in_flight.values()
+                    room = ledger._room(unit) - sum(amounts.get(unit, 0) for amounts, _ in others)
+                    room -= rate.prompt + (0 if is_final else ledger._held * rate.final_answer)
+                    is_short = room < request.max_tokens * rate.per_token
+                    if is_short or request.exclusive:
+                        if any(loop is None or loop not in blocked for _, loop in others):
+                            return None
+                        if room < request.min_tokens * rate.per_token:
+                            raise self._refusal(ledger, unit, "has too little left for a request")
+                    if is_short:
+                        granted = min(granted, int(room / rate.per_token))
+            amounts = {
+                unit: math.inf if request.exclusive else rate.prompt + granted * rate.per_token
+                for unit, rate in request.rates.items()
+            }
+            for ledger in self._chain:
+                ledger._in_flight[self] = amounts, request.loop
+            return granted
+
+    def release(self) -> None:
+        """Give back what `reserve` set aside. Call it after the request has been charged."""
+        with _LOCK:
+            for ledger in self._chain if self in self._in_flight else ():
+                ledger._in_flight.pop(self, None)
+
+    def admit(self) -> None:
+        """Count a request that is about to be sent, or raise `BudgetExceededError`."""
+        with _LOCK:
+            owner = next((ledger for ledger in self._chain if ledger._credit), None)
+            self._check([each for each in self._chain if not owner or each not in owner._chain])
+            if owner:
+                owner._unhold(1)
             for ledger in self._chain:
                 ledger.usage += _ONE_CALL
 
@@ -143,7 +217,7 @@ class Ledger:
                 ledger.usage += Usage(calls=-1)
 
     def charge(self, reply: Usage, *, cached: bool, cut_off: bool) -> None:
-        """Add the tokens and cost of an admitted request, or note a cache hit."""
+        """Add the tokens and cost of an admitted request, or count a cache hit."""
         usage = Usage(cache_hits=1) if cached else reply
         with _LOCK:
             for ledger in self._chain:
@@ -152,22 +226,12 @@ class Ledger:
                     ledger._saved_by_cache += reply + _ONE_CALL
                 ledger.cut_off = cut_off
                 ledger._dollars += usage.cost or 0
-                ledger._most_tokens = max(ledger._most_tokens, usage.tokens)
-                ledger._most_dollars = max(ledger._most_dollars, usage.cost or 0)
-        if usage.cost is None and any(
-            ledger._budget and ledger._budget.cost is not None for ledger in self._chain
-        ):
-            warnings.warn(
-                "Budget(cost=...) can't count a model whose prices are unknown. "
-                "Pass prices= to connect(), or limit calls or tokens.",
-                stacklevel=2,
-            )
 
     def charge_again(self, usage: Usage, *, cut_off: bool = False) -> None:
         """Count what was spent before a pause. It has been admitted once, so nothing refuses it."""
         with _LOCK:
             if owner := next((ledger for ledger in self._chain if ledger._credit), None):
-                owner._release(min(usage.calls, owner._credit))
+                owner._unhold(min(usage.calls, owner._credit))
         self.charge(usage, cached=False, cut_off=cut_off)
 
     def note_gold(self) -> None:
@@ -179,18 +243,17 @@ class Ledger:
             ledger.waited_for_rate = True
 
     def note_survived(self, error: BaseException) -> None:
-        """Note that a run goes on after this error, so that no score blames a server on it."""
+        """Record that a run continues after this error, so that a failed request isn't scored."""
         for ledger in self._chain:
             ledger.failed_request = ledger.failed_request or failed_request(error)
 
     def hold(self, calls: int) -> int:
         """Keep up to `calls` calls from everyone who shares a limit; return how many were free."""
         with _LOCK:
-            held = 0
-            while held < calls and not any(ledger._refusal() for ledger in self._chain):
-                held += 1
-                for ledger in self._chain:
-                    ledger._held += 1
+            left = self.calls_left
+            held = calls if left is None else min(calls, left)
+            for ledger in self._chain:
+                ledger._held += held
             return held
 
     def grant(self, calls: int) -> None:
@@ -201,7 +264,7 @@ class Ledger:
     def close(self) -> None:
         """Give back what was granted and not used."""
         with _LOCK:
-            self._release(self._credit)
+            self._unhold(self._credit)
 
     @asynccontextmanager
     async def on_time(self) -> AsyncIterator[None]:
@@ -211,7 +274,7 @@ class Ledger:
             return
         loop, timeout = asyncio.get_running_loop(), asyncio.timeout(None)
         timer = loop.call_later(
-            seconds, lambda: timeout.reschedule(loop.time() + self._deepest * _SECONDS_TO_HAND_OVER)
+            seconds, lambda: timeout.reschedule(loop.time() + self._deepest * _HANDOVER_SECONDS)
         )
         try:
             async with timeout:
@@ -224,42 +287,40 @@ class Ledger:
             timer.cancel()
 
     def out_of_time(self) -> BudgetExceededError:
-        for inner, outer in zip(self._chain, self._outer, strict=False):
-            inner.hit_outer_limit |= outer._deadline == self._deadline
-        return BudgetExceededError(
-            "The time is up. Raise Budget(seconds=...).", StopReason.TIME_LIMIT
-        )
+        """The error for the deadline, in the name of the budget that set it."""
+        owner = [each for each in self._chain if each._deadline == self._deadline][-1]
+        return self._refusal(owner, "seconds", "has passed, so the time is up")
 
-    def _release(self, calls: int) -> None:
+    def _limiting(self, unit: str) -> list[Ledger]:
+        return [each for each in self._chain if getattr(each._budget, unit, None) is not None]
+
+    def _room(self, unit: str) -> float:
+        """What is left of its own limit in this unit."""
+        spent = _amounts(self.usage) | {"cost": self._dollars}
+        limit: float = getattr(self._budget, unit)
+        held = self._held if unit == "calls" else 0
+        return limit - spent[unit] - held - _amounts(self.kept_back)[unit]
+
+    def _unhold(self, calls: int) -> None:
         self._credit -= calls
         for ledger in self._chain:
             ledger._held -= calls
 
-    def _check(self, chain: tuple[Ledger, ...]) -> None:
-        for depth, ledger in enumerate(chain):
-            if refusal := ledger._refusal():
-                for inner in chain[:depth]:
-                    inner.hit_outer_limit = True
-                raise refusal
+    def _check(self, ledgers: Collection[Ledger]) -> None:
+        if self.seconds_left == 0:
+            raise self.out_of_time()
+        for ledger in ledgers:
+            for unit in ("calls", "tokens", "cost") if ledger._budget else ():
+                if getattr(ledger._budget, unit) is not None and ledger._room(unit) <= 0:
+                    raise self._refusal(ledger, unit, "is spent")
 
-    def _refusal(self) -> BudgetExceededError | None:
-        if (budget := self._budget) is None:
-            return None
-        # A held call is assumed to be as large as the largest so far.
-        tokens = self.usage.tokens + self._held * self._most_tokens
-        dollars = self._dollars + self._held * self._most_dollars
-        if budget.calls is not None and self.usage.calls + self._held >= budget.calls:
-            return _spent(f"calls={budget.calls}", StopReason.CALL_LIMIT)
-        if budget.tokens is not None and tokens >= budget.tokens:
-            return _spent(f"tokens={budget.tokens}", StopReason.TOKEN_LIMIT)
-        if budget.cost is not None and dollars >= budget.cost:
-            return _spent(f"cost={budget.cost}", StopReason.COST_LIMIT)
-        return None
+    def _refusal(self, owner: Ledger, unit: str, problem: str) -> BudgetExceededError:
+        limit = f"Budget({unit}={getattr(owner._budget, unit):g})"
+        error = BudgetExceededError(f"{limit} {problem}. Increase it.", _REASONS[unit])
+        for inner in self._chain[: self._chain.index(owner)]:
+            inner.outer_refusal = error
+        return error
 
 
-def _is_within(amount: float, limit: float | None) -> bool:
-    return limit is None or amount <= limit
-
-
-def _spent(limit: str, reason: StopReason) -> BudgetExceededError:
-    return BudgetExceededError(f"Budget({limit}) is spent. Raise it.", reason)
+def _amounts(usage: Usage) -> dict[str, float]:
+    return {"calls": usage.calls, "tokens": usage.tokens, "cost": usage.cost or 0}

@@ -22,13 +22,19 @@ _idle: list[asyncio.Runner] = []
 _idle_threads: list[_Inbox] = []
 _io_loop: asyncio.AbstractEventLoop | None = None
 _io_lock = threading.Lock()
+# The event loops that can't run until the present synchronous call returns.
+blocked_loops = contextvars.ContextVar[tuple[asyncio.AbstractEventLoop, ...]]("blocked", default=())
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine to completion from synchronous code, also under a running event loop."""
     if in_event_loop():
-        with in_background(work) as outcome:
-            return outcome.result()
+        token = blocked_loops.set((*blocked_loops.get(), asyncio.get_running_loop()))
+        try:
+            with in_background(work) as outcome:
+                return outcome.result()
+        finally:
+            blocked_loops.reset(token)
     try:
         runner = _idle.pop()
     except IndexError:

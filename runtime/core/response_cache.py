@@ -9,6 +9,7 @@ from dspy.lm15 import Response
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.bridge.converters import response_from_dict, response_to_dict
 from stratagem.runtime.core.errors import FlaggedError, model_error
+from stratagem.runtime.core.ledger import Ledger
 from stratagem.runtime.core.record import Usage
 from stratagem.runtime.core.text import text_of
 
@@ -49,22 +50,24 @@ class StoredReply:
 
 
 class StoreEntry(Protocol):
-    """One request's entry in the store."""
+    """One request's entry in the response cache.
+
+    Attributes:
+        ledger: The search's, which pays for the request if it is sent.
+    """
+
+    ledger: Ledger
 
     def find(self) -> StoredReply | None: ...
 
-    def reserve(self) -> bool:
-        """Set aside the most that the request may cost. False if others must end first, such
-        as one for the same reply."""
+    def claim(self) -> bool:
+        """Take on fetching the reply. False while another request is fetching the same one."""
 
     def release(self) -> None:
-        """Give back what was set aside."""
+        """End the claim."""
 
-    def admit(self) -> None:
-        """Count the request against the search's budget, or raise `BudgetExceededError`."""
-
-    def refund(self) -> None:
-        """Take that count back."""
+    def pay(self, usage: Usage) -> None:
+        """Record spending, so that it still counts after a restart."""
 
     def save(self, reply: StoredReply) -> None: ...
 

@@ -1,8 +1,8 @@
 """What happens around every request, from top to bottom.
 
 1. A resumed run or a search that has the reply already gets it back, and nothing is sent.
-2. The budgets admit the request, unless DSPy's cache holds the reply. Near a search's limit in
-   dollars, it first waits for those in flight.
+2. Unless DSPy's cache holds the reply, the budgets reserve the most that the request can cost, and
+   admit it. If that fits only without the requests in flight, it waits for them.
 3. It waits for its turn, if the model has a rate limit.
 4. A span is opened for tracing.
 5. The request is sent within the deadline, and streamed if somebody listens.
@@ -12,6 +12,7 @@
 """
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -28,11 +29,12 @@ from stratagem.runtime.bridge.retention import add_to_history
 from stratagem.runtime.core.context import Context, current
 from stratagem.runtime.core.errors import BudgetExceededError, FlaggedError
 from stratagem.runtime.core.journal import Entry
-from stratagem.runtime.core.ledger import Ledger, Limits
+from stratagem.runtime.core.ledger import Ledger, Limits, Rate, Reservation
 from stratagem.runtime.core.loops import in_event_loop, in_thread
 from stratagem.runtime.core.record import Usage
 from stratagem.runtime.core.response_cache import StoredReply
 from stratagem.runtime.lm.caching import note_cache_key
+from stratagem.runtime.lm.reservations import Reserver
 from stratagem.runtime.lm.retries import Retries
 from stratagem.runtime.lm.servers import server_of
 from stratagem.runtime.lm.streaming import CountedChunks
@@ -40,7 +42,8 @@ from stratagem.runtime.lm.telemetry import Span, chat_span, describe_chat
 from stratagem.runtime.lm.usage import usage_of, usage_of_broken_stream
 from stratagem.runtime.lm.waiting import Waiting
 
-_SECONDS_BETWEEN_LOOKS = 0.02
+_POLL_SECONDS = 0.01
+_AGAIN = object()
 
 
 @dataclass(frozen=True)
@@ -54,53 +57,55 @@ class Relayed:
 
 
 def send(call: ModelCall) -> Any:
-    request = _Request(call)
-    if stored := request.find_stored():
-        return request.replay(stored)
-    with closing(request):
+    with closing(request := _Request(call)):
         # A call that blocks an event loop can't wait for the requests of that loop.
-        while not request.reserve() and not in_event_loop():
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            if stored := request.find_stored():
-                return request.replay(stored)
+        while not (stored := request.find_stored()) and not (request.claim() or in_event_loop()):
+            time.sleep(_POLL_SECONDS)
+        if stored:
+            return request.replay(stored)
+        request.prepare()
         while True:
-            request.admit(cached=call.look_in_cache(asynchronous=False, note_key=note_cache_key))
-            while seconds := request.seconds_until_its_turn():
+            request.look_in_cache(asynchronous=False)
+            while seconds := request.seconds_until_admitted(is_async=False):
                 time.sleep(seconds)
             with chat_span(call, cached=request.cached) as span:
                 try:
-                    return request.charge(request.send(), span)
+                    value, delay = request.charge(request.send(), span), 0.0
                 except dspy.LMError as error:
-                    delay = request.delay_after(error, span)
+                    value, delay = _AGAIN, request.delay_after(error, span)
+            if value is not _AGAIN:
+                return value
             time.sleep(delay)
 
 
 async def send_async(call: ModelCall) -> Any:
     """The same steps. DSPy keeps the two kinds of call apart, down to their cache keys."""
-    request = _Request(call)
-    if stored := request.find_stored():
-        return request.replay(stored)
-    with closing(request):
-        while not request.reserve():
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            if stored := request.find_stored():
-                return request.replay(stored)
+    with closing(request := _Request(call)):
+        while not (stored := request.find_stored()) and not request.claim():  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        if stored:
+            return request.replay(stored)
+        request.prepare()
         while True:
-            request.admit(cached=await request.is_cached_async())
-            while seconds := request.seconds_until_its_turn():  # noqa: ASYNC110 (Threads share it.)
+            if call.may_be_cached:
+                await asyncio.to_thread(request.look_in_cache, asynchronous=True)
+            while seconds := request.seconds_until_admitted(is_async=True):  # noqa: ASYNC110
                 await asyncio.sleep(seconds)
             with chat_span(call, cached=request.cached) as span:
                 try:
-                    return request.charge(await request.send_async(), span)
+                    value, delay = request.charge(await request.send_async(), span), 0.0
                 except dspy.LMError as error:
-                    delay = request.delay_after(error, span)
+                    value, delay = _AGAIN, request.delay_after(error, span)
+            if value is not _AGAIN:
+                return value
             await asyncio.sleep(delay)
 
 
 def relay(call: ModelCall, ask: Callable[[ModelCall, Limits], Relayed]) -> Any:
     """On a cluster's worker: only the run's own limits are here, and `ask` has the driver do the
     rest within them."""
-    return _Request(call).relay(ask)
+    with closing(_Request(call)) as request:
+        return request.relay(ask)
 
 
 def _journal_entry_for(prompt: Any, context: Context) -> Entry | None:
@@ -132,7 +137,9 @@ class _Request:
         self._server = server_of(call.lm)
         self._server.fit(call)
         self._waiting = Waiting(self._server.pace, self._ledger)
+        self._reserver: Reserver | None = None
         self._is_counted_but_not_sent = False
+        self._polls = 0
 
     def find_stored(self) -> StoredReply | None:
         if self._journal_entry and self._journal_entry.earlier:
@@ -153,10 +160,22 @@ class _Request:
 
     def relay(self, ask: Callable[[ModelCall, Limits], Relayed]) -> Any:
         ledger = self._ledger
+        tokens, cost = ledger.left("tokens"), ledger.left("cost")
+        if tokens is not None or cost is not None:
+            # The driver may spend all that is left, so the run's other requests wait.
+            everything = Reservation({"tokens": Rate(0, 0), "cost": Rate(0, 0)}, 1, 1, True)
+            while ledger.reserve(everything) is None:
+                time.sleep(_POLL_SECONDS)
+            tokens, cost = ledger.left("tokens"), ledger.left("cost")
         ledger.admit()
         retries = ledger.calls_left
-        calls = None if retries is None else retries + 1
-        answer = ask(self._call, Limits(calls=calls, seconds=ledger.seconds_left))
+        limits = Limits(
+            calls=None if retries is None else retries + 1,
+            tokens=None if tokens is None else int(tokens),
+            seconds=ledger.seconds_left,
+            cost=cost,
+        )
+        answer = ask(self._call, limits)
         ledger.refund()
         if answer.usage.cache_hits:
             ledger.charge(replace(answer.uncached, calls=0), cached=True, cut_off=answer.cut_off)
@@ -166,12 +185,19 @@ class _Request:
             raise ledger.out_of_time() if ledger.seconds_left == 0 else answer.value
         return self._delivered(answer.value)
 
-    def reserve(self) -> bool:
-        return self._entry is None or self._entry.reserve()
+    def claim(self) -> bool:
+        return self._entry is None or self._entry.claim()
+
+    def prepare(self) -> None:
+        """No stored reply serves, so the request comes under every budget that pays for it."""
+        if self._entry:
+            self._ledger.also_charge(self._entry.ledger)
+        self._reserver = Reserver.if_needed(self._call, self._server.billing, self._ledger)
 
     def close(self) -> None:
         self._waiting.close()
         self._refund()
+        self._ledger.release()
         if self._entry:
             self._entry.release()
 
@@ -179,35 +205,46 @@ class _Request:
         if self._is_counted_but_not_sent:
             self._is_counted_but_not_sent = False
             self._ledger.refund()
-            if self._entry:
-                self._entry.refund()
+            self._pay(Usage(calls=-1))
 
-    async def is_cached_async(self) -> bool:
-        return self._call.may_be_cached and await asyncio.to_thread(
-            self._call.look_in_cache, asynchronous=True, note_key=note_cache_key
+    def _pay(self, usage: Usage) -> None:
+        if self._entry:
+            self._entry.pay(usage)
+
+    def look_in_cache(self, *, asynchronous: bool) -> None:
+        """DSPy's cache holds a reply under its `max_tokens`, which a budget may have set."""
+        look = functools.partial(
+            self._call.look_in_cache, asynchronous=asynchronous, note_key=note_cache_key
         )
+        if not self._is_counted_but_not_sent:
+            self.cached = look() or bool(self._reserver and self._reserver.set_limit() and look())
 
-    def admit(self, *, cached: bool) -> None:
-        self.cached = cached
-        if cached:
-            self._refund()
-        if cached or self._is_counted_but_not_sent:
-            return
+    def seconds_until_admitted(self, *, is_async: bool) -> float:
+        """0 once the budgets have admitted the request, and it is its turn to be sent."""
+        if self.cached:
+            return 0.0
+        if not self._is_counted_but_not_sent and not self._admit(is_async):
+            self._polls += 1
+            return _POLL_SECONDS * min(self._polls, 10)
+        seconds = self._waiting.seconds_to_sleep()
+        self._is_counted_but_not_sent = bool(seconds)
+        return seconds
+
+    def _admit(self, is_async: bool) -> bool:
         try:
+            if self._ledger.seconds_left == 0:
+                raise self._ledger.out_of_time()
+            if self._reserver and not self._reserver.reserve(is_async=is_async):
+                return False
             self._ledger.admit()
-            if self._entry:
-                self._entry.admit()
         except BudgetExceededError as refusal:
             if (failure := self._retries.last_failure) is None:
                 raise
             message = f"{refusal} Its last request failed: {failure}"
             raise BudgetExceededError(message, refusal.reason) from failure
         self._is_counted_but_not_sent = True
-
-    def seconds_until_its_turn(self) -> float:
-        seconds = 0.0 if self.cached else self._waiting.seconds_to_sleep()
-        self._is_counted_but_not_sent = bool(seconds)
-        return seconds
+        self._pay(Usage(calls=1))
+        return True
 
     def send(self) -> ModelReply:
         if (seconds := self._ledger.seconds_left) is None:
@@ -227,20 +264,30 @@ class _Request:
             if chunks and chunks.texts:  # They are billed, though the server's count never came.
                 usage = usage_of_broken_stream(self._call, chunks.texts)
                 self._ledger.charge(usage, cached=False, cut_off=False)
+                self._pay(usage)
             raise
 
     def charge(self, reply: ModelReply, span: Span) -> Any:
-        lm, total, cut_off = self._call.lm, Usage(), False
+        """Return the reply's value, or `_AGAIN` if a budget's `max_tokens` has cut it off."""
+        lm, reserver, total, cut_off = self._call.lm, self._reserver, Usage(), False
         if not self.cached:
             self._server.pace.note_reply()
         for exchange in reply.exchanges:
             usage, cut_off = usage_of(exchange, lm), exchange.finish_reason == "length"
+            if not self.cached:
+                usage = reserver.learn(usage) if reserver else usage
+                self._pay(usage)
             total += usage
             self._ledger.charge(usage, cached=self.cached, cut_off=cut_off)
             add_to_history(lm, exchange, in_a_pattern=self._context.in_a_pattern)
             describe_chat(span, exchange, Usage() if self.cached else usage)
+        self._ledger.release()
+        if reserver and cut_off and reserver.should_extend(total):
+            return _AGAIN
         if self._entry:
             self._entry.save(StoredReply(reply.value, total, self.cached, cut_off))
+        if reserver and not self.cached:
+            reserver.check_priced()
         return self._delivered(reply.value)
 
     def _note_outcome(self, value: Any) -> None:
@@ -259,6 +306,10 @@ class _Request:
     def delay_after(self, error: dspy.LMError, span: Span) -> float:
         """The seconds to wait before the next try. If there is to be none, this raises."""
         span.fail(error := self._server.understood(error, self._call))
+        if not isinstance(error, dspy.LMRateLimitError):
+            self._ledger.release()
+        if self._reserver and self._reserver.should_shorten(error):
+            return 0.0
         if self._entry and isinstance(error, dspy.ContextWindowExceededError | FlaggedError):
             self._entry.save(StoredReply(error, Usage()))  # It would only be refused again.
         self._note_outcome(error)  # Unless a retry does better.
@@ -267,4 +318,6 @@ class _Request:
             if getattr(error, "should_retry", None) is not False:
                 self._waiting.note_refusal(error)
                 return 0.0
+            self._refund()
+            self._ledger.release()
         return self._retries.delay_after(error)

@@ -4,6 +4,8 @@ A model of ours has an endpoint that knows this. For any other it is kept here.
 """
 
 import functools
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import dspy
@@ -15,11 +17,13 @@ from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.core.text import digest
 from stratagem.runtime.lm.provider_errors import Meaning, diagnose, says
 from stratagem.runtime.lm.rate_limiter import Pace
+from stratagem.runtime.lm.reservations import Billing
 
 
 @dataclass
 class Server:
     pace: Pace = field(default_factory=Pace)
+    billing: Billing = field(default_factory=Billing)
     refuses_temperature: bool = False
 
     def fit(self, call: ModelCall) -> None:
@@ -46,11 +50,17 @@ class Server:
         return model_error(kind, f"{error} {remedy}".strip(), **details)
 
 
+_of_engines = weakref.WeakKeyDictionary[object, Server]()
+
+
 def server_of(lm: dspy.BaseLM) -> Server:
     engine = getattr(lm, "engine", None)
     if own := getattr(getattr(engine, "endpoint", None), "server", None):
         known: Server = own
         return known
+    if not isinstance(engine, str | None):
+        with suppress(TypeError):  # It can't be referred to weakly.
+            return _of_engines.get(engine) or _of_engines.setdefault(engine, Server())
     account = [lm.kwargs.get(name) for name in ("api_base", "base_url", "api_key")]
     return _server(lm.model, digest(list(map(str, account))) if any(account) else "")
 

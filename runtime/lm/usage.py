@@ -41,25 +41,6 @@ def usage_of_broken_stream(call: ModelCall, chunks: list[str]) -> Usage:
     return Usage(prompt_tokens=prompt, completion_tokens=completion, cost=cost, estimated=True)
 
 
-def most_for_the_prompt(call: ModelCall) -> float:
-    """An upper bound on its dollars, since no token is shorter than a byte. Media are left out."""
-    if not getattr(call.lm, "prices", None):
-        return 0.0
-    texts: list[Any] = [call.prompt]
-    if isinstance(request := call.prompt, Request):
-        texts = [*messages_of(request), request.config.response_format, request.tools]
-    return _price(call.lm, len(str(texts).encode()), 0) or 0.0
-
-
-def most_for_the_reply(call: ModelCall, unless_limited: int) -> float:
-    """The dollars for a reply of `max_tokens`, or where none is set, of so many tokens."""
-    options = {**call.lm.kwargs, **call.options}
-    limit = options.get("max_tokens") or options.get("max_completion_tokens")
-    if isinstance(call.prompt, Request):
-        limit = call.prompt.config.max_tokens or limit
-    return _price(call.lm, 0, limit or unless_limited) or 0.0
-
-
 def _price(lm: dspy.BaseLM, prompt: int, completion: int, cached: int = 0) -> float | None:
     prices: tuple[float, ...] | None = getattr(lm, "prices", None)
     if not prices:

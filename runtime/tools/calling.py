@@ -188,9 +188,9 @@ def earlier_write(tool: Tool, key: str) -> ToolResult | None:
     return earlier
 
 
-async def call_on_time(tool: Tool, args: dict[str, Any], entry: Entry) -> Any:
-    """A task of its own, so that a tool that ignores its cancellation can be left behind."""
-    context = current().but(call_id=entry.id or new_call_id())
+async def call_on_time(tool: Tool, args: dict[str, Any], stable_id: str | None = None) -> Any:
+    """Call the tool in a task of its own, which is abandoned if it ignores its cancellation."""
+    context = current().but(call_id=stable_id or new_call_id())
     if not (tool._subagent or tool.repeatable or tool.read_only):
         context = context.but(no_pause_in=tool.name)
 

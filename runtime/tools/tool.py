@@ -75,7 +75,7 @@ class Tool:
         self.timeout = _FUNCTION_TIMEOUT
         self.max_chars = 4000
         self.approval: bool | Callable[..., Any] = False
-        self._function: Any = None
+        self.function: Any = None
         self._module: dspy.Module | None = None
         if isinstance(function, Tool):
             vars(self).update(vars(function))
@@ -151,7 +151,7 @@ class Tool:
 
     async def _invoke(self, args: dict[str, Any]) -> Any:
         def call() -> Any:
-            result = self._function(**args | self._provided())
+            result = self.function(**args | self._provided())
             # An iterator could be read only once, and not on the event loop.
             return list(islice(result, _MOST_ITEMS)) if isinstance(result, Iterator) else result
 
@@ -160,7 +160,7 @@ class Tool:
         context = current()
         has_things_to_hide = context.media or context.answer_stream
         with using(aside(notes=context.notes)) if has_things_to_hide else nullcontext():
-            result = call() if inspect.iscoroutinefunction(self._function) else await off_loop(call)
+            result = call() if inspect.iscoroutinefunction(self.function) else await off_loop(call)
             return await result if inspect.isawaitable(result) else result
 
     async def _ask(self, module: dspy.Module, args: dict[str, Any]) -> Any:
@@ -177,7 +177,7 @@ class Tool:
         named = function.func if isinstance(function, functools.partial) else function
         self.name = getattr(named, "__name__", type(named).__name__)
         self.description = inspect.getdoc(named) or ""
-        self._function = function
+        self.function = function
         self.read_only = is_declared_read_only(function)
         if (module := _module_behind(function)) is not None:
             self._declare_as(module)
@@ -230,7 +230,7 @@ class ForeignTool(Tool):
         self.name = getattr(named, "__name__", type(named).__name__)
         if isinstance(held, dspy.Tool):
             self.name, self.description = held.name, held.desc or ""
-        self._function, self.read_only = function, is_declared_read_only(function)
+        self.function, self.read_only = function, is_declared_read_only(function)
 
 
 def tools_within(module: dspy.Module) -> list[Tool]:
@@ -241,7 +241,7 @@ def tools_within(module: dspy.Module) -> list[Tool]:
         parts = [p for p in parts_of(modules.pop(0), dspy.Module).values() if id(p) not in seen]
         seen.update(map(id, parts))
         for tool in (tool for part in parts for tool in _tools_held_by(part)):
-            inner = tool._module if tool._module is not None else _module_behind(tool._function)
+            inner = tool._module if tool._module is not None else _module_behind(tool.function)
             modules += [] if inner is None else [inner]
             if inner is None or not isinstance(tool, ForeignTool):
                 found.append(tool)

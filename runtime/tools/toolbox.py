@@ -160,7 +160,7 @@ class Toolbox(Tools):
                     if shared and not is_first:
                         step, value = _repeated(run, step, await asyncio.wrap_future(shared), tool)
                     else:
-                        work = function(**args) if function else call_on_time(tool, args, entry)
+                        work = function(**args) if function else call_on_time(tool, args, entry.id)
                         step = _with_result(run, step, value := await work, tool.max_chars)
             except ApprovalNeeded:
                 has_paused = True
@@ -169,7 +169,7 @@ class Toolbox(Tools):
                 step = replace(step, error=self.cut_short(call))
                 raise
             except Exception as error:
-                if isinstance(error, BudgetExceededError) and ledger.hit_outer_limit:
+                if isinstance(error, BudgetExceededError) and ledger.outer_refusal:
                     run.stop_reason = error.reason
                 ledger.note_survived(error)
                 step = replace(step, error=self._told_of(error, call))

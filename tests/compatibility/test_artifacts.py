@@ -35,4 +35,12 @@ def test_it_loads_whole(name, tmp_path):
     prompts = "\n\n".join(dict.fromkeys(call.text for call in lm.calls))
     assert prompts + "\n" == file.with_suffix(".txt").read_text("utf-8")
     sg.save(program, tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == file.read_bytes()
+    again, original = (json.loads(each.read_bytes()) for each in (tmp_path / "again.json", file))
+    assert without_new_keys(again, original) == original
+
+
+def without_new_keys(new, old):
+    """A later release may write settings that an earlier one left at their defaults."""
+    if not (isinstance(new, dict) and isinstance(old, dict)):
+        return new
+    return {key: without_new_keys(value, old[key]) for key, value in new.items() if key in old}

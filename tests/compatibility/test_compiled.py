@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import stratagem as sg
-from stratagem.optimizers.scoring.report import report_of
+from stratagem.optimizers.report import report_of
 from support.released_programs import SUPPLIES, behaviour
 
 FILES = sorted(Path(__file__).with_name("compiled").glob("*.json"))

@@ -18,9 +18,9 @@ def test_parts_are_disjoint_whole_and_stratified(count, seed):
     data = examples(count)
     shouted = [row.copy(text=row.text.upper()) for row in data[::2]]
     parts = split(data + shouted, seed=seed)
-    texts = [row.text for row in parts.pool + parts.selection + parts.test]
+    texts = [row.text for row in parts.train + parts.validation + parts.test]
     assert sorted(texts) == sorted(row.text for row in data)
-    for part in (parts.pool, parts.selection, parts.test, parts.test[:6]):
+    for part in (parts.train, parts.validation, parts.test, parts.test[:6]):
         counts = Counter(row.label for row in part)
         assert max(counts.values()) - min(counts.values()) <= 2
     assert parts == split(data + shouted, seed=seed)
@@ -46,7 +46,7 @@ NUMBERED = ["Ticket #{number}: {text}"] * 3
 
 
 def sizes(parts):
-    return len(parts.pool), len(parts.selection), len(parts.test)
+    return len(parts.train), len(parts.validation), len(parts.test)
 
 
 @pytest.mark.parametrize("chinese", [False, True])
@@ -71,7 +71,7 @@ def test_a_group_stays_in_one_part_and_is_scored_once(language):
     parts = split(data := copies(originals, *NUMBERED), seed=0)
     pool, selection, test = (
         {row.text.partition(": ")[2] for row in part}
-        for part in (parts.pool, parts.selection, parts.test)
+        for part in (parts.train, parts.validation, parts.test)
     )
     assert len(pool | selection | test) == len(pool) + len(selection) + len(test) == 120
     assert sizes(parts) == (3 * 54, 36, 30)
@@ -84,7 +84,7 @@ def test_given_sets_and_demos_keep_their_near_duplicates_to_themselves():
     testset, valset = copies(data[:15], *NUMBERED), copies(data[10:30], "Re: {text}")
     parts = split(data, valset, testset, seed=0, shown=[{"text": f"Fwd: {data[0].text}"}])
     assert sizes(parts) == (31, 15, 14)
-    assert {row.text for row in parts.pool} == {row.text for row in [data[0], *data[30:]]}
+    assert {row.text for row in parts.train} == {row.text for row in [data[0], *data[30:]]}
     assert not any(row.text in kept.text for row in data[1:15] for kept in parts.all_training_rows)
 
 

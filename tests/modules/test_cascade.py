@@ -49,7 +49,9 @@ def test_a_compile_finds_where_the_strong_one_is_needed_and_it_loads(tmp_path):
     assert len(search.best.module.predict.demos) == 200
     assert not search.best.module._compiled
     sg.save(search.best, file := tmp_path / "program.json")
-    score, calls = accuracy(sg.load(file), rows(100, plain=0.7, first=1000), knowing)
+    score, calls = accuracy(
+        sg.load(file, allow_changes=True), rows(100, plain=0.7, first=1000), knowing
+    )
     assert score > 0.95
     assert calls < 0.45
 
@@ -109,7 +111,7 @@ def test_the_strong_modules_answers_are_certified_or_marked(script, tmp_path):
     search = promising(script, min_accuracy=0.85)
     assert (search.report.promise.then.threshold is not None) == (script is knowing)
     sg.save(search.best, file := tmp_path / "program.json")
-    program, lm = sg.load(file), ScriptedModel(script)
+    program, lm = sg.load(file, allow_changes=True), ScriptedModel(script)
     outs = [(ask(program, lm, text=row.text), row) for row in rows(80, plain=0.5, first=1000)]
     sure = [out.label == row.label for out, row in outs if not out.run.unsure]
     assert sum(sure) / len(sure) >= 0.85
@@ -119,5 +121,5 @@ def test_the_strong_modules_answers_are_certified_or_marked(script, tmp_path):
 
 def test_min_accuracy_is_kept_by_a_later_compile(tmp_path):
     sg.save(promising(guessing, min_accuracy=0.85).best.deepcopy(), file := tmp_path / "old.json")
-    search = promising(guessing, start=sg.load(file))
+    search = promising(guessing, start=sg.load(file, allow_changes=True))
     assert search.report.promise.accuracy == search.best.certificate["min_accuracy"] == 0.85

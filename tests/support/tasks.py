@@ -37,3 +37,7 @@ def noisy(call):
 def ask(program, lm, **inputs):
     with dspy.context(lm=lm):
         return program(**(inputs or {"question": "Why?"}))
+
+
+def kinds(report):
+    return {note.kind for note in report.notes}

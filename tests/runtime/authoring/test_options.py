@@ -40,7 +40,8 @@ CHANGES = [
     pytest.param(pattern, name, other_value(name, each.default), id=f"{pattern}-{name}")
     for pattern, entry in PATTERNS.items()
     for name, each in inspect.signature(entry.pattern.__init__).parameters.items()
-    if each.kind is each.KEYWORD_ONLY and name not in NOT_SAVED_AS_SETTINGS | HOOKS | {"then"}
+    if each.kind is each.KEYWORD_ONLY
+    and name not in NOT_SAVED_AS_SETTINGS | HOOKS | {"then", "certificate"}
 ]
 
 

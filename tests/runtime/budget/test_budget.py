@@ -116,25 +116,6 @@ def test_a_block_reaches_into_dspy_thread_pools():
     assert spent.usage.calls == 6
 
 
-def test_tokens_and_cost_stop_the_next_request(server):
-    lm = sg.connect("m", base_url=server.url, prices=(1000, 2000))
-    for budget, reason in (
-        (sg.Budget(tokens=20), "token_limit"),
-        (sg.Budget(cost=0.03), "cost_limit"),
-    ):
-        with budget as spent, pytest.raises(sg.BudgetExceededError) as caught:
-            for _ in range(5):
-                lm("hello")
-        assert caught.value.reason == reason
-        assert (spent.usage.tokens, spent.usage.cost) == (30, pytest.approx(0.04))
-
-
-def test_a_cost_limit_without_prices_warns():
-    with pytest.warns(UserWarning, match="prices"):
-        out = ask(sg.ZeroShot(TASK, budget=sg.Budget(cost=1)), ScriptedModel())
-    assert out.run.usage.cost is None
-
-
 def test_missing_token_counts_are_estimated(server):
     server.reply = [completion('{"answer": "yes"}', usage=None)]
     usage = ask(sg.ZeroShot(TASK), sg.connect("m", base_url=server.url)).run.usage

@@ -1,0 +1,380 @@
+"""Running a program on examples, and telling a wrong answer from a failed request."""
+
+import asyncio
+import inspect
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import dspy
+from dspy.utils.exceptions import AdapterParseError
+
+from stratagem.optimizers.grades import PASSING_SCORE, FieldScore, Grade
+from stratagem.runtime.budget import spending
+from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.checks import check_count, check_function
+from stratagem.runtime.core.context import current
+from stratagem.runtime.core.errors import BudgetExceededError, InputError, Note, failed_request
+from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.loops import off_loop, run_sync
+from stratagem.runtime.core.messages import PromptMessage
+from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.core.record import Result, Usage
+from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from stratagem.runtime.cluster.driver import Cluster
+
+Metric = Callable[..., Any]
+T = TypeVar("T")
+
+DEFAULT_CONCURRENCY = 8
+_MAX_CONSECUTIVE_FAILURES = 5
+_SAW_GOLD = "The program's evaluator saw the gold answers, so this score is an upper bound."
+_RATE_LIMITED = "The program's own time ran out after it had waited for a rate limit."
+# No other example would fare better after one of these.
+FATAL_ERRORS = (
+    InputError,
+    dspy.LMAuthError,
+    dspy.LMBillingError,
+    dspy.LMConfigurationError,
+    dspy.LMUnsupportedModelError,
+)
+
+
+class RoleDemo(NamedTuple):
+    """The fields of one request and its reply, and the path of the role that made it."""
+
+    role: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One example's result.
+
+    Attributes:
+        score: 0 if the program itself failed, as on an unreadable reply. None if the example
+            wasn't measured, because a request failed or the evaluation's budget ran out.
+        uncached: What the usage would have been without cache hits.
+        overflowed: Whether a prompt was too long for the model's context window.
+        confidence: The program's own in its answer, if it gives one.
+        feedback: What the metric said beside the score, if anything.
+        fields: Each field's score, where the metric is `fields`.
+        demos: For a search, each role's path and fields along the way to the answer.
+        prompts: For a search's report, the messages of each request.
+    """
+
+    example: dspy.Example
+    prediction: dspy.Prediction | None
+    score: float | None
+    error: Exception | None
+    usage: Usage
+    uncached: Usage
+    seconds: float
+    saw_gold: bool = False
+    demos: list[RoleDemo] = field(default_factory=list, repr=False)
+    prompts: list[list[PromptMessage]] = field(default_factory=list, repr=False)
+    overflowed: bool = False
+    confidence: float | None = None
+    feedback: str = ""
+    fields: list[FieldScore] = field(default_factory=list, repr=False)
+
+
+class Scale:
+    """The range of a metric's scores. It is 0 to 1, until a score outside that is seen."""
+
+    def __init__(self) -> None:
+        self._low, self._high = math.inf, -math.inf
+        self._failures: list[Outcome] = []
+
+    @property
+    def is_unit(self) -> bool:
+        return self._low >= 0 and self._high <= 1
+
+    @property
+    def width(self) -> float:
+        return 1.0 if self.is_unit else self._high - self._low or 1.0
+
+    def observe(self, outcomes: Iterable[Outcome]) -> None:
+        """Widen the range. A run with no answer scores 0, or the lowest score if that is less."""
+        for outcome in outcomes:
+            if outcome.score is not None and outcome.prediction is None:
+                self._failures.append(outcome)
+            elif outcome.score is not None:
+                self._low = min(self._low, outcome.score)
+                self._high = max(self._high, outcome.score)
+        for failure in self._failures if self._low < 0 else ():
+            object.__setattr__(failure, "score", self._low)
+
+    def is_perfect(self, outcomes: Sequence[Outcome]) -> bool:
+        return self.is_unit and all(outcome.score == 1 for outcome in outcomes)
+
+    def passing_score(self, baseline: Sequence[Outcome]) -> float:
+        """The lowest score of a success. It is lowered if the baseline never reaches it."""
+        if not self.is_unit:
+            return self._low + PASSING_SCORE * (self._high - self._low)
+        best = max((outcome.score or 0 for outcome in baseline), default=0)
+        return round(PASSING_SCORE * best, 3) if 0 < best < PASSING_SCORE else PASSING_SCORE
+
+
+class Scorer:
+    """Runs a program on an example, and scores it."""
+
+    def __init__(self, metric: Metric, cluster: "Cluster | None" = None) -> None:
+        check_metric(metric)
+        self._cluster = cluster
+        self._metric = metric
+        self._consecutive_failures = 0
+
+    async def run(
+        self,
+        program: dspy.Module,
+        example: dspy.Example,
+        *,
+        trace: bool = False,
+        as_demo: bool = False,
+        score: bool = True,
+    ) -> Outcome:
+        """Run the program on one example.
+
+        Args:
+            trace: Whether to keep each role's fields.
+            as_demo: Whether the metric gets the trace too.
+            score: Whether to call the metric.
+        """
+        if self._cluster:
+            options = {"trace": trace, "as_demo": as_demo, "score": score}
+            return await self._run_on(self._cluster, program, example, options)
+        prediction, error, steps, started = None, None, list[Any](), time.monotonic()
+        with spending(context=current().but(unattended=True), trace=steps) as ledger:
+            try:
+                prediction = await call_module(program, dict(example.inputs().items()))
+            except FATAL_ERRORS:
+                raise
+            except Exception as failure:
+                error = failure
+        seconds = time.monotonic() - started
+        outcome = Outcome(
+            example,
+            prediction,
+            score=None,
+            error=error,
+            usage=ledger.usage,
+            uncached=ledger.uncached,
+            seconds=seconds,
+            saw_gold=ledger.saw_gold,
+            overflowed=isinstance(error, dspy.ContextWindowExceededError),
+            confidence=prediction.run.confidence if isinstance(prediction, Result) else None,
+        )
+        if unmeasured := _if_interrupted(outcome, ledger):
+            return unmeasured
+        if ledger.failed_request and not failed_request(error):  # The same holds then.
+            outcome = replace(outcome, error=ledger.failed_request)
+        if self._request_failed(outcome.error):
+            return outcome
+        if prediction is None or not score:
+            return replace(outcome, score=0.0)
+        try:
+            value, verdict = await off_loop(
+                lambda: self._score(example, prediction, steps if as_demo else None)
+            )
+        except FATAL_ERRORS:
+            raise
+        except (dspy.LMError, AdapterParseError, BudgetExceededError) as failure:
+            # The metric asks a model, and that is no fault of the answer.
+            return replace(outcome, error=failure)
+        except Exception as failure:
+            raise InputError(
+                f"The metric failed on {str(dict(example))[:200]} with {failure!r}. Fix it."
+            ) from failure
+        paths = {id(role): path for path, role in program.named_predictors()} if trace else {}
+        demos = [
+            RoleDemo(paths[id(role)], {**inputs, **outputs})
+            for role, inputs, outputs in steps
+            if id(role) in paths
+        ]
+        feedback = str(getattr(verdict, "feedback", None) or "")
+        fields = verdict.get("fields", []) if isinstance(verdict, Grade) else []
+        return replace(outcome, score=value, demos=demos, feedback=feedback, fields=fields)
+
+    async def _run_on(
+        self, cluster: "Cluster", program: dspy.Module, example: dspy.Example, options: Any
+    ) -> Outcome:
+        """Run it on a worker, which knows neither the outer budgets nor the earlier failures."""
+        with spending() as ledger:
+            outcome = await cluster.run(_run_on_worker, (self._metric, program), example, options)
+        outcome = replace(outcome, example=example)
+        if unmeasured := _if_interrupted(outcome, ledger):
+            return unmeasured
+        self._request_failed(outcome.error)
+        return outcome
+
+    def _request_failed(self, error: Exception | None) -> bool:
+        """True if the error is a failed request. Raises it if the server or code keeps failing."""
+        # A program's own budget can be used up by retries, which is no fault of the program's.
+        cause = error.__cause__ if isinstance(error, BudgetExceededError) else error
+        if cause is None or isinstance(cause, AdapterParseError | dspy.ContextWindowExceededError):
+            self._consecutive_failures = 0
+            return False
+        self._consecutive_failures += 1
+        if self._consecutive_failures >= _MAX_CONSECUTIVE_FAILURES or isinstance(
+            cause, FATAL_ERRORS
+        ):
+            self._consecutive_failures = 0
+            raise cause
+        return isinstance(cause, dspy.LMError)
+
+    def _score(
+        self, example: dspy.Example, prediction: dspy.Prediction, trace: Any
+    ) -> tuple[float, Any]:
+        """The score, and all that the metric returned."""
+        with dspy.context(trace=[]):
+            if trace is not None and _takes(self._metric, 3):
+                verdict = self._metric(example, prediction, trace)
+            elif _takes(self._metric, 5) and not _takes(self._metric, 2):  # As dspy.GEPA's do.
+                verdict = self._metric(example, prediction, trace, None, None)
+            else:
+                verdict = self._metric(example, prediction)
+        try:
+            if math.isfinite(score := float(verdict)):
+                return score, verdict
+        except (TypeError, ValueError):
+            pass
+        raise InputError(
+            f"The metric returned {verdict!r}. Return a bool, a number or Prediction(score=...)."
+        )
+
+
+def _if_interrupted(outcome: Outcome, ledger: Ledger) -> Outcome | None:
+    """The outcome as unmeasured, if a limit that isn't the program's own cut the run short.
+
+    Even an answer would then be less than the program can do.
+    """
+    if ledger.outer_refusal:
+        return replace(outcome, score=None, error=outcome.error or ledger.outer_refusal)
+    if ledger.waited_for_rate and _ran_out_of_time(outcome):
+        return replace(
+            outcome, score=None, error=BudgetExceededError(_RATE_LIMITED, StopReason.TIME_LIMIT)
+        )
+    return None
+
+
+def _ran_out_of_time(outcome: Outcome) -> bool:
+    if isinstance(outcome.prediction, Result):
+        return outcome.prediction.run.stop_reason == StopReason.TIME_LIMIT
+    return getattr(outcome.error, "reason", None) == StopReason.TIME_LIMIT
+
+
+async def _run_on_worker(
+    metric: Metric, program: dspy.Module, example: dspy.Example, options: Any
+) -> Outcome:
+    return await Scorer(metric).run(program, example, **options)
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Await all at once. The first failure cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    return [task.result() for task in tasks]
+
+
+def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """Work through the items in order, so many at a time."""
+    queue = iter(items)
+
+    async def worker() -> None:
+        for item in queue:
+            await work(item)
+
+    run_sync(all_of(worker() for _ in range(at_once)))
+
+
+def _takes(metric: Metric, arguments: int) -> bool:
+    try:
+        inspect.signature(metric).bind(*[None] * arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def check_metric(metric: object) -> None:
+    check_function("metric", metric, such_as="metrics.exact_match")
+
+
+def check_side_effects(tools: Iterable[Tool], allowed: bool) -> None:
+    """Refuse to run tools that declare side effects on examples, unless the user allows it.
+
+    A tool that always needs approval is never run unattended, so it is not refused.
+    """
+    names = {tool.name: None for tool in tools if tool.side_effects and tool.approval is not True}
+    if names and not allowed:
+        raise InputError(
+            f"Running the examples would really call {', '.join(names)}, which has side effects. "
+            "Pass a stand-in of the same name that changes nothing, or set "
+            "allow_side_effects=True (--allow-side-effects)."
+        )
+
+
+def checked_examples(examples: Iterable[dspy.Example], name: str) -> list[dspy.Example]:
+    if isinstance(examples, str | os.PathLike):
+        raise InputError(f"{name} takes examples. Read the file with read_examples(path, task).")
+    listed = list(examples)
+    if not listed:
+        raise InputError(f"{name} is empty. Pass labelled examples, as read_examples gives them.")
+    for number, example in enumerate(listed, 1):
+        if not isinstance(example, dspy.Example) or not getattr(example, "_input_keys", None):
+            raise InputError(
+                f"Item {number} of {name} must be a dspy.Example with its inputs marked: "
+                "dspy.Example(text=..., label=...).with_inputs('text')."
+            )
+    return listed
+
+
+def models_of(program: dspy.Module) -> list[dspy.BaseLM]:
+    if not isinstance(program, dspy.Module):
+        raise InputError(f"Expected a pattern or another dspy.Module, not {program!r}.")
+    models = [role.lm or dspy.settings.lm for role in roles_of(program).values()]
+    return [lm for lm in models if isinstance(lm, dspy.BaseLM)]
+
+
+def concurrency_for(
+    program: dspy.Module, asked: int | None, cluster: "Cluster | None" = None
+) -> int:
+    """How many examples to run at once: no more than the models take, or runs would queue."""
+    if asked is not None:
+        check_count("concurrency", asked)
+    threads = cluster.threads if cluster else [1]
+    limits = [  # Each worker has an embedded model of its own.
+        len(threads) if getattr(lm, "embedded", False) else getattr(lm, "concurrency", None)
+        for lm in models_of(program)
+    ]
+    return min([asked or max(DEFAULT_CONCURRENCY, sum(threads)), *filter(None, limits)])
+
+
+def caveats(outcomes: Sequence[Outcome]) -> list[Note]:
+    """The notes that a reader needs beside a score."""
+    wrong = [outcome for outcome in outcomes if outcome.error and outcome.score is not None]
+    unmeasured = [outcome for outcome in outcomes if outcome.score is None]
+    notes = [
+        Note(
+            kind,
+            f"{len(group)} of {len(outcomes)} examples {fate}. "
+            f"The first: {str(group[0].error) or repr(group[0].error)}",
+        )
+        for kind, fate, group in [
+            ("no_answer", "gave no answer and count as wrong", wrong),
+            ("unmeasured", "could not be measured and are left out", unmeasured),
+        ]
+        if group
+    ]
+    if any(outcome.saw_gold for outcome in outcomes):
+        notes.append(Note("saw_gold", _SAW_GOLD))
+    return notes

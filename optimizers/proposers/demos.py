@@ -1,0 +1,230 @@
+"""Proposing sets of demos: which, how many, in what order, and fixed or nearest."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import dspy
+
+from stratagem.data.splitting import Labelling
+from stratagem.optimizers.outcome import Outcome
+from stratagem.optimizers.proposers.classifier.proposer import accuracy_without_model
+from stratagem.optimizers.proposers.demo_sets import (
+    MAX_DEMOS,
+    DemoPool,
+    DemoSet,
+    adapted_to_errors,
+    with_new_labels,
+)
+from stratagem.optimizers.proposers.demo_sources import (
+    demos_from_worked,
+    find_tool_pattern,
+    gather_pools,
+)
+from stratagem.optimizers.proposers.tool_traces.trace_demos import ChainDemos, chain_demos
+from stratagem.optimizers.race import Candidate
+from stratagem.optimizers.study import Proposer, Study
+from stratagem.runtime.authoring.worked import Worked
+from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.errors import Note
+from stratagem.runtime.tools.tool import Tool
+
+MAX_TOOL_CALLS = 1000  # The default.
+_INITIAL_SETS = 4  # In the likeliest forms, before Optuna samples any.
+_FIRST_ADAPTED_SET = 2  # From this proposal on, every other one adapts the best set to its errors.
+_MAX_PROPOSALS = 60
+_MAX_UNAFFORDABLE = 4  # Sets that the budget can't fully evaluate. The last initial one is small.
+_BOOTSTRAP_SHARE = 0.3
+_AFTER_OVERFLOW = 0.8  # The fraction of an overflowing set's size that later sets may have.
+_PATIENCE_WHEN_SOLVED = 6  # Proposals in which to look for a cheaper set that is as good.
+
+_Sets = dict[str, DemoSet]  # By the role's path.
+
+
+@dataclass(eq=False, kw_only=True)
+class DemoProposer(Proposer):
+    """Proposes each role's demos, from labelled examples, tool traces and bootstrapped runs.
+
+    Args:
+        max_demos: The most that one prompt shows.
+        max_tool_calls: For a tool pattern without worked examples, the most calls of its read-only
+            tools in the search for chains of calls that lead to the answers. 0 makes none.
+    """
+
+    max_demos: int = MAX_DEMOS
+    max_tool_calls: int = MAX_TOOL_CALLS
+    share: float = 1.0
+    _tool_results: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_count("max_demos", self.max_demos)
+        check_count("max_tool_calls", self.max_tool_calls, least=0)
+
+    def applies(self, program: dspy.Module) -> bool:
+        return bool(program.predictors())
+
+    def check(self, program: dspy.Module, demos: Sequence[Worked]) -> Iterator[Note]:
+        demos_from_worked(program, list(demos), strict=True)
+        if not demos:
+            yield from self.check_tools(getattr(find_tool_pattern(program), "tools", ()))
+
+    def check_tools(self, tools: Iterable[Tool]) -> Iterator[Note]:
+        """Warn of the tools that the search for chains could use if they were declared."""
+        names = [t.name for t in tools if not (t.read_only or t.side_effects or t.approval)]
+        if names and self.max_tool_calls:
+            yield Note(
+                "undeclared_tools",
+                f"The search for chains of tool calls leaves {', '.join(names)} alone, and may "
+                "find fewer demos. Declare each one that changes nothing with @stratagem.read_only.",
+            )
+
+    def prepare(self, study: Study, program: dspy.Module) -> None:
+        self._tool_results = {}
+
+    def propose(self, study: Study) -> None:
+        self.tune(study, study.best)
+
+    def finalize(self, study: Study, program: dspy.Module) -> dict[str, Any]:
+        return {"no_model": accuracy_without_model(study)}
+
+    def add_found_traces(self, study: Study, program: dspy.Module) -> None:
+        """Give a tool pattern demos from found chains of calls, in place and with no model call."""
+        for chains in self._chains(study, program)[:1]:
+            _assign(program, chains.sets_for(program, self.max_demos))
+
+    def tune(self, study: Study, base: Candidate) -> None:
+        """Race this candidate with other demos, within the present share of the budget."""
+        has_demos = any(role.demos for role in base.program.predictors())
+        if study.is_solved and not has_demos:
+            return
+        search = _Search(study, base)
+        with study.share(_BOOTSTRAP_SHARE):
+            chains = search.race_chains(self._chains(study, base.program), self.max_demos)
+            pools = gather_pools(
+                study,
+                base.program,
+                traces=chains.by_shape if chains else [],
+                max_demos=self.max_demos,
+                bootstrap=not (chains and chains.are_enough),
+            )
+        if pools:
+            search.race_sets(pools, has_demos=has_demos)
+
+    def _chains(self, study: Study, program: dspy.Module) -> list[ChainDemos]:
+        cap = 0 if study.demos else self.max_tool_calls
+        return chain_demos(study, program, cap, self._tool_results)
+
+
+class _Search:
+    """The sets of demos that have been raced for one base candidate."""
+
+    def __init__(self, study: Study, base: Candidate) -> None:
+        self._study, self._race, self._base = study, study.race, base
+        self._prefix = "" if base is study.race.baseline else f"{base.summary} with "
+        self._sets: dict[Candidate, _Sets] = {base: {}}
+        self._max_size = math.inf  # Of the demos that may still fit the context window.
+
+    def race_chains(self, wordings: list[ChainDemos], max_demos: int) -> ChainDemos | None:
+        """Race each wording of the found chains, and return the best."""
+        raced: dict[Candidate, ChainDemos] = {}
+        for chains in wordings:
+            if not raced or (self._race.has_room() and not self._study.is_solved):
+                sets = chains.sets_for(self._base.program, max_demos)
+                program, summary = self._candidate(sets)
+                summary += f", from found chains with {chains.wording}"
+                raced[candidate := self._study.submit(program, summary)] = chains
+                self._sets[candidate] = sets
+        return raced[max(raced, key=self._race.estimate)] if raced else None
+
+    def race_sets(self, pools: list[DemoPool], *, has_demos: bool) -> None:
+        """Race the likeliest sets, and then Optuna's in turn with adaptations of the best."""
+        study, race = self._study, self._race
+        own = {pool.role: pool.own for pool in pools}
+        self._sets = {candidate: own | sets for candidate, sets in self._sets.items()}
+        if has_demos and study.has_budget():
+            self._submit([{pool.role: with_new_labels(pool) for pool in pools}])
+        initial = [
+            {name: value for pool in pools for name, value in pool.initial(turn).items()}
+            for turn in range(_INITIAL_SETS)
+        ]
+        label_of, attempts = Labelling(study.trainset, study.split.declared), Counter[Candidate]()
+        patience = _PATIENCE_WHEN_SOLVED
+        with study.sampler(initial) as sampler:
+            for first in range(0, _MAX_PROPOSALS, race.width):
+                if study.is_solved:
+                    patience -= 1 if race.width == 1 else _PATIENCE_WHEN_SOLVED
+                if patience < 0 or self._are_unaffordable() or not study.has_budget():
+                    break
+                best, errors = self._best_fixed_set()
+                proposed, trials = [], {}
+                for at, turn in enumerate(range(first, first + race.width)):
+                    if errors and turn >= _FIRST_ADAPTED_SET and turn % 2 == 0:
+                        sets, attempt = self._sets[best], attempts[best]
+                        attempts[best] += 1
+                        adapted = (
+                            adapted_to_errors(pool, sets[pool.role], errors, label_of, attempt)
+                            for pool in pools
+                        )
+                        proposed.append(dict(zip(own, adapted, strict=True)))
+                    else:
+                        trials[at] = sampler.ask()
+                        proposed.append({pool.role: pool.propose(trials[at]) for pool in pools})
+                for at, estimate in enumerate(self._submit(proposed)):
+                    if at in trials:
+                        sampler.tell(trials[at], estimate)
+
+    def _submit(self, proposed: list[_Sets]) -> list[float]:
+        """Race the sets, and return the estimate of each. One that overflows is shortened."""
+        fitted = {at: sets for at, sets in enumerate(map(self._fitted, proposed)) if sets}
+        candidates = self._study.submit_all(map(self._candidate, fitted.values()))
+        estimates = [min(0.0, self._base.mean)] * len(proposed)
+        for (at, sets), candidate in zip(fitted.items(), candidates, strict=True):
+            if not self._race.overflows(candidate):
+                self._sets.setdefault(candidate, sets)
+                estimates[at] = self._race.estimate(candidate)
+                continue
+            self._max_size = min(self._max_size, _size(sets) * _AFTER_OVERFLOW)
+            if self._max_size and self._study.has_budget():
+                (estimates[at],) = self._submit([sets])
+        return estimates
+
+    def _fitted(self, sets: _Sets) -> _Sets | None:
+        """The sets within the context window. None if they could only tie, at a higher price."""
+        while _size(sets) > self._max_size:
+            sets = {name: demos.shortened() for name, demos in sets.items()}
+        leaders = self._sets.get(self._race.leader)
+        is_futile = self._study.is_solved and leaders is not None and _size(sets) >= _size(leaders)
+        return None if is_futile else sets
+
+    def _candidate(self, sets: _Sets) -> tuple[dspy.Module, str]:
+        _assign(program := self._base.program.deepcopy(), sets)
+        each = [str(demos) if len(sets) == 1 else f"{demos} for {k}" for k, demos in sets.items()]
+        return program, self._prefix + " and ".join(each)
+
+    def _are_unaffordable(self) -> bool:
+        probed = [each for each in self._sets if len(each.outcomes) == 1]
+        count = sum(not self._study.affords(each, self._race.remaining(each)) for each in probed)
+        return count >= _MAX_UNAFFORDABLE
+
+    def _best_fixed_set(self) -> tuple[Candidate, list[Outcome]]:
+        """The best candidate with fixed demos, and the outcomes that it got wrong."""
+        fixed = [
+            each
+            for each, sets in self._sets.items()
+            if len(each.outcomes) > 1 and any(s.demos and not s.nearest for s in sets.values())
+        ]
+        best = max(fixed or self._sets, key=lambda c: (len(c.outcomes), self._race.estimate(c)))
+        passing = self._study.passing_score
+        return best, [each for each in best.measured if fixed and (each.score or 0) < passing]
+
+
+def _assign(program: dspy.Module, sets: _Sets) -> None:
+    roles = dict(program.named_predictors())
+    for name, demos in sets.items():
+        demos.assign_to(roles[name])
+
+
+def _size(sets: _Sets) -> float:
+    return sum(demos.size for demos in sets.values())

@@ -1,0 +1,162 @@
+"""Trying the tool calls that a question suggests, and those that their results suggest in turn."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stratagem.optimizers.proposers.tool_traces.phrases import Sentences, marked_phrases
+from stratagem.optimizers.proposers.tool_traces.probing import Prober
+from stratagem.optimizers.proposers.tool_traces.terms import Call, Constant, Part, Phrase, Term
+from stratagem.runtime.core.text import fold, text_of, words
+from stratagem.runtime.lm.adapter.schema import Schema, resolve
+from stratagem.runtime.tools.tool import Tool
+
+DEPTH = 3
+_MOST_LISTED = 12  # Of a longer enumeration, only the values that the question names are tried.
+_MOST_ITEMS, _MOST_PARTS, _MOST_READ = 3, 64, 4
+_MOST_TERMS_A_LEVEL = 60
+_MOST_COMBINATIONS = 400  # For one tool on one level.
+_WORDS_OF_A_VALUE = 8  # A longer text is no argument itself, though a phrase of it may be.
+_AMOUNT = re.compile(r"[$€£¥￥]?-?[\d.,]+[%€元块]?")
+_NUMBER = re.compile(r"-?(\d{1,3}(,\d{3}){1,5}|0|[1-9]\d{0,17})(\.\d{1,12})?")
+
+
+def number_in(value: Any) -> int | float | None:
+    """The number that a value is, or that a text is nothing but."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        return (float if "." in value else int)(value.replace(",", ""))
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return value if is_number and abs(value) < 1e18 else None
+
+
+def argument_for(term: Term, tool: Tool, name: str) -> Any:
+    """The term's value in the parameter's type. None if it has no such form."""
+    value, kinds = term.value, {node.get("type") for node in _options(tool, name)}
+    if isinstance(term, Constant):
+        return value
+    if not isinstance(value, str | int | float) or isinstance(value, bool):
+        return None
+    if kinds & {"integer", "number"} and (number := number_in(value)) is not None:
+        return number
+    return text_of(value) if "string" in kinds else value if None in kinds else None
+
+
+async def explore(
+    prober: Prober, question: str, phrases: Sequence[Phrase], *, most_calls: int
+) -> list[Term]:
+    """All the results, and their parts, that are within `DEPTH` calls of these phrases."""
+    older, newest, found = list[Term](), list[Term](phrases), list[Term]()
+    for level in range(DEPTH):
+        # Each level has its share of the calls, and what the levels before it left.
+        allowed = prober.calls + max(most_calls // (DEPTH - level), 1)
+        before, reached = prober.calls, list[Term]()
+        each = [
+            _calls_of(tool, question, older, newest, is_first=not level) for tool in prober.tools
+        ]
+        for tool, args in filter(None, itertools.chain(*itertools.zip_longest(*each))):
+            values = {name: argument_for(term, tool, name) for name, term in args.items()}
+            result = await prober.result(tool, values, may_call=prober.calls < allowed)
+            if result is not None:
+                call = Call(result, tool.name, args)
+                parts = _parts(call, result, (), prober.sentences)
+                reached += [call, *itertools.islice(parts, _MOST_PARTS)]
+        most_calls -= prober.calls - before
+        found += reached
+        older, newest = (
+            older + newest,
+            list(filter(_may_be_argument, reached))[:_MOST_TERMS_A_LEVEL],
+        )
+    return found
+
+
+def _calls_of(
+    tool: Tool, question: str, older: list[Term], newest: list[Term], *, is_first: bool
+) -> Iterator[tuple[Tool, dict[str, Term]]]:
+    """Calls that use one of the newest values. Optional parameters are mostly left out."""
+    required, properties = tool.parameters.get("required", []), tool.parameters["properties"]
+    choices: dict[str, list[Term | None]] = {}
+    for name in properties:
+        options, listed = _options(tool, name), _listed(tool, name, question)
+        allowed = [value for node in options for value in node.get("enum", ())]
+        terms = [t for t in [*newest, *older] if argument_for(t, tool, name) is not None]
+        if allowed:
+            terms = [t for t in terms if t.value in allowed and not isinstance(t, Phrase)]
+        if name in required:
+            choices[name] = [*terms, *listed]
+        elif required or allowed:
+            choices[name] = [None, *(constant for constant in listed if constant.is_named)]
+        else:
+            choices[name] = [None, *terms]
+    for chosen in itertools.islice(itertools.product(*choices.values()), _MOST_COMBINATIONS):
+        args = {name: term for name, term in zip(choices, chosen, strict=True) if term is not None}
+        is_new = is_first or any(term in newest for term in args.values())
+        if is_new and len({text_of(term.value) for term in args.values()}) == len(args):
+            yield tool, args
+
+
+def _options(tool: Tool, name: str) -> list[Schema]:
+    def resolved(node: Schema) -> Schema:
+        return resolve(node, tool.parameters) if "$ref" in node else node
+
+    node = resolved(tool.parameters["properties"][name])
+    return [resolved(option) for option in node.get("anyOf", [node])]
+
+
+def _listed(tool: Tool, name: str, question: str) -> list[Constant]:
+    """The values that the parameter's type lists, or else that a description quotes."""
+    values: list[Any] = []
+    for node in _options(tool, name):
+        values += [True, False] if node.get("type") == "boolean" else node.get("enum", [])
+        values += [node["const"]] if "const" in node else []
+    if not values and len(tool.parameters["properties"]) > 1:
+        said = f"{tool.description} {tool.parameters['properties'][name].get('description', '')}"
+        values = re.findall(r"""\B["'`](\w+)["'`]\B""", said)
+    asked = f" {' '.join(words(question))} "
+    constants = [Constant(v, f" {' '.join(words(text_of(v)))} " in asked) for v in values]
+    return [each for each in constants if each.is_named or len(constants) <= _MOST_LISTED]
+
+
+def _parts(
+    call: Call, value: Any, path: tuple[str | int, ...], sentences: Sentences
+) -> Iterator[Part]:
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from _parts(call, child, (*path, key), sentences)
+    elif isinstance(value, list):
+        yield Part(len(value), call, (*path, Part.COUNT))
+        last = [-1] if len(value) > 1 else []
+        for at in [*range(min(len(value), _MOST_ITEMS)), *last]:
+            yield from _parts(call, value[at], (*path, at), sentences)
+    elif value is not None:
+        if path:
+            yield Part(value, call, path)
+        if isinstance(value, str):
+            for phrase in _phrases_in(value, call, path, sentences)[:_MOST_READ]:
+                yield Part(phrase, call, (*path, Part.IN_TEXT))
+
+
+def _phrases_in(
+    text: str, call: Call, path: tuple[str | int, ...], sentences: Sentences
+) -> list[str]:
+    """What a sentence or an amount tells, beyond the call's own arguments."""
+    if not (" " in text or len(words(text)) > 3 or _AMOUNT.fullmatch(text)):
+        return []
+    arguments = [text_of(term.value) for term in call.args.values()]
+    phrases = [phrase.value for phrase in marked_phrases(text)]
+    phrases += sentences.values_in(text, f"{call.tool}{path}", arguments)
+    given = fold(" ".join(arguments))
+    return [each for each in dict.fromkeys(phrases) if each != text and fold(each) not in given]
+
+
+def _may_be_argument(term: Term) -> bool:
+    """A text that repeats the call's own argument is most likely an error message."""
+    if not isinstance(term.value, str):
+        is_count = isinstance(term, Part) and term.path[-1] == Part.COUNT
+        return not is_count and number_in(term.value) is not None
+    call = term.call if isinstance(term, Part) else term
+    given = (text_of(each.value) for each in call.sources if not isinstance(each, Constant))
+    is_echo = any(
+        text == term.value or (text in term.value and " " in term.value) for text in given
+    )
+    return len(words(term.value)) <= _WORDS_OF_A_VALUE and not is_echo

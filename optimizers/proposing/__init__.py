@@ -1,1 +1,0 @@
-"""Which candidates are worth trying? Each search is one proposer."""

@@ -1,1 +1,0 @@
-"""Which candidate is best, found on as few runs as will tell?"""

@@ -1,1 +1,0 @@
-"""How good is a program, and how sure is that?"""

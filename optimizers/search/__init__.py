@@ -1,1 +1,0 @@
-"""The course of one `compile`, which puts a proposer, the race and the store together."""

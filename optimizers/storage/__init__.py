@@ -1,1 +1,0 @@
-"""Where are a search's replies kept, and what has it spent?"""
