@@ -92,6 +92,7 @@ class RoleSpec(_Part):
 
 class ModuleSpec(_Part):
     name: str
+    signature: SignatureSpec | None = None
     settings: dict[str, bool | int | float | None] = {}
     hashes: dict[str, str] = {}
 

@@ -27,13 +27,13 @@ from stratagem.artifact.losses import (
     refuse,
 )
 from stratagem.artifact.migrate import fill_in, saved_parts
-from stratagem.artifact.signatures import difference, with_wording
+from stratagem.artifact.signatures import difference, from_spec, with_wording
 from stratagem.artifact.tools import tool_difference, tools_of
 from stratagem.optimizers.report import attach
 from stratagem.runtime.authoring.compiled_for import CompiledFor
 from stratagem.runtime.core.errors import InputError, StratagemError
 from stratagem.runtime.core.media import from_data
-from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.core.parts import ROOT, roles_of
 from stratagem.runtime.core.task import validator
 from stratagem.runtime.local.embedder import LISTED_EMBEDDERS, LocalEmbedder
 from stratagem.runtime.retrieval.vectors import Embedder
@@ -101,6 +101,8 @@ def load(
             if spec.needs_embedder
         }
         fill_in(artifact, program)
+        declared = artifact.modules[ROOT].signature if ROOT in artifact.modules else None
+        task = from_spec(declared) if declared and not hasattr(program, "signature") else None
         changes = {name: _changes(roles[name], spec) for name, spec in artifact.roles.items()}
         for name, part in saved_parts(artifact, state_of(program)).items():
             copy.deepcopy(part).load_state(copy.deepcopy(artifact.state[name]))
@@ -118,6 +120,8 @@ def load(
         part.load_state(artifact.state[name])
     for name, pattern in patterns.items():
         pattern.budget = pattern.budget or artifact.patterns[name].budget
+    if task:
+        program.signature = task
     _restore_settings(artifact, program)
     _remember(artifact, roles, patterns)
     if into is None and artifact.left_out:

@@ -17,6 +17,7 @@ from stratagem.artifact.contents import (
 from stratagem.artifact.format import (
     Artifact,
     GenerationOptions,
+    ModuleSpec,
     PatternSpec,
     RoleSpec,
     check_artifact_path,
@@ -32,7 +33,7 @@ from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.files import replacing
 from stratagem.runtime.core.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
 from stratagem.runtime.core.media import as_data, holds_media
-from stratagem.runtime.core.parts import parts_of, roles_of
+from stratagem.runtime.core.parts import ROOT, parts_of, roles_of
 from stratagem.runtime.core.text import as_text, is_data, jsonable
 from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.names import DEFAULT_ADAPTER, LEAN_ADAPTER, adapter_name
@@ -66,7 +67,7 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
         artifact = Artifact(
             format=1,
             adapter=adapter,
-            modules={name: module_spec(part) for name, part in plain_modules(program).items()},
+            modules=_modules(program),
             patterns={name: _pattern(part) for name, part in patterns_of(program).items()},
             roles={
                 name: _role(role, always_embeds=role in embedding, is_lean=role in lean)
@@ -88,6 +89,14 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
         raise InputError(f"The program holds a value that can't be saved: {error}") from None
     except OSError as error:
         raise InputError(f"Can't write {path}: {error.strerror}. Choose another path.") from None
+
+
+def _modules(program: dspy.Module) -> dict[str, ModuleSpec]:
+    """Describe the plain modules. The outermost also has the task, if it declares one."""
+    specs = {path: module_spec(part) for path, part in plain_modules(program).items()}
+    if ROOT in specs and isinstance(getattr(program, "signature", None), dspy.SignatureMeta):
+        specs[ROOT].signature = to_spec(program.signature)
+    return specs
 
 
 def _lean_roles(program: dspy.Module, adapter: str | None) -> set[dspy.Predict]:

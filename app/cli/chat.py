@@ -1,6 +1,7 @@
 """`stratagem chat`."""
 
 import sys
+from dataclasses import replace
 from typing import Annotated, Any
 
 import dspy
@@ -10,13 +11,17 @@ from stratagem.cli import models, options
 from stratagem.cli.output import printable, tell
 from stratagem.cli.run import input_values
 from stratagem.runtime.authoring.resuming import resume
+from stratagem.runtime.core.calling import run_work
 from stratagem.runtime.core.errors import ApprovalNeeded, InputError, StratagemError
 from stratagem.runtime.core.history import history_inputs
+from stratagem.runtime.core.record import RunRecord
+from stratagem.runtime.core.recorder import task_outputs
 from stratagem.runtime.core.stop_reason import StopReason
 from stratagem.runtime.core.task import is_optional
 from stratagem.runtime.core.text import as_text
 from stratagem.runtime.lm.deltas import Delta
-from stratagem.runtime.run.watching import stream
+from stratagem.runtime.run.conversation import Conversation
+from stratagem.runtime.run.program import run_program, version_of
 from stratagem.runtime.tools.tool import tools_within
 
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False}
@@ -37,6 +42,7 @@ def chat_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    own: options.ProgramName = None,
     embedder: options.EmbedderName = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
@@ -45,24 +51,25 @@ def chat_command(
     """Hold a conversation with a compiled program, a line for each message. Ctrl-D ends it."""
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
     program = options.open_program(
-        file, tools, evaluator, pattern, embedder, signature, allow_changes
+        file, tools, evaluator, pattern, embedder, signature, allow_changes, own, command
     )
     options.provide_for(command, provided, tools_within(program))
     fixed = input_values(inputs or [], program.signature)
     history, message = _fields(program.signature, fixed)
     fixed.setdefault(history, dspy.History(messages=[]))
+    version = version_of(program)
     with dspy.context(lm=choice.open_for(program)):
         while (line := _read("> ")) is not None:
             if not line:
                 continue
             try:
-                run = _answer(program, {**fixed, message: line}).run
+                run = _answer(program, turn := {**fixed, message: line}, version)
             except InputError:
                 raise
             except StratagemError as error:  # The conversation so far is worth keeping.
                 tell(f"Error: {error}")
                 continue
-            fixed[history] = run.history
+            fixed[history] = run.history or Conversation(program.signature, turn).next_history(run)
             if run.turns_dropped:
                 tell(f"The oldest {run.turns_dropped} turns no longer fit in the prompt.")
             if run.stop_reason != StopReason.FINISHED:
@@ -86,22 +93,23 @@ def _fields(signature: Any, fixed: dict[str, Any]) -> tuple[str, str]:
     return histories[0], left[0]
 
 
-def _answer(program: Any, inputs: dict[str, Any]) -> Any:
-    """Text is shown as it is written only on a terminal, since a draft can't be taken back."""
-    is_live = sys.stdout.isatty() and len(program.signature.output_fields) == 1
+def _answer(program: Any, inputs: dict[str, Any], version: str) -> RunRecord:
+    """Run one turn and print its outputs. Only a terminal shows drafts, which may be retracted."""
+    names = list(program.signature.output_fields)
+    is_live = sys.stdout.isatty() and len(names) == 1
+
+    def write(delta: Delta) -> None:
+        print("\n" * delta.restart + printable(delta.text), end="", flush=True)
+
     try:
-        for event in (events := stream(program, **inputs)):
-            if is_live and isinstance(event, Delta):
-                print("\n" * event.restart + printable(event.text), end="", flush=True)
-        out = events.result
+        work = run_program(program, inputs, version=version, on_delta=write if is_live else None)
+        _, run = run_work(work, concurrency=1)
     except ApprovalNeeded as paused:
-        out, is_live = _after_asking(program, paused), False
-    outputs = out.run.outputs
-    lines = [
-        f"{k}: {as_text(v)}" if len(outputs) > 1 else as_text(v) for k, v in dict(outputs).items()
-    ]
+        run, is_live = _after_asking(program, paused).run, False
+    outputs = task_outputs(run.outputs or {}, names)
+    lines = [f"{k}: {as_text(v)}" if len(outputs) > 1 else as_text(v) for k, v in outputs.items()]
     print("" if is_live else printable("\n".join(lines)), flush=True)
-    return out
+    return replace(run, outputs=outputs)
 
 
 def _after_asking(program: Any, paused: ApprovalNeeded) -> Any:

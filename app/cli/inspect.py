@@ -11,6 +11,7 @@ from stratagem.artifact.signatures import type_in_words
 from stratagem.cli import options
 from stratagem.cli.output import show
 from stratagem.runtime.core.parts import ROOT
+from stratagem.runtime.lm.adapter.names import DEFAULT_ADAPTER
 
 MAX_STATE_LENGTH = 1000  # A logistic regression's weights would fill the screen.
 
@@ -30,6 +31,12 @@ def inspect_command(
 
 
 def _lines(artifact: Artifact, demos: bool) -> Iterator[str]:
+    for path, module in artifact.modules.items():
+        if path == ROOT or module.settings:
+            place = "" if path == ROOT else f" at {path}"
+            yield f"Module{place}: {module.name} {json.dumps(module.settings)}".removesuffix(" {}")
+    if artifact.adapter not in (None, DEFAULT_ADAPTER):
+        yield f"Adapter: {artifact.adapter}"
     for path, pattern in artifact.patterns.items():
         place = "" if path == ROOT else f" at {path}"
         settings = (

@@ -1,5 +1,6 @@
 """Options that several commands share, and what they stand for."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,11 +9,20 @@ import dspy
 import pydantic
 import typer
 
+from stratagem.artifact.format import read_artifact
 from stratagem.artifact.loading import load
-from stratagem.cli.user_code import function_in_file, run_file, signature_from, tools_in_file
+from stratagem.cli.user_code import (
+    function_in_file,
+    program_from,
+    run_file,
+    signature_from,
+    tools_in_file,
+)
 from stratagem.data.reading import read_examples
 from stratagem.runtime.cluster.opening import client_at
 from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.task import signature_of
+from stratagem.runtime.lm.adapter.names import adapter_name, stock_adapter
 from stratagem.runtime.local.embedder import local_embedder
 from stratagem.runtime.tools.provided import provide
 from stratagem.runtime.tools.tool import Tool
@@ -45,6 +55,14 @@ EvaluatorName = Annotated[
 PatternFile = Annotated[
     Path | None,
     typer.Option("--pattern", metavar="FILE.py", help="The file that defines your own pattern."),
+]
+ProgramName = Annotated[
+    str | None,
+    typer.Option(
+        "--program",
+        metavar="FILE.py:NAME",
+        help="A dspy.Module of your own: an instance, a class, or a function that returns one.",
+    ),
 ]
 EmbedderName = Annotated[
     str | None,
@@ -139,18 +157,34 @@ def open_program(
     embedder: str | None,
     signature: str | None,
     allow_changes: bool,
+    program: str | None = None,
+    command: typer.Context | None = None,
 ) -> Any:
+    """Load a program. Its adapter is set until the `command` ends, if one is given."""
     if pattern:
         run_file(str(pattern))
     check = function_in_file(evaluator) if evaluator else None
-    return load(
+    own = program_from(program, signature) if program else None
+    saved = read_artifact(file).adapter if command else None
+    if command and saved and saved != adapter_name(dspy.settings.adapter):
+        command.with_resource(dspy.context(adapter=stock_adapter(saved)))
+    loaded = load(
         file,
         tools=tools_in_file(tools),
         evaluator=check,
         embedder=open_embedder(embedder),
-        into=signature_from(signature) if signature else None,
+        into=own or (signature_from(signature) if signature else None),
         allow_changes=allow_changes,
     )
+    if own:
+        own.signature = signature_of(own)
+    return loaded
+
+
+def code_files(*references: str | Path | None) -> list[Path]:
+    """Return the Python files among options that are written as FILE.py or FILE.py:NAME."""
+    files = (re.match(r"(.*\.py)(:[^:]*)?$", str(each)) for each in references)
+    return [Path(found[1]) for found in files if found]
 
 
 def open_embedder(name: str | None) -> dspy.Embedder | None:

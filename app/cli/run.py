@@ -12,15 +12,19 @@ from stratagem.cli import models, options
 from stratagem.cli.batch import Batch
 from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.results import Origin, ResultFiles, journal_of
-from stratagem.cli.trace import traced
+from stratagem.cli.trace import print_step, print_summary
 from stratagem.cli.user_code import source_digests
 from stratagem.data.cells import habits_of, typed
 from stratagem.data.reading import read_rows
 from stratagem.runtime.cluster.opening import open_cluster
+from stratagem.runtime.core.calling import run_work
 from stratagem.runtime.core.errors import InputError, StratagemError
+from stratagem.runtime.core.media import data_or_text
+from stratagem.runtime.core.recorder import outputs_of
 from stratagem.runtime.core.stop_reason import StopReason
 from stratagem.runtime.core.task import checked_inputs
-from stratagem.runtime.core.text import as_text, digest
+from stratagem.runtime.core.text import digest, text_of
+from stratagem.runtime.run.program import record_json, run_program
 from stratagem.runtime.tools.tool import tools_within
 
 
@@ -39,6 +43,7 @@ def run_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    own: options.ProgramName = None,
     embedder: options.EmbedderName = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
@@ -66,7 +71,7 @@ def run_command(
     """Run a compiled program on one input, or on every row of a file."""
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
     program = options.open_program(
-        file, tools, evaluator, pattern, embedder, signature, allow_changes
+        file, tools, evaluator, pattern, embedder, signature, allow_changes, own, command
     )
     personal = options.provide_for(command, provided, tools_within(program))
     if (rows and (inputs or trace)) or ((output or scheduler) and not rows):
@@ -76,9 +81,10 @@ def run_command(
     if rows:
         if output and output.suffix.lower() in (".xlsx", ".tsv"):
             raise InputError(f"Can't write {output.suffix}. Give -o a .csv or a .jsonl.")
-        named = [each.rpartition(":") for each in (evaluator, signature) if each and ".py:" in each]
-        code = [*filter(None, [tools, pattern]), *(Path(source) for source, _, _ in named)]
-        sources = [list(map(source_digests, code)), [name for _, _, name in named], embedder]
+        named = [each for each in (evaluator, signature, own) if each and ".py:" in each]
+        code = options.code_files(tools, pattern, *named)
+        names = [each.rpartition(":")[2] for each in named]
+        sources = [list(map(source_digests, code)), names, embedder]
         for path in (output, journal_of(output)) if output else ():
             check_writable(path, "-o", [file, rows, *code])
         fields, titles = program.signature.input_fields, options.column_titles(columns)
@@ -100,23 +106,25 @@ def run_command(
         return
     values = checked_inputs(program.signature, input_values(inputs or [], program.signature))
     with dspy.context(lm=choice.open_for(program)):
-        prediction = traced(program, values) if trace else program(**values)
-    outputs = dict(prediction)
-    data: dict[str, Any] = {"outputs": outputs}
-    if run := getattr(prediction, "run", None):
-        data |= {"stop_reason": run.stop_reason, "usage": run.usage}
-        if run.confidence is not None:
-            data |= {"confidence": run.confidence, "unsure": run.unsure}
-            tell(f"Confidence: {run.confidence:.0%}{', marked unsure' if run.unsure else ''}.")
-        if run.verdict:
-            data |= {"score": run.verdict.score, "passed": run.verdict.passed}
-        if run.saw_gold:
-            data |= {"saw_gold": True}
-            tell("The evaluator saw the gold answer.")
-        if run.stop_reason != StopReason.FINISHED and not trace:
-            tell(f"The run was cut short: {run.stop_reason}.")
-    lines = [f"{name}: {as_text(value)}" for name, value in outputs.items()]
-    show("\n".join(lines), data, as_json=as_json)
+        _run_once(program, values, trace=trace, as_json=as_json)
+
+
+def _run_once(program: dspy.Module, inputs: dict[str, Any], *, trace: bool, as_json: bool) -> None:
+    work = run_program(program, inputs, on_step=print_step if trace else None)
+    returned, run = run_work(work, concurrency=1)
+    if trace:
+        print_summary(run)
+    elif run.stop_reason != StopReason.FINISHED:
+        tell(f"The run was cut short: {run.stop_reason}.")
+    if run.confidence is not None:
+        tell(f"Confidence: {run.confidence:.0%}{', marked unsure' if run.unsure else ''}.")
+    if run.saw_gold:
+        tell("The evaluator saw the gold answer.")
+    outputs = outputs_of(returned)  # With the pattern's own fields, such as its reasoning.
+    data = record_json(run) | {"outputs": data_or_text(outputs)}
+    if run.verdict:
+        data |= {"score": run.verdict.score, "passed": run.verdict.passed}
+    show("\n".join(f"{k}: {text_of(v)}" for k, v in outputs.items()), data, as_json=as_json)
 
 
 def input_values(arguments: list[str], signature: type[dspy.Signature]) -> dict[str, Any]:

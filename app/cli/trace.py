@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
-import dspy
 from rich.console import Console
 from rich.text import Text
 
@@ -14,34 +13,34 @@ from stratagem.runtime.core.record import (
     ModelStep,
     Node,
     PlanRecord,
+    RunRecord,
     Step,
     ToolStep,
     TreeRecord,
     Verdict,
 )
 from stratagem.runtime.core.text import shorten, text_of
-from stratagem.runtime.run.watching import watch
 from stratagem.runtime.tools.plans.references import cited, needed
 
-_LONGEST = 400
+MAX_LINE_LENGTH = 400
 _MARKS = {"done": "✓", "failed": "✗", "skipped": "-"}
 
 
-def traced(program: dspy.Module, inputs: dict[str, Any]) -> Any:
-    console = Console(stderr=True, soft_wrap=True)
-    steps = watch(program, **inputs)
-    for step in steps:
-        indent = "│ " * len(step.within)
-        style = "red" if getattr(step, "error", None) else "bold cyan"
-        console.print(Text.assemble(indent, (f"● {_line(step.role)}", style), (_cost(step), "dim")))
-        for detail in _details(step):
-            console.print(Text(f"{indent}│   {_line(detail)}"))
-        for line in _tree(step.root, "") if isinstance(step, TreeRecord) else ():
-            console.print(Text(f"{indent}│   {line}"))
-    if run := getattr(steps.result, "run", None):
-        spent = f"{run.usage.calls} calls, {run.usage.tokens:,} tokens, {run.seconds:.1f} s"
-        console.print(Text(f"└ {run.stop_reason}: {spent}", "bold"))
-    return steps.result
+def print_step(step: Step) -> None:
+    indent = "│ " * len(step.within)
+    style = "red" if getattr(step, "error", None) else "bold cyan"
+    tree = _tree(step.root, "") if isinstance(step, TreeRecord) else ()
+    details = (f"\n{indent}│   {line}" for line in (*map(_line, _details(step)), *tree))
+    _print(Text.assemble(indent, (f"● {_line(step.role)}", style), (_cost(step), "dim"), *details))
+
+
+def print_summary(run: RunRecord) -> None:
+    spent = f"{run.usage.calls} calls, {run.usage.tokens:,} tokens, {run.seconds:.1f} s"
+    _print(Text(f"└ {run.stop_reason}: {spent}", "bold"))
+
+
+def _print(text: Text) -> None:
+    Console(stderr=True, soft_wrap=True).print(text)
 
 
 def _cost(step: Step) -> str:
@@ -92,4 +91,4 @@ def _pairs(values: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _line(text: str) -> str:
-    return printable(shorten(" ".join(text.split()), _LONGEST))
+    return printable(shorten(" ".join(text.split()), MAX_LINE_LENGTH))

@@ -97,6 +97,27 @@ def signature_from(written: str) -> Any:
     return as_signature(found)
 
 
+def program_from(reference: str, signature: str | None) -> dspy.Module:
+    """Return the module at FILE.py:NAME, which may also be a class or a function that makes it."""
+    file, _, name = reference.rpartition(":")
+    found = run_file(file).get(name) if file.endswith(".py") else None
+    if not callable(found):
+        raise InputError(f"{reference} is no dspy.Module. Write it as FILE.py:NAME.")
+    try:
+        program = found.deepcopy() if isinstance(found, dspy.Module) else found()
+    except Exception as error:
+        raise InputError(
+            f"Can't call {name}(): {error!r}. Name an instance, or a function that returns one."
+        ) from None
+    if not isinstance(program, dspy.Module):
+        raise InputError(f"{name}() returns a {type(program).__name__}. Return a dspy.Module.")
+    if signature and not isinstance(getattr(program, "signature", None), dspy.SignatureMeta):
+        program.signature = signature_from(signature)
+    elif signature and signature_from(signature).fields.keys() != program.signature.fields.keys():
+        raise InputError(f"{name} does {program.signature.signature!r}. Leave --signature out.")
+    return program
+
+
 def function_in_file(reference: str) -> Any:
     file, _, name = reference.rpartition(":")
     function = run_file(file).get(name)

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -146,6 +146,13 @@ def outputs_of(returned: Any) -> dict[str, Any]:
     """Return the fields of what a module returned. A bare value, such as a string, is `output`."""
     is_fields = isinstance(returned, Mapping | dspy.Example)
     return dict(returned) if is_fields else {BARE_OUTPUT: returned}
+
+
+def task_outputs(outputs: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Return the outputs of these names, or all if none matches. A bare value takes a lone name."""
+    if len(names) == 1 and list(outputs) == [BARE_OUTPUT]:
+        return dict.fromkeys(names, outputs[BARE_OUTPUT])
+    return {name: value for name, value in outputs.items() if name in names} or dict(outputs)
 
 
 def run_of(returned: Any, error: BaseException | None = None) -> RunRecord | None:

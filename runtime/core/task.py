@@ -93,14 +93,21 @@ def signature_of(module: dspy.Module) -> Any:
     method = getattr(type(module), "forward", None) or type(module).aforward
     _, *parameters = inspect.signature(method).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    inputs = {
-        p.name: known.get(p.name)
-        or dspy.InputField(**{} if p.default is p.empty else {"default": p.default})
-        for p in named
-    } or roles[0].input_fields
+    inputs = {p.name: _input_for(p, known.get(p.name)) for p in named} or roles[0].input_fields
     outputs = {k: v for k, v in roles[-1].output_fields.items() if k not in {"reasoning", *inputs}}
     instructions = own_instructions(roles[0]) if len(roles) == 1 else ""
     return as_signature(dspy.make_signature(inputs | outputs, instructions or None))
+
+
+def _input_for(parameter: inspect.Parameter, known: FieldInfo | None) -> Any:
+    """Return the field for a parameter of `forward`, given a predictor's input of its name."""
+    has_default = parameter.default is not parameter.empty
+    if known and not has_default:
+        return known
+    kind = known.annotation if known else parameter.annotation
+    if kind is parameter.empty or isinstance(kind, str):
+        kind = type(parameter.default) if isinstance(parameter.default, int | float) else str
+    return kind, dspy.InputField(**{"default": parameter.default} if has_default else {})
 
 
 def unused_name(name: str, taken: Container[str]) -> str:

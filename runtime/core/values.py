@@ -23,15 +23,15 @@ from stratagem.signatures.turns import Turn
 def snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return deep copies, so that later mutation can't change a recorded field.
 
-    Turns are immutable, so a loop's history is not copied again for each request.
+    Turns and tools are shared: they don't change, and a tool's copy would clone what it calls.
     """
-    lists = (value for value in values.values() if isinstance(value, list))
-    turns = {id(item): item for items in lists for item in items if isinstance(item, Turn)}
+    lists = (value if isinstance(value, list) else [value] for value in values.values())
+    shared = {id(x): x for items in lists for x in items if isinstance(x, Turn | dspy.Tool)}
 
     def copied(value: Any) -> Any:
         try:
-            return value if isinstance(value, str) else copy.deepcopy(value, dict(turns))
-        except TypeError:  # It holds a lock or a connection.
+            return value if isinstance(value, str) else copy.deepcopy(value, dict(shared))
+        except Exception:  # It holds a lock, a connection or the like.
             return value
 
     return {name: copied(value) for name, value in values.items()}
