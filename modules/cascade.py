@@ -28,12 +28,13 @@ class Cascade(Pattern, name="cascade"):
     marked unsure.
 
     Args:
-        signature: The cheap module, which must give `run.confidence`, as `Classifier` and
+        signature: The cheap module, which must give `run.confidence`, as `Classifier`, `RAG` and
             `SelfConsistency` do. A signature stands for a `Classifier`.
         then: The strong module, with the same inputs and outputs.
         threshold: `then` runs below this confidence. By default it runs where the cheap module
             marks its answer unsure. A compile chooses it. `then` always runs at a confidence of 0,
-            which a `Classifier` gives to an input unlike its training rows.
+            which a `Classifier` gives to an input unlike its training rows, and a `RAG` to a
+            question that its documents don't answer.
         certificate: Set by a compile with `min_accuracy`. It says which answers of `then` were
             shown to keep that accuracy. The others are marked unsure.
     """
@@ -75,8 +76,8 @@ class Cascade(Pattern, name="cascade"):
             ) from None
 
     def settings(self) -> dict[str, Any]:
-        promised = {"certificate": self.certificate} if self.certificate else {}
-        return {"threshold": self.threshold, **promised}
+        certified = {"certificate": self.certificate} if self.certificate else {}
+        return {"threshold": self.threshold, **certified}
 
     async def solve(self, run: Run) -> dspy.Prediction:
         try:
@@ -87,7 +88,7 @@ class Cascade(Pattern, name="cascade"):
         if not isinstance(cheap, Result) or (confidence := cheap.run.confidence) is None:
             raise InputError(
                 f"{type(self.module).__name__} gave no confidence, so a Cascade can't tell when "
-                "to go on. Start with a Classifier that has labels, or with SelfConsistency."
+                "to escalate. Start with a Classifier that has labels, a RAG or SelfConsistency."
             )
         is_unsure = cheap.run.unsure if self.threshold is None else confidence < self.threshold
         is_unsure = is_unsure or confidence == 0
@@ -104,8 +105,10 @@ class Cascade(Pattern, name="cascade"):
         run.set_confidence(None)
         if self.certificate:
             record = strong.run if isinstance(strong, Result) else None
-            own, chances = (record.confidence, record.probabilities) if record else (None, None)
+            own, probabilities = (
+                (record.confidence, record.probabilities) if record else (None, None)
+            )
             unsure = is_novel or (1 if own is None else own) < self.certificate["threshold"]
             if unsure or own is not None:
-                run.set_confidence(0.0 if is_novel else own or 0.0, chances, unsure=unsure)
+                run.set_confidence(0.0 if is_novel else own or 0.0, probabilities, unsure=unsure)
         return strong
