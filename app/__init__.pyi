@@ -11,6 +11,7 @@ from .modules.lats import LATS
 from .modules.llm_compiler import LLMCompiler
 from .modules.plan_and_execute import PlanAndExecute
 from .modules.plan_and_solve import PlanAndSolve
+from .modules.rag import RAG
 from .modules.react import ReAct
 from .modules.reflexion import Reflexion
 from .modules.rewoo import ReWOO
@@ -75,6 +76,7 @@ from .signatures.rag import Passage
 
 __all__ = [
     "LATS",
+    "RAG",
     "ApprovalNeeded",
     "Budget",
     "BudgetExceededError",

@@ -8,6 +8,7 @@ from stratagem.runtime.authoring.interpreter import Interpreter
 from stratagem.runtime.authoring.judging import Evaluator
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.planning import PlanningPattern
+from stratagem.runtime.authoring.retriever import Retrieval, Retriever
 from stratagem.runtime.authoring.task import Task
 from stratagem.runtime.authoring.tree import Tree
 from stratagem.runtime.authoring.tuned import Tunable, Tuned
@@ -34,6 +35,7 @@ from stratagem.runtime.core.record import (
 from stratagem.runtime.core.stop_reason import StopReason
 from stratagem.runtime.core.task import SignatureLike
 from stratagem.runtime.core.text import bulleted, fold, readable, words
+from stratagem.runtime.retrieval.documents import Documents
 from stratagem.runtime.retrieval.index import Index
 from stratagem.runtime.retrieval.near_duplicates import group_rows
 from stratagem.runtime.retrieval.vectors import embed
@@ -49,6 +51,7 @@ __all__ = [
     "Budget",
     "BudgetExceededError",
     "CodeStep",
+    "Documents",
     "Evaluator",
     "Hook",
     "Index",
@@ -60,6 +63,8 @@ __all__ = [
     "PlanningPattern",
     "ReplyError",
     "Result",
+    "Retrieval",
+    "Retriever",
     "Role",
     "Run",
     "RunRecord",

@@ -5,13 +5,27 @@ Each compares every labelled output with its label. To change an option, use
 """
 
 from stratagem.optimizers.metrics import (
+    answer_f1,
+    answer_match,
     exact_match,
     fields,
     judge,
     multiple_choice,
     numeric,
     set_f1,
+    source_recall,
     token_f1,
 )
 
-__all__ = ["exact_match", "fields", "judge", "multiple_choice", "numeric", "set_f1", "token_f1"]
+__all__ = [
+    "answer_f1",
+    "answer_match",
+    "exact_match",
+    "fields",
+    "judge",
+    "multiple_choice",
+    "numeric",
+    "set_f1",
+    "source_recall",
+    "token_f1",
+]

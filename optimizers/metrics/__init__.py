@@ -10,8 +10,20 @@ from stratagem.optimizers.metrics.answers import (
 )
 from stratagem.optimizers.metrics.judging import Judge, judge
 from stratagem.optimizers.metrics.records import Fields, fields, set_f1
+from stratagem.optimizers.metrics.retrieval import answer_f1, answer_match, source_recall
 
-__all__ = ["exact_match", "fields", "judge", "multiple_choice", "numeric", "set_f1", "token_f1"]
+__all__ = [
+    "answer_f1",
+    "answer_match",
+    "exact_match",
+    "fields",
+    "judge",
+    "multiple_choice",
+    "numeric",
+    "set_f1",
+    "source_recall",
+    "token_f1",
+]
 
 
 def metric_name(metric: Any) -> str:

@@ -49,6 +49,16 @@ class TestCascade(BuiltIn):
         return sg.Cascade(cheap, then=sg.ZeroShot(signature), threshold=1.01, **options)
 
 
+class TestRAG(BuiltIn):
+    pattern = sg.RAG
+
+    def make(self, signature, **options):
+        return sg.RAG(signature, **self.supplies(), **options)
+
+    def supplies(self):
+        return {"documents": ["The question has an answer.", "A sum is a number."]}
+
+
 class WithTools(BuiltIn):
     """The model uses a tool once, and then answers."""
 
