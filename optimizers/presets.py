@@ -15,6 +15,7 @@ from stratagem.optimizers.proposers import (
     StructureProposer,
     ThresholdProposer,
 )
+from stratagem.optimizers.proposers.confidence import with_retrieval
 from stratagem.optimizers.proposers.demo_sets import MAX_DEMOS
 from stratagem.optimizers.proposers.demos import MAX_TOOL_CALLS
 from stratagem.optimizers.study import Proposer
@@ -34,16 +35,16 @@ class _Preset(Optimizer):
 class DemoSearch(_Preset):
     """Chooses each role's demos: which, how many, in what order, and fixed or nearest.
 
-    It also fits a `Classifier`, and chooses a `Cascade`'s threshold. It takes the options of
-    `Optimizer`, and these.
+    It also fits a `Classifier`, tunes a `RAG`'s retrieval, and chooses a `Cascade`'s threshold. It
+    takes the options of `Optimizer`, and these.
 
     Args:
         max_demos: The most that one prompt shows.
         max_tool_calls: For a tool pattern without worked examples, the most calls of its read-only
             tools in the search for chains of calls that lead to the answers. 0 makes none.
-        min_accuracy: For a `Classifier` or a `Cascade`, the accuracy that its sure answers must
-            keep to on new data, such as 0.95. By default, the one that the student or `start` was
-            compiled with.
+        min_accuracy: For a `Classifier`, a `RAG` or a `Cascade`, the accuracy that its sure answers
+            must keep to on new data, such as 0.95. By default, the one that the student or `start`
+            was compiled with.
     """
 
     default_calls: ClassVar[int] = 300
@@ -57,7 +58,8 @@ class DemoSearch(_Preset):
         demos = DemoProposer(max_demos=self.max_demos, max_tool_calls=self.max_tool_calls, share=2)
         if classifier.cross_validates(student):
             return [classifier]
-        return [classifier, StructureProposer(share=0), demos, ThresholdProposer(share=3)]
+        proposers = [classifier, StructureProposer(share=0), demos, ThresholdProposer(share=3)]
+        return with_retrieval(proposers, student, self.min_accuracy)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -81,7 +83,7 @@ class InstructionSearch(_Preset):
             max_demos=self.max_demos or MAX_DEMOS, max_tool_calls=self.max_tool_calls, share=3
         )
         first = [ClassifierProposer(), StructureProposer(share=0), InstructionProposer(share=2)]
-        return [*first, demos] if self.max_demos else first
+        return with_retrieval([*first, demos] if self.max_demos else first, student)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

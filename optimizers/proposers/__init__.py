@@ -7,19 +7,23 @@ import dspy
 from stratagem.modules.few_shot import FewShot
 from stratagem.optimizers.proposers.cascade import ThresholdProposer
 from stratagem.optimizers.proposers.classifier.proposer import ClassifierProposer
+from stratagem.optimizers.proposers.confidence import ConfidenceProposer, with_retrieval
 from stratagem.optimizers.proposers.demos import DemoProposer
 from stratagem.optimizers.proposers.instructions import InstructionProposer
 from stratagem.optimizers.proposers.options import OptionProposer
 from stratagem.optimizers.proposers.pattern import PatternProposer
+from stratagem.optimizers.proposers.retrieval import RetrievalProposer
 from stratagem.optimizers.proposers.structure import StructureProposer
 from stratagem.optimizers.study import Proposer
 
 __all__ = [
     "ClassifierProposer",
+    "ConfidenceProposer",
     "DemoProposer",
     "InstructionProposer",
     "OptionProposer",
     "PatternProposer",
+    "RetrievalProposer",
     "StructureProposer",
     "ThresholdProposer",
 ]
@@ -36,7 +40,7 @@ def default_proposers(student: Any) -> list[Proposer]:
         return [PatternProposer(share=3), InstructionProposer()]
     if (classifier := ClassifierProposer()).cross_validates(student):
         return [classifier]
-    return [
+    proposers = [
         classifier,
         OptionProposer(),
         StructureProposer(),
@@ -44,3 +48,4 @@ def default_proposers(student: Any) -> list[Proposer]:
         InstructionProposer(),
         ThresholdProposer(),
     ]
+    return with_retrieval(proposers, student)

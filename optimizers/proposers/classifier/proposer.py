@@ -12,6 +12,7 @@ from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.modules.classifying.labels import Labels, Output
 from stratagem.modules.classifying.state import ALWAYS, Certificate, Policy
+from stratagem.modules.rag import RAG
 from stratagem.optimizers.outcome import caveats
 from stratagem.optimizers.proposers import cascade
 from stratagem.optimizers.proposers.classifier import reporting
@@ -63,9 +64,12 @@ class ClassifierProposer(Proposer):
 
     def warm_start(self, program: dspy.Module, earlier: dspy.Module) -> list[dspy.Example]:
         """Keep each promised accuracy. The demos of the task's own classifier become rows."""
+        if isinstance(program, RAG):  # `ConfidenceProposer` keeps its promise.
+            return []
         if self.min_accuracy and not isinstance(program, Classifier | Cascade):
             raise InputError(
-                f"min_accuracy is for a Classifier or a Cascade, not for {type(program).__name__}."
+                "min_accuracy is for a Classifier, a RAG or a Cascade, not for a "
+                f"{type(program).__name__}."
             )
         namesakes, parts = parts_of(earlier, dspy.Module), parts_of(program, (Classifier, Cascade))
         for path, part in parts.items():
