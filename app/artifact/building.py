@@ -19,6 +19,7 @@ from stratagem.runtime.core.text import is_data, jsonable
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
+_FLAGS = ("documents", "evaluator")
 _SUBAGENT = re.compile(rf"{SUBAGENTS}\[([^]]+)\]$")
 
 
@@ -58,7 +59,7 @@ def build(
         if missing := [name for name in spec.needs if name not in hooks]:
             raise InputError(
                 f"{file} was compiled with {missing[0]}=, which a file can't hold. Pass it to load"
-                + (", or in the CLI with --evaluator." if missing[0] == "evaluator" else ".")
+                + (f", or in the CLI with --{missing[0]}." if missing[0] in _FLAGS else ".")
             )
         supplies |= {name: hooks[name] for name in spec.needs}
         return kind(task, **spec.settings, **supplies)

@@ -142,7 +142,8 @@ def _ending(run: RunRecord) -> Line:
     if run.confidence is None:
         return {"stop_reason": run.stop_reason}
     confidence = round(run.confidence, 4)
-    return {"confidence": confidence, "unsure": run.unsure, "stop_reason": run.stop_reason}
+    line = {"confidence": confidence, "unsure": run.unsure, "stop_reason": run.stop_reason}
+    return line | ({"sources": [each.source for each in run.sources]} if run.sources else {})
 
 
 def _print(line: Line) -> None:

@@ -8,6 +8,7 @@ import dspy
 import typer
 
 from stratagem.cli import models, options
+from stratagem.cli.documents import DocumentsPath, tell_sources
 from stratagem.cli.output import printable, tell
 from stratagem.cli.run import input_values
 from stratagem.runtime.authoring.resuming import resume
@@ -44,6 +45,7 @@ def chat_command(
     pattern: options.PatternFile = None,
     own: options.ProgramName = None,
     embedder: options.EmbedderName = None,
+    documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
     provided: options.ProvidedValues = None,
@@ -51,7 +53,16 @@ def chat_command(
     """Hold a conversation with a compiled program, a line for each message. Ctrl-D ends it."""
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
     program = options.open_program(
-        file, tools, evaluator, pattern, embedder, signature, allow_changes, own, command
+        file,
+        tools,
+        evaluator,
+        pattern,
+        embedder,
+        signature,
+        allow_changes,
+        own,
+        command,
+        documents=documents,
     )
     options.provide_for(command, provided, tools_within(program))
     fixed = input_values(inputs or [], program.signature)
@@ -70,6 +81,9 @@ def chat_command(
                 tell(f"Error: {error}")
                 continue
             fixed[history] = run.history or Conversation(program.signature, turn).next_history(run)
+            tell_sources(run)
+            if run.sources and run.unsure:
+                tell("The answer is marked unsure.")
             if run.turns_dropped:
                 tell(f"The oldest {run.turns_dropped} turns no longer fit in the prompt.")
             if run.stop_reason != StopReason.FINISHED:

@@ -9,6 +9,7 @@ import typer
 
 from stratagem.artifact.format import read_artifact
 from stratagem.cli import models, options
+from stratagem.cli.documents import DocumentsPath
 from stratagem.cli.eval import held_out
 from stratagem.cli.output import show
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
@@ -41,6 +42,7 @@ def compare_command(
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
     embedder: options.EmbedderName = None,
+    documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
     allow_side_effects: options.AllowSideEffects = False,
@@ -61,7 +63,7 @@ def compare_command(
     rates = models.prices_from(prices, "--prices")
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
     programs = [
-        _open(file, tools, evaluator, pattern, embedder, signature, allow_changes)
+        _open(file, tools, evaluator, documents, pattern, embedder, signature, allow_changes)
         for file in (first, second)
     ]
     _check_same_task(*programs)
@@ -87,12 +89,15 @@ def compare_command(
         raise StratagemError(f"{second} is worse than {first}, beyond noise.")
 
 
-def _open(file: Path, tools: Path | None, evaluator: str | None, *others: Any) -> Any:
+def _open(
+    file: Path, tools: Path | None, evaluator: str | None, documents: Path | None, *others: Any
+) -> Any:
     """Each program takes only what it needs of what was given for both."""
     specs = read_artifact(file).patterns.values()
     tools = tools if any(spec.tools for spec in specs) else None
-    evaluator = evaluator if any(spec.needs for spec in specs) else None
-    return options.open_program(file, tools, evaluator, *others)
+    evaluator = evaluator if any("evaluator" in spec.needs for spec in specs) else None
+    given: Any = {"documents": documents} if any("documents" in s.needs for s in specs) else {}
+    return options.open_program(file, tools, evaluator, *others, **given)
 
 
 def _check_same_task(first: Any, second: Any) -> None:

@@ -15,6 +15,7 @@ from stratagem.artifact.losses import lost_code, lost_models, refuse
 from stratagem.artifact.saving import save
 from stratagem.artifact.signatures import code_in
 from stratagem.cli import models, options
+from stratagem.cli.documents import DocumentsPath, open_documents
 from stratagem.cli.dry_run import show_the_bill
 from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.scoring import MetricName, fitting_metric, judges_models, metric_named
@@ -23,6 +24,7 @@ from stratagem.cli.user_code import function_in_file, pattern_from, signature_fr
 from stratagem.data.splitting import split
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
+from stratagem.modules.rag import RAG
 from stratagem.modules.self_discover import SelfDiscover
 from stratagem.optimizers.optimizer import Optimizer
 from stratagem.optimizers.outcome import check_side_effects
@@ -73,6 +75,7 @@ def compile_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     embedder: options.EmbedderName = None,
+    documents: DocumentsPath = None,
     start: Annotated[Path | None, _flag("Program", "A compiled program to build on.")] = None,
     allow_changes: options.AllowChanges = False,
     metric: MetricName = None,
@@ -137,6 +140,8 @@ def compile_command(
     supplies: dict[str, Any] = {"tools": tools_in_file(tools)} if tools else {}
     supplies |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
     supplies |= {"embedder": options.open_embedder(embedder)} if embedder else {}
+    if documents:
+        supplies["documents"] = open_documents(documents, supplies.get("embedder"), start)
     options.provide_for(command, provided, toolbox := Toolbox(supplies.get("tools", ())))
     check_side_effects(toolbox, allow_side_effects)
     classes = [pattern_from(name) for name in names if name != "auto"]
@@ -155,7 +160,7 @@ def compile_command(
         split(trainset, None, testset, seed=seed)
 
     shared: dict[str, Any] = {
-        "metric": metric_named(metric or fitting_metric(task, trainset)),
+        "metric": metric_named(metric or fitting_metric(task, trainset, is_rag=bool(documents))),
         "budget": Budget(calls=max_calls) if max_calls else None,
         "seed": seed,
         "margin": margin,
@@ -172,10 +177,12 @@ def compile_command(
     student = student_of(
         [] if racing else classes, earlier, task, settings, supplies, racing=racing
     )
-    if min_accuracy is not None and (racing or not isinstance(student, Classifier | Cascade)):
-        raise InputError("--min-accuracy is for the pattern classifier alone. Leave one out.")
+    if min_accuracy is not None and (racing or not isinstance(student, Classifier | Cascade | RAG)):
+        raise InputError("--min-accuracy is for the patterns classifier and rag. Leave one out.")
     if tune != "demos" and (racing or min_accuracy is not None):
         raise InputError(f"--tune {tune} takes one pattern, and no --min-accuracy.")
+    if racing and documents:
+        raise InputError("--documents is for one pattern, and several are raced. Leave one out.")
     if racing:
         chosen = None if "auto" in names else classes
         search: Optimizer = PatternSearch(

@@ -7,6 +7,7 @@ import dspy
 import typer
 
 from stratagem.cli import models, options
+from stratagem.cli.documents import DocumentsPath
 from stratagem.cli.output import show, tell
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
 from stratagem.data.splitting import input_key
@@ -35,6 +36,7 @@ def eval_command(
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
     embedder: options.EmbedderName = None,
+    documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
     allow_side_effects: options.AllowSideEffects = False,
@@ -56,7 +58,7 @@ def eval_command(
     rates = models.prices_from(prices, "--prices")
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
     program = options.open_program(
-        file, tools, evaluator, pattern, embedder, signature, allow_changes
+        file, tools, evaluator, pattern, embedder, signature, allow_changes, documents=documents
     )
     options.provide_for(command, provided, tools_within(program))
     check_side_effects(tools_within(program), allow_side_effects)

@@ -11,6 +11,7 @@ import typer
 
 from stratagem.artifact.format import read_artifact
 from stratagem.artifact.loading import load
+from stratagem.cli.documents import open_documents
 from stratagem.cli.user_code import (
     function_in_file,
     program_from,
@@ -159,6 +160,7 @@ def open_program(
     allow_changes: bool,
     program: str | None = None,
     command: typer.Context | None = None,
+    documents: Path | None = None,
 ) -> Any:
     """Load a program. Its adapter is set until the `command` ends, if one is given."""
     if pattern:
@@ -172,7 +174,8 @@ def open_program(
         file,
         tools=tools_in_file(tools),
         evaluator=check,
-        embedder=open_embedder(embedder),
+        embedder=(opened := open_embedder(embedder)),
+        documents=documents and open_documents(documents, opened, file),
         into=own or (signature_from(signature) if signature else None),
         allow_changes=allow_changes,
     )

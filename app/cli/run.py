@@ -10,6 +10,7 @@ import typer
 
 from stratagem.cli import models, options
 from stratagem.cli.batch import Batch
+from stratagem.cli.documents import DocumentsPath, stamps_of, tell_sources
 from stratagem.cli.output import check_writable, show, tell
 from stratagem.cli.results import Origin, ResultFiles, journal_of
 from stratagem.cli.trace import print_step, print_summary
@@ -45,6 +46,7 @@ def run_command(
     pattern: options.PatternFile = None,
     own: options.ProgramName = None,
     embedder: options.EmbedderName = None,
+    documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
     trace: Annotated[bool, typer.Option("--trace", help="Draw each step on stderr.")] = False,
@@ -71,7 +73,16 @@ def run_command(
     """Run a compiled program on one input, or on every row of a file."""
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
     program = options.open_program(
-        file, tools, evaluator, pattern, embedder, signature, allow_changes, own, command
+        file,
+        tools,
+        evaluator,
+        pattern,
+        embedder,
+        signature,
+        allow_changes,
+        own,
+        command,
+        documents=documents,
     )
     personal = options.provide_for(command, provided, tools_within(program))
     if (rows and (inputs or trace)) or ((output or scheduler) and not rows):
@@ -84,7 +95,7 @@ def run_command(
         named = [each for each in (evaluator, signature, own) if each and ".py:" in each]
         code = options.code_files(tools, pattern, *named)
         names = [each.rpartition(":")[2] for each in named]
-        sources = [list(map(source_digests, code)), names, embedder]
+        sources = [list(map(source_digests, code)), names, embedder, *stamps_of(documents)]
         for path in (output, journal_of(output)) if output else ():
             check_writable(path, "-o", [file, rows, *code])
         fields, titles = program.signature.input_fields, options.column_titles(columns)
@@ -118,6 +129,7 @@ def _run_once(program: dspy.Module, inputs: dict[str, Any], *, trace: bool, as_j
         tell(f"The run was cut short: {run.stop_reason}.")
     if run.confidence is not None:
         tell(f"Confidence: {run.confidence:.0%}{', marked unsure' if run.unsure else ''}.")
+    tell_sources(run)
     if run.saw_gold:
         tell("The evaluator saw the gold answer.")
     outputs = outputs_of(returned)  # With the pattern's own fields, such as its reasoning.

@@ -14,6 +14,7 @@ from stratagem.optimizers import metrics
 from stratagem.optimizers.metrics.judging import Judge
 from stratagem.optimizers.metrics.records import Fields
 from stratagem.optimizers.report import report_of
+from stratagem.runtime.core.citations import Quote
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.text import text_of, words
 from stratagem.runtime.core.values import bare_type, is_record_type
@@ -22,12 +23,20 @@ MetricName = Annotated[
     str | None,
     typer.Option(
         "--metric",
-        help="exact-match, token-f1, numeric, multiple-choice, set-f1, fields, or your own as "
-        "FILE.py:NAME. By default, one that fits the outputs.",
+        help="exact-match, token-f1, numeric, multiple-choice, set-f1, answer-match, answer-f1, "
+        "fields, or your own as FILE.py:NAME. By default, one that fits the outputs.",
     ),
 ]
 
-_PLAIN = ("exact_match", "multiple_choice", "numeric", "set_f1", "token_f1")
+_PLAIN = (
+    "exact_match",
+    "multiple_choice",
+    "numeric",
+    "set_f1",
+    "token_f1",
+    "answer_match",
+    "answer_f1",
+)
 _BY_FIELD = re.compile(r"fields(?:\((.*)\))?")
 _FIELDS_METRIC = re.compile(rf"\s*(\w+)\s*=\s*({'|'.join(_PLAIN)})\s*")
 _LONGEST_SHORT_ANSWER = 5  # In words.
@@ -55,13 +64,17 @@ def _built_in(name: str) -> Any:
     return metrics.fields(**own) if all(pairs) else None
 
 
-def fitting_metric(task: type[dspy.Signature], examples: Sequence[dspy.Example]) -> str:
+def fitting_metric(
+    task: type[dspy.Signature], examples: Sequence[dspy.Example], *, is_rag: bool = False
+) -> str:
     """The name of a metric for the outputs' types. Text goes by the length of its labels."""
     chosen = {
         name: _for_output(field.annotation, [each[name] for each in examples if name in each])
         for name, field in task.output_fields.items()
     }
-    if len(chosen) == 1:
+    if is_rag and all(bare_type(f.annotation) in (str, Quote) for f in task.output_fields.values()):
+        name = "answer-f1"  # It knows of rows that have no answer.
+    elif len(chosen) == 1:
         (name,) = chosen.values()
     else:
         own = [f"{field}={each}" for field, each in chosen.items() if each == "token-f1"]

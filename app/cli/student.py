@@ -13,6 +13,7 @@ from stratagem.data.labels import closed_set, label_key
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
 from stratagem.modules.few_shot import FewShot
+from stratagem.modules.rag import RAG
 from stratagem.modules.react import ReAct
 from stratagem.optimizers.proposers.classifier.rows import has_closed_labels
 from stratagem.runtime.core.errors import InputError
@@ -65,6 +66,8 @@ def default_pattern(
 
     A classifier may never ask its model, so it is no default where instructions are tuned.
     """
+    if "documents" in supplies:
+        return RAG
     if "tools" in supplies:
         return ReAct
     is_text = any(field.annotation is str for field in task.output_fields.values())
