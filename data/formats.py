@@ -6,6 +6,7 @@ import datetime
 import io
 import json
 import math
+import os
 import re
 import warnings
 import zipfile
@@ -23,6 +24,7 @@ from stratagem.runtime.core.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_d
 GridRow = tuple[int, list[Any]]  # The row's number as an editor shows it, and its cells.
 Grid = Iterator[GridRow]
 
+_SQLITE_HEADER = b"SQLite format 3\0"
 _SPLIT_NAME = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval", re.IGNORECASE)
 
 
@@ -38,6 +40,21 @@ class TypedCell:
 
 
 FORMULA_WITHOUT_RESULT = TypedCell(None, "")
+
+
+def postgres_url(location: str | os.PathLike[str]) -> str | None:
+    """Return the location as a PostgreSQL URL, if it is one. A `Path` drops one of its slashes."""
+    url, count = re.subn(r"^postgres(ql)?(\+\w+)?://?", "postgresql+psycopg://", str(location))
+    return url if count else None
+
+
+def is_run_log(path: Path) -> bool:
+    """True for a PostgreSQL URL or a SQLite file."""
+    with contextlib.suppress(OSError):
+        if path.is_file():  # Reading the start of a pipe would lose it.
+            with path.open("rb") as file:
+                return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+    return postgres_url(path) is not None
 
 
 def csv_grid(path: Path, text: str, delimiter: str, **dialect: Any) -> Grid:

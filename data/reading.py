@@ -35,6 +35,7 @@ def read_examples(
 
     Examples are returned in the file's order, repeated inputs included. Text is unchanged, and
     other values are converted to their field's type. Likely label mistakes are logged.
+    From a `RunLog`'s file or URL, it reads the runs that people confirmed or corrected.
 
     Args:
         columns: The column for each field whose name is not its title: a title, a dotted path

@@ -1,6 +1,7 @@
 """Tables from data files: finding the delimiter, the sheet and the header, and checking rows."""
 
 import csv
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,18 @@ from stratagem.runtime.core.encoding import decode
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.limits import LARGEST_DATA_FILE, read_bounded
 
+logger = logging.getLogger(__name__)
+
+REVIEW_CAVEAT = (
+    "Reviewed runs are no random sample, so a score on them holds for runs like them, "
+    "and not for all traffic."
+)
 MAX_HEADER_ROW = 50
 MAX_PREVIEW_CHARS = 200_000
+RANK_COLUMN = "label_next_rank"
 
+# They mark the files of `stratagem run` and `stratagem label-next`, which escape formulas.
+_OWN_COLUMNS = ({"row", "stop_reason", "error"}, {RANK_COLUMN})
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _ESCAPED_FORMULA = re.compile(r"^'(?=[\t\n]|\s*[=+\-@＝＋－＠])")
@@ -27,6 +37,8 @@ _ESCAPED_FORMULA = re.compile(r"^'(?=[\t\n]|\s*[=+\-@＝＋－＠])")
 
 def read_table(path: Path, spec: ColumnSpec, encoding: str | None = None) -> Table:
     """Read the fields' columns from a file, leaving out empty rows."""
+    if formats.is_run_log(path):
+        return _read_run_log(path, spec)
     content, suffix = read_bounded(path, LARGEST_DATA_FILE), path.suffix.lower()
     if suffix in (".xlsx", ".xlsm") or content.startswith(b"PK\x03\x04"):
         return _read_workbook(path, content, spec)
@@ -40,6 +52,22 @@ def read_table(path: Path, spec: ColumnSpec, encoding: str | None = None) -> Tab
     if suffix not in (".csv", ".tsv", ".tab", ".txt"):
         raise InputError(f"Can't tell the format of {path}. Save it as .csv, .xlsx or .jsonl.")
     return _read_csv(path, decode(path, content, encoding), spec)
+
+
+def _read_run_log(path: Path, spec: ColumnSpec) -> Table:
+    """Read the labelled runs if outputs are asked for, and otherwise those with no label."""
+    from stratagem.data.run_log import RunLog
+
+    with RunLog(path, create=False) as log:
+        rows = log.examples(labelled=bool(spec.outputs))
+    if spec.outputs and not rows:
+        raise InputError(
+            f"Nobody has confirmed or corrected a run in {log.name}. "
+            "Do so on the page /review, or with POST /feedback."
+        )
+    if spec.outputs:
+        logger.info("%s: read %d reviewed runs. %s", log.name, len(rows), REVIEW_CAVEAT)
+    return record_table(log.name, "run", enumerate(rows, 1), spec)
 
 
 def _read_csv(path: Path, text: str, spec: ColumnSpec) -> Table:
@@ -160,7 +188,7 @@ def _grid_table(
         for name in spec.outputs:
             pairs = zip(table.columns[name], ids, strict=True)
             table.columns[name] = [unwrap_annotation(c) if c or id_ else None for c, id_ in pairs]
-    elif delimiter and {"row", "stop_reason", "error"} <= set(header):  # From `stratagem run`.
+    elif delimiter and any(marks <= set(header) for marks in _OWN_COLUMNS):
         for name in indices:
             table.columns[name] = [_ESCAPED_FORMULA.sub("", cell) for cell in table.columns[name]]
     return table

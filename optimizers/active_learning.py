@@ -13,17 +13,15 @@ from typing import Any, TypeVar
 import dspy
 import numpy as np
 
+from stratagem.data.similarity import embedder_of, training_rows, unit_vectors
 from stratagem.data.splitting import near_duplicate_groups
 from stratagem.runtime.budget import Budget, check_budget
 from stratagem.runtime.core.calling import call_module
 from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.errors import BudgetExceededError, InputError, ReplyError
 from stratagem.runtime.core.loops import run_sync
-from stratagem.runtime.core.media import with_media_named
-from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.core.task import checked_inputs, signature_of
-from stratagem.runtime.core.text import fold, text_of
-from stratagem.runtime.retrieval.vectors import Embedder, embed
+from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.tools.tool import tools_within
 
 T = TypeVar("T")
@@ -31,7 +29,6 @@ T = TypeVar("T")
 MAX_POOL = 5000  # A larger pool is sampled.
 CANDIDATES_PER_LABEL = 5
 _MAX_COVERED = 2000
-_MAX_CHARACTERS = 2000
 _CONCURRENCY = 8
 
 
@@ -69,7 +66,10 @@ def label_next(
 
     if len(pool) <= n or not all(tool.read_only for tool in tools_within(program)):
         return [items[at] for at in choose(pool, n)]
-    if not (confidences := confidences_of(pool, Budget(calls=0))):
+    # With no calls allowed, a classifier gives its own confidence, whatever model is set.
+    with dspy.context(lm=dspy.settings.lm or dspy.BaseLM("none")):
+        confidences = confidences_of(pool, Budget(calls=0))
+    if not confidences:
         pool = choose(pool, CANDIDATES_PER_LABEL * n)
         confidences = confidences_of(pool, budget)
     return [items[at] for at in (choose(pool, n, confidences) if confidences else pool[:n])]
@@ -100,35 +100,6 @@ def covering_rows(
     return [
         pool[at] for at in _cover([rows[at] for at in pool], names, n, labelled, known, embedder)
     ]
-
-
-def training_rows(program: dspy.Module) -> list[dict[str, Any]]:
-    """Return the distinct task inputs among the demos of a program's predictors."""
-    names = list(signature_of(program).input_fields)
-    demos = (demo for role in roles_of(program).values() for demo in role.demos)
-    rows = ({name: demo[name] for name in names if name in demo} for demo in demos)
-    return list({_text(row, names): row for row in rows if row}.values())
-
-
-def embedder_of(program: dspy.Module) -> Embedder | None:
-    embedders = (getattr(role, "embedder", None) for role in roles_of(program).values())
-    return next(filter(None, embedders), None)
-
-
-def unit_vectors(rows: Sequence[Any], names: Sequence[str], embedder: Embedder | None) -> Any:
-    """Return the rows' embeddings, or else their sparse TF-IDF vectors of character n-grams."""
-    texts = [_text(row, names)[:_MAX_CHARACTERS].strip() or "-" for row in rows]
-    if embedder:
-        return embed(embedder, texts)
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
-    ngrams = {"analyzer": "char_wb", "ngram_range": (2, 5), "sublinear_tf": True}
-    return TfidfVectorizer(**ngrams, preprocessor=fold, dtype=np.float32).fit_transform(texts)
-
-
-def _text(row: Any, names: Sequence[str]) -> str:
-    values = (with_media_named(row.get(name), []) for name in names)
-    return "\n".join(text_of(value) for value in values if value is not None)
 
 
 def _inputs_of(item: Any, signature: Any) -> dict[str, Any]:
@@ -165,7 +136,8 @@ def _cover(
     generator, weights = np.random.default_rng(0), np.ones(len(rows), np.float32)
     candidates = generator.permutation(len(rows))  # So that ties are broken at random.
     if known := [each for each in confidences or () if each is not None]:
-        weights -= [np.mean(known) if each is None else each for each in confidences or ()]
+        usual = np.mean(known)
+        weights -= np.array([usual if each is None else each for each in confidences or ()])
         ranked = candidates[np.argsort(-weights[candidates], kind="stable")]
         cutoff = weights[ranked[: CANDIDATES_PER_LABEL * n][-1]]
         # With a margin, so that rows are still covered if the program is sure of all of them.

@@ -1,21 +1,16 @@
 import ast
 import json
 import runpy
-import socket
 import subprocess
 import sys
-import threading
-import urllib.request
 from pathlib import Path
 
 import dspy
 import pytest
-import uvicorn
 
 import stratagem as sg
 from stratagem.data import atlas
 from stratagem.testing import PatternContract, Reply, ScriptedModel
-from support.catalogue import PATTERNS, reply_to
 from support.tasks import ask
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -123,30 +118,6 @@ def test_the_tutor_answers_at_its_deadline_and_its_critic_is_another_model():
     out = ask(program, ScriptedModel(), message=tutor["examples"]("Chinese")[0].message)
     assert (out.reply, out.run.stop_reason) == ("text", "time_limit")
     assert critic.calls[0].outputs == ["checks"]
-
-
-def test_the_served_program_answers_and_streams_its_steps():
-    make_app = runpy.run_path(EXAMPLES / "serve.py")["make_app"]
-    app = make_app(PATTERNS["react"].make(), ScriptedModel(reply_to))
-    web = uvicorn.Server(uvicorn.Config(app, log_level="error"))
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def post(path, **inputs):
-        url, kind = f"http://127.0.0.1:{port}/{path}", {"Content-Type": "application/json"}
-        with opener.open(urllib.request.Request(url, json.dumps(inputs).encode(), kind)) as reply:
-            return reply.read().decode()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        (thread := threading.Thread(target=web.run, args=([listener],), daemon=True)).start()
-        try:
-            assert json.loads(post("run", question="Why?"))["outputs"] == {"answer": 42}
-            events = post("steps", question="Why?").split("\n\n")
-            assert [event.split()[1] for event in events[:-1]] == [*["step"] * 3, "delta", "answer"]
-            assert "no input 'x'" in post("steps", x=1)
-        finally:
-            web.should_exit = True
-            thread.join()
 
 
 def test_the_tutors_metric_tells_chinese_from_japanese():

@@ -1,7 +1,8 @@
-"""The commands put together, and how they end."""
+"""The list of commands, and their exit codes."""
 
 import logging
 import sys
+from collections import deque
 from importlib.metadata import version
 from typing import Annotated
 
@@ -12,9 +13,13 @@ from stratagem.cli.chat import chat_command
 from stratagem.cli.compare import compare_command
 from stratagem.cli.compile import compile_command
 from stratagem.cli.eval import eval_command
+from stratagem.cli.export import export_command
 from stratagem.cli.inspect import inspect_command
+from stratagem.cli.label_next import label_next_command
 from stratagem.cli.output import printable, tell
 from stratagem.cli.run import run_command
+from stratagem.cli.serve import serve_command
+from stratagem.cli.status import status_command
 from stratagem.runtime.core.errors import InputError, StratagemError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -24,6 +29,10 @@ app.command("chat")(chat_command)
 app.command("eval")(eval_command)
 app.command("compare")(compare_command)
 app.command("inspect")(inspect_command)
+app.command("serve")(serve_command)
+app.command("status")(status_command)
+app.command("label-next")(label_next_command)
+app.command("export")(export_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -44,11 +53,11 @@ def _top(
 class _Notices(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._told: set[str] = set()  # A file may be read twice.
+        self._told = deque[str](maxlen=1000)  # A file may be read twice.
 
     def emit(self, record: logging.LogRecord) -> None:
         if (notice := record.getMessage()) not in self._told:
-            self._told.add(notice)
+            self._told.append(notice)
             tell(notice)
 
 

@@ -1,0 +1,73 @@
+"""`stratagem label-next`."""
+
+import csv
+import json
+from pathlib import Path
+from typing import Annotated
+
+import dspy
+import typer
+
+from stratagem.cli import models, options
+from stratagem.cli.output import check_writable, tell
+from stratagem.cli.results import _cell
+from stratagem.data.reading import read_rows
+from stratagem.data.tables import RANK_COLUMN
+from stratagem.optimizers.active_learning import label_next
+from stratagem.runtime.budget import Budget
+from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.task import signature_of
+from stratagem.runtime.core.text import jsonable
+
+
+def label_next_command(
+    file: options.ArtifactFile,
+    data: Annotated[Path, typer.Argument(metavar="INPUTS", help="A data file, or a log of runs.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new .csv or .jsonl file.")],
+    count: Annotated[int, typer.Option("-n", min=1, help="How many inputs to choose.")] = 20,
+    model: models.Name = None,
+    base_url: models.BaseUrl = None,
+    lm: models.Lm = None,
+    max_calls: Annotated[int | None, typer.Option(min=0, help="The most requests.")] = None,
+    tools: options.ToolsFile = None,
+    evaluator: options.EvaluatorName = None,
+    pattern: options.PatternFile = None,
+    embedder: options.EmbedderName = None,
+    signature: options.SignatureClass = None,
+    allow_changes: options.AllowChanges = False,
+    columns: options.Columns = None,
+    encoding: options.Encoding = None,
+) -> None:
+    """Write the inputs most worth a label to a file, to fill in and give to `compile`.
+
+    No model is called unless one is named.
+    """
+    check_writable(output, "-o", [])
+    if output.exists() or output.suffix.lower() not in (".csv", ".jsonl"):
+        raise InputError("Give -o a .csv or .jsonl file that doesn't exist yet.")
+    program = options.open_program(
+        file, tools, evaluator, pattern, embedder, signature, allow_changes
+    )
+    task, titles = signature_of(program), options.column_titles(columns)
+    rows = read_rows(data, task.input_fields, {}, titles, encoding, "train")
+    if errors := [row.cells for row in rows if isinstance(row.cells, InputError)]:
+        raise errors[0]
+    choice = models.ModelChoice(model, base_url, lm, None, None)
+    with dspy.context(lm=choice.open_for(program) if model or base_url or lm else None):
+        inputs = [row.cells for row in rows]
+        chosen = label_next(program, inputs, count, budget=Budget(calls=max_calls))
+    if not chosen:
+        raise InputError(f"{data} holds no input that the program has not been compiled from.")
+    # The outputs stay blank, since a model's answer that nobody read would pass for a label.
+    blank = dict.fromkeys(task.output_fields)
+    lines = [jsonable(row) | blank | {RANK_COLUMN: rank} for rank, row in enumerate(chosen, 1)]
+    is_csv = output.suffix.lower() == ".csv"
+    with output.open("x", encoding="utf-8-sig" if is_csv else "utf-8", newline="") as written:
+        if is_csv:
+            csv.writer(written).writerows([lines[0], *(map(_cell, row.values()) for row in lines)])
+        else:
+            written.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+    tell(
+        f"Wrote {len(lines)} inputs to {output}. Fill in {', '.join(blank)}, delete the rows that "
+        f"you skip, and run: stratagem compile {output} --start {file} -o NEW.json"
+    )
