@@ -17,9 +17,9 @@ from stratagem.data.formats import is_run_log
 from stratagem.data.similarity import training_rows
 from stratagem.data.splitting import independent
 from stratagem.data.tables import REVIEW_CAVEAT
-from stratagem.optimizers.scoring.evaluation import evaluate
-from stratagem.optimizers.scoring.report import in_dollars
-from stratagem.optimizers.scoring.statistics import compare, summarize
+from stratagem.optimizers.evaluation import evaluate
+from stratagem.optimizers.report import in_dollars
+from stratagem.optimizers.statistics import compare, summarize
 from stratagem.runtime.core.errors import StratagemError
 from stratagem.runtime.core.media import from_data
 from stratagem.runtime.core.task import signature_of, validator
