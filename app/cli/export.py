@@ -10,6 +10,7 @@ import dspy
 import typer
 
 from stratagem.cli import options
+from stratagem.cli.documents import DocumentsPath
 from stratagem.cli.output import check_writable, tell
 from stratagem.cli.run import input_values
 from stratagem.modules.chain_of_thought import ChainOfThought
@@ -29,6 +30,7 @@ _ONE_CALL = (ZeroShot, FewShot, ChainOfThought, dspy.Predict, dspy.ChainOfThough
 
 
 def export_command(
+    command: typer.Context,
     file: options.ArtifactFile,
     inputs: Annotated[
         list[str] | None,
@@ -44,7 +46,9 @@ def export_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    own: options.ProgramName = None,
     embedder: options.EmbedderName = None,
+    documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
 ) -> None:
@@ -56,7 +60,7 @@ def export_command(
         if output.exists():
             raise InputError(f"{output} exists. Move it away, or give -o another name.")
     program = options.open_program(
-        file, tools, evaluator, pattern, embedder, signature, allow_changes
+        file, tools, evaluator, pattern, embedder, signature, allow_changes, own, command, documents
     )
     items = _chats(program, runs) if runs else [_request(program, inputs or [])]
     form: dict[str, Any] = {"indent": None if runs else 2, "ensure_ascii": not output}

@@ -9,6 +9,7 @@ import dspy
 import typer
 
 from stratagem.cli import models, options
+from stratagem.cli.documents import DocumentsPath
 from stratagem.cli.output import check_writable, tell
 from stratagem.cli.results import _cell
 from stratagem.data.reading import read_rows
@@ -21,6 +22,7 @@ from stratagem.runtime.core.text import jsonable
 
 
 def label_next_command(
+    command: typer.Context,
     file: options.ArtifactFile,
     data: Annotated[Path, typer.Argument(metavar="INPUTS", help="A data file, or a log of runs.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new .csv or .jsonl file.")],
@@ -32,7 +34,9 @@ def label_next_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    own: options.ProgramName = None,
     embedder: options.EmbedderName = None,
+    documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
     columns: options.Columns = None,
@@ -46,7 +50,7 @@ def label_next_command(
     if output.exists() or output.suffix.lower() not in (".csv", ".jsonl"):
         raise InputError("Give -o a .csv or .jsonl file that doesn't exist yet.")
     program = options.open_program(
-        file, tools, evaluator, pattern, embedder, signature, allow_changes
+        file, tools, evaluator, pattern, embedder, signature, allow_changes, own, command, documents
     )
     task, titles = signature_of(program), options.column_titles(columns)
     rows = read_rows(data, task.input_fields, {}, titles, encoding, "train")

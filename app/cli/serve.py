@@ -5,12 +5,15 @@ import os
 import secrets
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import typer
 
 from stratagem.cli import models, options
+from stratagem.cli.documents import DocumentsPath
 from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file
 from stratagem.runtime.budget import Budget
@@ -53,7 +56,9 @@ def serve_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    own: options.ProgramName = None,
     embedder: options.EmbedderName = None,
+    documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
 ) -> None:
@@ -76,6 +81,8 @@ def serve_command(
         embedder=embedder,
         signature=signature,
         allow_changes=allow_changes,
+        program=own,
+        documents=documents,
     )
     factory = functools.partial(
         _create_app,
@@ -104,7 +111,7 @@ def serve_command(
 
 
 def _create_app(
-    load: Callable[[], Any],
+    load: Callable[..., Any],
     load_shadow: Callable[[], Any] | None,
     choice: models.ModelChoice,
     *,
@@ -118,18 +125,20 @@ def _create_app(
     from stratagem.data.run_log import RunLog
     from stratagem.serve import create_app
 
-    program, shadow = load(), load_shadow() if load_shadow else None
-    if workers > 1 and not log and history_inputs(signature_of(program)):
-        raise InputError("Several workers share conversations through the log. Give --log.")
-    return create_app(
-        program,
-        lm=choice.open_for(program),
-        log=RunLog(log, max_age_days=max_age) if log else None,
-        provide=function_in_file(provide_from) if provide_from else None,
-        shadow=shadow,
-        shadow_lm=None if shadow is None else choice.open_for(shadow),
-        **limits,
-    )
+    with ExitStack() as stack:  # `load` sets the saved adapter on it, and the app keeps that.
+        program = load(command=SimpleNamespace(with_resource=stack.enter_context))
+        shadow = load_shadow() if load_shadow else None
+        if workers > 1 and not log and history_inputs(signature_of(program)):
+            raise InputError("Several workers share conversations through the log. Give --log.")
+        return create_app(
+            program,
+            lm=choice.open_for(program),
+            log=RunLog(log, max_age_days=max_age) if log else None,
+            provide=function_in_file(provide_from) if provide_from else None,
+            shadow=shadow,
+            shadow_lm=None if shadow is None else choice.open_for(shadow),
+            **limits,
+        )
 
 
 def _run(app: Any, listener: socket.socket, workers: int) -> None:
