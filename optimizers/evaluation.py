@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import dspy
@@ -27,23 +27,28 @@ from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.cluster.opening import open_cluster
+from stratagem.runtime.core.display import rows_table, tag, view
 from stratagem.runtime.core.errors import InputError, Note
 from stratagem.runtime.core.loops import off_loop
+from stratagem.runtime.core.media import data_or_text, with_media_named
 from stratagem.runtime.core.record import Usage
+from stratagem.runtime.core.text import text_of
 from stratagem.runtime.lm.rate_limiter import waiting_in_words
 from stratagem.runtime.tools.tool import tools_within
 
 logger = logging.getLogger(__name__)
 
 _PREFETCHED_INPUTS = 1000
+_RESULTS = ("status", "score", "error", "feedback")
+_COSTS = ("calls", "tokens", "cost", "seconds", "run_id")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation:
     """A score over the measured examples, and each example's outcome in the order given."""
 
     score: Score
-    outcomes: tuple[Outcome, ...] = field(repr=False)
+    outcomes: tuple[Outcome, ...]
     usage: Usage
 
     @property
@@ -64,8 +69,75 @@ class Evaluation:
             notes.append(Note("replayed", text))
         return notes
 
+    def rows(self) -> list[dict[str, Any]]:
+        """Return a flat dict of JSON scalars for each example, all with the same keys.
+
+        The keys are `example`, the inputs, `expected_NAME` for each label, the outputs, `status`,
+        `score`, `error`, `feedback`, `calls`, `tokens`, `cost`, `seconds` and `run_id`. `status` is
+        `right`, `wrong`, or `unmeasured` where a request failed or the budget ran out.
+        """
+        return flat_rows({"": self})
+
+    def __repr__(self) -> str:
+        return f"Evaluation({self.score})"
+
     def __str__(self) -> str:
         return "\n".join([str(self.score), *field_lines(self.fields), *self.notes])
+
+    def _repr_html_(self) -> str:
+        rows = sorted(self.rows(), key=lambda row: row["status"] == "right")
+        columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+        return view(tag("p", str(self)), rows_table(rows, [k for k in columns if k not in _COSTS]))
+
+
+def statuses(outcomes: Sequence[Outcome]) -> list[str]:
+    """Return each outcome's status. `right` is a score of 1, or on another scale the highest."""
+    scores = [each.score for each in outcomes if each.score is not None]
+    top = 1 if all(0 <= score <= 1 for score in scores) else max(scores)
+    return [
+        "unmeasured"
+        if each.score is None
+        else "wrong"
+        if each.error or each.score < top
+        else "right"
+        for each in outcomes
+    ]
+
+
+def flat_rows(sides: Mapping[str, Evaluation]) -> list[dict[str, Any]]:
+    """Return a row for each example. Each side's keys start with its key in `sides`.
+
+    An input or output whose name is taken gets `input_` or `output_` in front.
+    """
+    examples = [each.example for each in next(iter(sides.values())).outcomes]
+    rows: list[dict[str, Any]] = [{"example": number} for number in range(1, len(examples) + 1)]
+    taken = {"example", "change", *(side + name for side in sides for name in (*_RESULTS, *_COSTS))}
+
+    def add(values: Sequence[Mapping[str, Any]], prefix: str, kind: str) -> None:
+        for name in dict.fromkeys(name for each in values for name in each):
+            key = f"{prefix}{name}"
+            while key in taken:
+                key = f"{prefix}{kind}_{key.removeprefix(prefix)}"
+            taken.add(key)
+            for row, each in zip(rows, values, strict=True):
+                row[key] = _scalar(each.get(name))
+
+    add([dict(each.inputs()) for each in examples], "", "input")
+    add([dict(each.labels()) for each in examples], "expected_", "label")
+    for side, evaluation in sides.items():
+        outcomes = evaluation.outcomes
+        add([each.outputs or {} for each in outcomes], side, "output")
+        for row, each, status in zip(rows, outcomes, statuses(outcomes), strict=True):
+            error, usage = each.error and (str(each.error) or repr(each.error)), each.usage
+            results = status, each.score, error, each.feedback or None
+            costs = usage.calls, usage.tokens, usage.cost, each.seconds, each.run and each.run.id
+            row |= {side + k: v for k, v in zip((*_RESULTS, *_COSTS), results + costs, strict=True)}
+    return rows
+
+
+def _scalar(value: Any) -> Any:
+    data = data_or_text(with_media_named(value, []))
+    return text_of(data) if isinstance(data, list | dict) else data
 
 
 def evaluate(
@@ -86,7 +158,8 @@ def evaluate(
 
     Args:
         budget: For the whole evaluation, the metric's own calls included.
-        concurrency: Examples in flight. By default 8, and never more than the model takes.
+        concurrency: Examples in flight. By default 8, and never more than the model takes. At 1,
+            a plain module and the metric run in the caller's thread.
         progress: Whether to draw a bar on stderr.
         executor: A Dask client, whose workers then run the examples.
         allow_side_effects: Whether to run a program whose tools declare side effects.

@@ -5,6 +5,7 @@ import inspect
 import math
 import os
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -14,16 +15,18 @@ from dspy.utils.exceptions import AdapterParseError
 
 from stratagem.optimizers.grades import PASSING_SCORE, FieldScore, Grade
 from stratagem.runtime.budget import spending
-from stratagem.runtime.core.calling import call_module
+from stratagem.runtime.core.calling import call_blocking, run_work
 from stratagem.runtime.core.checks import check_count, check_function
 from stratagem.runtime.core.context import current
+from stratagem.runtime.core.display import brief
 from stratagem.runtime.core.errors import BudgetExceededError, InputError, Note, failed_request
 from stratagem.runtime.core.ledger import Ledger
-from stratagem.runtime.core.loops import off_loop, run_sync
 from stratagem.runtime.core.messages import PromptMessage
 from stratagem.runtime.core.parts import roles_of
-from stratagem.runtime.core.record import Result, Usage
+from stratagem.runtime.core.record import RunRecord, Usage
+from stratagem.runtime.core.recorder import outputs_of
 from stratagem.runtime.core.stop_reason import StopReason
+from stratagem.runtime.run.program import run_program, version_of
 from stratagem.runtime.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -53,11 +56,13 @@ class RoleDemo(NamedTuple):
     fields: dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Outcome:
     """One example's result.
 
     Attributes:
+        prediction: What the program returned, or None if it raised.
+        run: The record of its steps, also if it raised.
         score: 0 if the program itself failed, as on an unreadable reply. None if the example
             wasn't measured, because a request failed or the evaluation's budget ran out.
         uncached: What the usage would have been without cache hits.
@@ -77,12 +82,22 @@ class Outcome:
     uncached: Usage
     seconds: float
     saw_gold: bool = False
-    demos: list[RoleDemo] = field(default_factory=list, repr=False)
-    prompts: list[list[PromptMessage]] = field(default_factory=list, repr=False)
+    demos: list[RoleDemo] = field(default_factory=list)
+    prompts: list[list[PromptMessage]] = field(default_factory=list)
     overflowed: bool = False
     confidence: float | None = None
     feedback: str = ""
-    fields: list[FieldScore] = field(default_factory=list, repr=False)
+    fields: list[FieldScore] = field(default_factory=list)
+    run: RunRecord | None = None
+
+    @property
+    def outputs(self) -> dict[str, Any] | None:
+        """The prediction's fields. A bare value, such as a string, is `output`."""
+        return None if self.prediction is None else outputs_of(self.prediction)
+
+    def __repr__(self) -> str:
+        result = f"error={brief(repr(self.error))}" if self.error else brief(self.outputs)
+        return f"Outcome(score={self.score}, {result})"
 
 
 class Scale:
@@ -130,6 +145,7 @@ class Scorer:
         self._cluster = cluster
         self._metric = metric
         self._consecutive_failures = 0
+        self._versions = weakref.WeakKeyDictionary[dspy.Module, str]()
 
     async def run(
         self,
@@ -139,6 +155,7 @@ class Scorer:
         trace: bool = False,
         as_demo: bool = False,
         score: bool = True,
+        version: str | None = None,
     ) -> Outcome:
         """Run the program on one example.
 
@@ -146,18 +163,23 @@ class Scorer:
             trace: Whether to keep each role's fields.
             as_demo: Whether the metric gets the trace too.
             score: Whether to call the metric.
+            version: The program's, if it is known.
         """
+        version = self._versions[program] = (
+            version or self._versions.get(program) or version_of(program)
+        )
         if self._cluster:
-            options = {"trace": trace, "as_demo": as_demo, "score": score}
+            options = {"trace": trace, "as_demo": as_demo, "score": score, "version": version}
             return await self._run_on(self._cluster, program, example, options)
         prediction, error, steps, started = None, None, list[Any](), time.monotonic()
         with spending(context=current().but(unattended=True), trace=steps) as ledger:
             try:
-                prediction = await call_module(program, dict(example.inputs().items()))
+                inputs = dict(example.inputs().items())
+                prediction, run = await run_program(program, inputs, version=version)
             except FATAL_ERRORS:
                 raise
             except Exception as failure:
-                error = failure
+                error, run = failure, vars(failure)["run"]
         seconds = time.monotonic() - started
         outcome = Outcome(
             example,
@@ -169,7 +191,8 @@ class Scorer:
             seconds=seconds,
             saw_gold=ledger.saw_gold,
             overflowed=isinstance(error, dspy.ContextWindowExceededError),
-            confidence=prediction.run.confidence if isinstance(prediction, Result) else None,
+            confidence=run.confidence,
+            run=run,
         )
         if unmeasured := _if_interrupted(outcome, ledger):
             return unmeasured
@@ -180,9 +203,7 @@ class Scorer:
         if prediction is None or not score:
             return replace(outcome, score=0.0)
         try:
-            value, verdict = await off_loop(
-                lambda: self._score(example, prediction, steps if as_demo else None)
-            )
+            value, verdict = await self._score(example, prediction, steps if as_demo else None)
         except FATAL_ERRORS:
             raise
         except (dspy.LMError, AdapterParseError, BudgetExceededError) as failure:
@@ -192,12 +213,7 @@ class Scorer:
             raise InputError(
                 f"The metric failed on {str(dict(example))[:200]} with {failure!r}. Fix it."
             ) from failure
-        paths = {id(role): path for path, role in program.named_predictors()} if trace else {}
-        demos = [
-            RoleDemo(paths[id(role)], {**inputs, **outputs})
-            for role, inputs, outputs in steps
-            if id(role) in paths
-        ]
+        demos = _demos_in(steps, program) if trace else []
         feedback = str(getattr(verdict, "feedback", None) or "")
         fields = verdict.get("fields", []) if isinstance(verdict, Grade) else []
         return replace(outcome, score=value, demos=demos, feedback=feedback, fields=fields)
@@ -229,17 +245,18 @@ class Scorer:
             raise cause
         return isinstance(cause, dspy.LMError)
 
-    def _score(
+    async def _score(
         self, example: dspy.Example, prediction: dspy.Prediction, trace: Any
     ) -> tuple[float, Any]:
         """The score, and all that the metric returned."""
+        further: tuple[Any, ...] = ()
+        if _takes(self._metric, 3) and (trace is not None or not _takes(self._metric, 2)):
+            further = (trace,)
+        elif _takes(self._metric, 5) and not _takes(self._metric, 2):  # As dspy.GEPA's do.
+            further = (trace, None, None)
         with dspy.context(trace=[]):
-            if trace is not None and _takes(self._metric, 3):
-                verdict = self._metric(example, prediction, trace)
-            elif _takes(self._metric, 5) and not _takes(self._metric, 2):  # As dspy.GEPA's do.
-                verdict = self._metric(example, prediction, trace, None, None)
-            else:
-                verdict = self._metric(example, prediction)
+            verdict = await call_blocking(lambda: self._metric(example, prediction, *further))
+            verdict = await verdict if inspect.isawaitable(verdict) else verdict
         try:
             if math.isfinite(score := float(verdict)):
                 return score, verdict
@@ -248,6 +265,20 @@ class Scorer:
         raise InputError(
             f"The metric returned {verdict!r}. Return a bool, a number or Prediction(score=...)."
         )
+
+
+def _demos_in(trace: list[Any], program: dspy.Module) -> list[RoleDemo]:
+    """Return the trace's entries by path. A copy, as in `dspy.Refine`, stands for its original."""
+    roles, own, demos = program.named_predictors(), set(roles_of(program).values()), []
+    for called, inputs, outputs in trace:
+        paths = [
+            path
+            for path, role in roles
+            if role is called or (called not in own and role.signature is called.signature)
+        ]
+        if len(paths) == 1:
+            demos.append(RoleDemo(paths[0], {**inputs, **outputs}))
+    return demos
 
 
 def _if_interrupted(outcome: Outcome, ledger: Ledger) -> Outcome | None:
@@ -265,9 +296,7 @@ def _if_interrupted(outcome: Outcome, ledger: Ledger) -> Outcome | None:
 
 
 def _ran_out_of_time(outcome: Outcome) -> bool:
-    if isinstance(outcome.prediction, Result):
-        return outcome.prediction.run.stop_reason == StopReason.TIME_LIMIT
-    return getattr(outcome.error, "reason", None) == StopReason.TIME_LIMIT
+    return outcome.run is not None and outcome.run.stop_reason == StopReason.TIME_LIMIT
 
 
 async def _run_on_worker(
@@ -294,7 +323,7 @@ def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: 
         for item in queue:
             await work(item)
 
-    run_sync(all_of(worker() for _ in range(at_once)))
+    run_work(all_of(worker() for _ in range(at_once)), at_once)
 
 
 def _takes(metric: Metric, arguments: int) -> bool:

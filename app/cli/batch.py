@@ -14,10 +14,12 @@ from stratagem.data.columns import Row
 from stratagem.optimizers.evaluation import Prefetcher, progress_bar
 from stratagem.optimizers.outcome import FATAL_ERRORS, concurrency_for, for_each
 from stratagem.runtime.budget import spending
-from stratagem.runtime.core.calling import call_module
 from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.media import data_or_text
 from stratagem.runtime.core.record import RunRecord
+from stratagem.runtime.core.recorder import outputs_of
 from stratagem.runtime.core.text import digest, jsonable, text_of
+from stratagem.runtime.run.program import record_json, run_program, version_of
 
 if TYPE_CHECKING:
     from stratagem.runtime.cluster.driver import Cluster
@@ -39,7 +41,10 @@ class Batch:
         rows: list[Row],
         files: ResultFiles | None,
         cluster: "Cluster | None",
+        *,
+        trace: bool = False,
     ) -> None:
+        self._shared, self._trace = (program, version_of(program), trace), trace
         self._program, self._origin, self._files, self._cluster = program, origin, files, cluster
         lines = files.lines if files else []
         self._lines = {line["id"]: line for line in lines if "outputs" in line}
@@ -102,8 +107,8 @@ class Batch:
                 raise inputs
             line["inputs"] = jsonable(inputs)
             if self._cluster:
-                return line | await self._cluster.run(_result, (self._program,), inputs), None
-            return line | await _result(self._program, inputs), None
+                return line | await self._cluster.run(_result, self._shared, inputs), None
+            return line | await _result(*self._shared, inputs), None
         except Exception as error:
             # Some servers answer 403 to one text that they dislike.
             is_the_rows = isinstance(error, InputError) or getattr(error, "status", 0) == 403
@@ -111,7 +116,10 @@ class Batch:
                 raise
             said = str(error) or repr(error)
             tell(said if said.startswith(where) else f"{where}, failed: {said}")
-            return line | {"error": said}, error
+            line["error"] = said
+            if self._trace and (run := getattr(error, "run", None)):
+                line["run"] = record_json(run)
+            return line, error
 
     @contextmanager
     def _writing(self) -> Iterator[Callable[[Line], object]]:
@@ -133,9 +141,10 @@ class Batch:
         return lines + [line | {"row": None} for k, line in self._lines.items() if k not in rows]
 
 
-async def _result(program: Any, inputs: dict[str, Any]) -> Line:
-    out = await call_module(program, inputs)
-    return {"outputs": jsonable(dict(out))} | (_ending(out.run) if hasattr(out, "run") else {})
+async def _result(program: Any, version: str, trace: bool, inputs: dict[str, Any]) -> Line:
+    returned, run = await run_program(program, inputs, version=version)
+    line = {"outputs": data_or_text(outputs_of(returned))} | _ending(run)
+    return line | ({"run": record_json(run)} if trace else {})
 
 
 def _ending(run: RunRecord) -> Line:

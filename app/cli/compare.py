@@ -1,6 +1,6 @@
 """`stratagem compare`."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,22 +9,17 @@ import typer
 
 from stratagem.artifact.format import read_artifact
 from stratagem.cli import models, options
+from stratagem.cli.checkpoint import resumable
 from stratagem.cli.documents import DocumentsPath
-from stratagem.cli.eval import held_out
-from stratagem.cli.output import show
+from stratagem.cli.output import check_report_file, show
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
-from stratagem.optimizers.evaluation import evaluate
-from stratagem.optimizers.outcome import Outcome, check_side_effects
-from stratagem.optimizers.report import in_dollars
-from stratagem.optimizers.statistics import compare, summarize
+from stratagem.optimizers.ab_test import MAX_ROWS_PRINTED, compare_sides, held_out, side_summary
+from stratagem.optimizers.outcome import check_side_effects
+from stratagem.report.page import write_report
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError, StratagemError
-from stratagem.runtime.core.record import Usage
-from stratagem.runtime.core.text import fields_text, shorten
+from stratagem.runtime.core.parts import ROOT
 from stratagem.runtime.tools.tool import tools_within
-
-MAX_ROWS_PRINTED = 20
-MAX_CELL_LENGTH = 100
 
 
 def compare_command(
@@ -38,9 +33,19 @@ def compare_command(
     temperature: models.Temperature = None,
     max_tokens: models.MaxTokens = None,
     prices: models.Prices = None,
+    model_b: Annotated[str | None, models.model_flag("B's own --model.")] = None,
+    base_url_b: Annotated[str | None, models.model_flag("B's own --base-url.")] = None,
+    lm_b: Annotated[str | None, models.model_flag("B's own --lm.")] = None,
+    prices_b: Annotated[
+        str | None, models.model_flag("B's own --prices.", metavar="IN,OUT")
+    ] = None,
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    own: options.ProgramName = None,
+    own_b: Annotated[
+        str | None, typer.Option("--program-b", metavar="FILE.py:NAME", help="B's own --program.")
+    ] = None,
     embedder: options.EmbedderName = None,
     documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
@@ -53,6 +58,7 @@ def compare_command(
     fail_if_worse: Annotated[
         bool, typer.Option("--fail-if-worse", help="Exit with 1 if B is worse beyond noise.")
     ] = False,
+    report: options.ReportFile = None,
     provided: options.ProvidedValues = None,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
@@ -60,12 +66,33 @@ def compare_command(
     as_json: options.AsJson = False,
 ) -> None:
     """Score two programs on the same examples, by default with the metric of A's search."""
+    check_report_file(report, [first, second, data])
     rates = models.prices_from(prices, "--prices")
-    choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
-    programs = [
-        _open(file, tools, evaluator, documents, pattern, embedder, signature, allow_changes)
-        for file in (first, second)
-    ]
+    choices = [
+        choice := models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
+    ] * 2
+    if model_b or base_url_b or lm_b or prices_b:
+        if lm and model_b and not (base_url or base_url_b):
+            raise InputError("A is reached by --lm. Give B's model as --lm-b, or add --base-url-b.")
+        named = replace(choice, name=model_b, lm=lm_b) if model_b or lm_b else choice
+        url = base_url_b or (None if lm_b and not lm else base_url)
+        choices[1] = replace(named, base_url=url, prices=models.prices_from(prices_b, "--prices-b"))
+    programs, adapters, configured = [], [], dspy.settings.adapter
+    for file, reference in ((first, own), (second, own_b or own)):
+        # Each program takes only what it needs of what was given for both.
+        specs = (artifact := read_artifact(file)).patterns.values()
+        its_tools = tools if any(spec.tools for spec in specs) else None
+        its_evaluator = evaluator if any("evaluator" in spec.needs for spec in specs) else None
+        its_documents = documents if any("documents" in spec.needs for spec in specs) else None
+        is_pattern = ROOT in artifact.patterns and artifact.patterns[ROOT].name is not None
+        code = pattern, embedder, signature, allow_changes, None if is_pattern else reference
+        programs.append(
+            options.open_program(
+                file, its_tools, its_evaluator, *code, command, documents=its_documents
+            )
+        )
+        adapters.append(dspy.settings.adapter)
+        command.with_resource(dspy.context(adapter=configured))
     _check_same_task(*programs)
     all_tools = [tool for program in programs for tool in tools_within(program)]
     options.provide_for(command, provided, all_tools)
@@ -74,30 +101,39 @@ def compare_command(
     numbers = held_out(programs, rows[0])
     rows = [[examples[number - 1] for number in numbers] for examples in rows]
     metric = metric or metric_of(programs[0], rows[0])
-    limits: dict[str, Any] = {"budget": Budget(calls=max_calls), "concurrency": concurrency}
-    limits["allow_side_effects"] = allow_side_effects
-    scorer, lms, sides = metric_named(metric), list(map(choice.open_for, programs)), []
-    for program, examples, its_lm in zip(programs, rows, lms, strict=True):
-        with dspy.context(lm=its_lm):
-            sides.append(evaluate(program, examples, metric=scorer, progress=True, **limits))
-    found = _findings(numbers, *(side.outcomes for side in sides))
-    summary = {"metric": metric} | found
-    show("\n".join(_lines(summary)), summary, as_json=as_json)
-    if fail_if_worse and found["unmeasured"]:
-        raise StratagemError(f"{found['unmeasured']} examples weren't measured, so B may be worse.")
-    if fail_if_worse and found["is_worse"]:
+    scorer = metric_named(metric)
+    settings = [
+        {"lm": each.open_for(program), "adapter": adapter}
+        for each, program, adapter in zip(choices, programs, adapters, strict=True)
+    ]
+    with resumable(first, second, data) as checkpoint:
+        result = compare_sides(
+            list(zip(programs, rows, settings, strict=True)),
+            numbers,
+            scorer,
+            budget=Budget(calls=max_calls),
+            concurrency=concurrency,
+            progress=True,
+            allow_side_effects=allow_side_effects,
+        )
+        checkpoint.missing = missing = result.difference.missing
+    if report:
+        write_report(result, report)
+    summary = {
+        "metric": metric,
+        "a": side_summary(result.a),
+        "b": side_summary(result.b),
+        "difference": result.difference,
+        "is_worse": result.is_worse,
+        "unmeasured": missing,
+        "changed": (changed := result.changed()),
+    }
+    rest = "\n  --json lists them all." if len(changed) > MAX_ROWS_PRINTED else ""
+    show(f"{metric}\n{result}{rest}", summary, as_json=as_json)
+    if fail_if_worse and missing:
+        raise StratagemError(f"{missing} examples weren't measured, so B may be worse.")
+    if fail_if_worse and result.is_worse:
         raise StratagemError(f"{second} is worse than {first}, beyond noise.")
-
-
-def _open(
-    file: Path, tools: Path | None, evaluator: str | None, documents: Path | None, *others: Any
-) -> Any:
-    """Each program takes only what it needs of what was given for both."""
-    specs = read_artifact(file).patterns.values()
-    tools = tools if any(spec.tools for spec in specs) else None
-    evaluator = evaluator if any("evaluator" in spec.needs for spec in specs) else None
-    given: Any = {"documents": documents} if any("documents" in s.needs for s in specs) else {}
-    return options.open_program(file, tools, evaluator, *others, **given)
 
 
 def _check_same_task(first: Any, second: Any) -> None:
@@ -106,84 +142,3 @@ def _check_same_task(first: Any, second: Any) -> None:
         raise InputError(
             f"A does {a.signature!r} and B {b.signature!r}, so they can't be compared."
         )
-
-
-def _findings(
-    numbers: list[int], first: tuple[Outcome, ...], second: tuple[Outcome, ...]
-) -> dict[str, Any]:
-    paired = {
-        number: pair
-        for number, pair in zip(numbers, zip(first, second, strict=True), strict=True)
-        if all(each.score is not None for each in pair)
-    }
-    if not paired:
-        raise StratagemError("No example was measured for both programs.")
-    gain = compare(*([each.score for each in side] for side in (first, second)))
-    changed = [_change(n, *pair) for n, pair in paired.items() if _has_changed(*pair)]
-    # Where every example moves by the same amount there is no interval, and no doubt either.
-    is_clear = not gain.within_noise if gain.interval else gain.n > 1
-    return {
-        "a": _side(first),
-        "b": _side(second),
-        "difference": gain,
-        "is_worse": gain.mean < 0 and is_clear,
-        "unmeasured": gain.missing,
-        "changed": sorted(changed, key=lambda row: row["b"]["score"] - row["a"]["score"]),
-    }
-
-
-def _side(outcomes: tuple[Outcome, ...]) -> dict[str, Any]:
-    measured = [each for each in outcomes if each.score is not None]
-    usage, count = sum((each.uncached for each in measured), Usage()), len(measured)
-    return {
-        "score": summarize([each.score for each in outcomes]),
-        "calls_per_input": round(usage.calls / count, 2),
-        "tokens_per_input": round(usage.tokens / count, 1),
-        "dollars_per_thousand": None if usage.cost is None else 1000 * usage.cost / count,
-    }
-
-
-def _answer(outcome: Outcome) -> dict[str, Any] | None:
-    """Without what a pattern adds to the task's outputs, such as its reasoning."""
-    labels = outcome.example.labels()
-    given = outcome.prediction
-    return None if given is None else {k: v for k, v in dict(given).items() if k in labels}
-
-
-def _has_changed(a: Outcome, b: Outcome) -> bool:
-    return a.score != b.score or fields_text(_answer(a) or {}) != fields_text(_answer(b) or {})
-
-
-def _change(number: int, a: Outcome, b: Outcome) -> dict[str, Any]:
-    return {
-        "example": number,
-        "inputs": dict(a.example.inputs()),
-        "expected": dict(a.example.labels()),
-        "a": {"score": a.score, "outputs": _answer(a)},
-        "b": {"score": b.score, "outputs": _answer(b)},
-    }
-
-
-def _lines(summary: dict[str, Any]) -> Iterator[str]:
-    yield summary["metric"]
-    for name in "ab":
-        side = summary[name]
-        cost = f"{side['calls_per_input']:g} calls and {side['tokens_per_input']:,.0f} tokens"
-        dollars = side["dollars_per_thousand"]
-        thousand = f", {in_dollars(dollars)} a thousand" if dollars else ""
-        yield f"  {name.upper()}      {side['score']}; {cost} an input{thousand}"
-    yield f"  B - A  {summary['difference']}"
-    changed = summary["changed"]
-    yield f"{len(changed)} answers changed{', the worst first:' if changed else '.'}"
-    for row in changed[:MAX_ROWS_PRINTED]:
-        yield f"  Example {row['example']}: {_cell(row['inputs'])}"
-        yield f"    expected  {_cell(row['expected'])}"
-        for name in "ab":
-            yield f"    {name.upper()}: {row[name]['score']:<6.2g} {_cell(row[name]['outputs'])}"
-    if len(changed) > MAX_ROWS_PRINTED:
-        yield "  --json lists them all."
-
-
-def _cell(values: dict[str, Any] | None) -> str:
-    text = "(no answer)" if values is None else fields_text(values)
-    return shorten(" ".join(text.split()), MAX_CELL_LENGTH)

@@ -17,9 +17,9 @@ from stratagem.artifact.signatures import code_in
 from stratagem.cli import models, options
 from stratagem.cli.documents import DocumentsPath, open_documents
 from stratagem.cli.dry_run import show_the_bill
-from stratagem.cli.output import check_writable, show, tell
+from stratagem.cli.output import check_report_file, check_writable, show, tell
 from stratagem.cli.scoring import MetricName, fitting_metric, judges_models, metric_named
-from stratagem.cli.student import default_pattern, student_of, with_label_sets
+from stratagem.cli.student import default_pattern, own_student, student_of, with_label_sets
 from stratagem.cli.user_code import function_in_file, pattern_from, signature_from, tools_in_file
 from stratagem.data.splitting import split
 from stratagem.modules.cascade import Cascade
@@ -38,7 +38,7 @@ from stratagem.optimizers.proposers.demos import MAX_TOOL_CALLS
 from stratagem.report.page import write_report
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError, StratagemError
-from stratagem.runtime.core.files import check_report_path
+from stratagem.runtime.tools.tool import tools_within
 from stratagem.runtime.tools.toolbox import Toolbox
 
 
@@ -49,10 +49,12 @@ def _flag(panel: str, said: str, *names: str, **more: Any) -> Any:
 def compile_command(
     command: typer.Context,
     data: options.DataFile,
-    signature: Annotated[
-        str, typer.Option(help='The task\'s fields, as in "text -> label", or FILE.py:Class.')
-    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the program.")],
+    signature: Annotated[
+        str | None,
+        typer.Option(help='The task\'s fields, as in "text -> label", or FILE.py:Class.'),
+    ] = None,
+    own: options.ProgramName = None,
     model: models.Name = None,
     base_url: models.BaseUrl = None,
     lm: models.Lm = None,
@@ -127,32 +129,42 @@ def compile_command(
     rates = models.prices_from(prices, "--prices")
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
     teacher_rates = models.prices_from(teacher_prices, "--teacher-prices")
-    task, files, names = signature_from(signature), [data, *filter(None, [test])], pattern or []
-    sources = (signature if ".py:" in signature else None, metric, evaluator, storage, *names)
-    code = [Path(source.rpartition(":")[0] or source) for source in sources if source]
+    if own and (pattern or settings or tools or evaluator or embedder or documents or instructions):
+        raise InputError(
+            "A --program brings its own patterns, options, tools and instructions. Leave those out."
+        )
+    module = own_student(own, signature) if own else None
+    if not (module or signature):
+        raise InputError('Give the task as --signature "text -> label", or a module as --program.')
+    task = module.signature if module else signature_from(signature or "")
+    files, names = [data, *filter(None, [test])], pattern or []
+    code = options.code_files(signature, metric, evaluator, own, *names)
+    code += [Path(storage)] if storage else []
     check_writable(output, "-o", inputs := [*files, *filter(None, [tools]), *code])
     racing = "auto" in names or len(names) > 1
     for path in (output, _place_for_unfinished(output), *(_front_files(output) if racing else ())):
         check_artifact_path(path)
-    if report:
-        check_writable(report, "--report", [*inputs, output, *filter(None, [start])])
-        check_report_path(report)
+    check_report_file(report, [*inputs, output, *filter(None, [start])])
     supplies: dict[str, Any] = {"tools": tools_in_file(tools)} if tools else {}
     supplies |= {"evaluator": function_in_file(evaluator)} if evaluator else {}
     supplies |= {"embedder": options.open_embedder(embedder)} if embedder else {}
     if documents:
         supplies["documents"] = open_documents(documents, supplies.get("embedder"), start)
-    options.provide_for(command, provided, toolbox := Toolbox(supplies.get("tools", ())))
+    toolbox = list(tools_within(module) if module else Toolbox(supplies.get("tools", ())))
+    options.provide_for(command, provided, toolbox)
     check_side_effects(toolbox, allow_side_effects)
     classes = [pattern_from(name) for name in names if name != "auto"]
-    earlier = load(start, allow_changes=True, **supplies) if start else None
+    earlier = None
+    if start:
+        earlier = load(start, allow_changes=True, into=module and module.deepcopy(), **supplies)
     if start and not allow_changes:  # The new program has the types of --signature.
         artifact = read_artifact(start)
         refuse(start, [*lost_code(artifact, code_in(task)), *lost_models(artifact, {}, {})])
     read = partial(options.examples_in, columns=columns, encoding=encoding)
     splits = zip(files, ("train", "test"), strict=False)
     rows = (row for file, name in splits for row in read(file, task, split=name))
-    task = with_label_sets(task, signature, rows, earlier)
+    if signature and not module:
+        task = with_label_sets(task, signature, rows, earlier)
     if instructions:
         task = task.with_instructions(instructions)
     trainset, testset = read(data, task, split="train"), read(test, task) if test else None
@@ -172,9 +184,9 @@ def compile_command(
         "allow_side_effects": allow_side_effects,
         "provided_are_test_data": provided_are_test_data,
     }
-    if not (classes or racing or earlier):
+    if not (classes or racing or earlier or module):
         classes = [default_pattern(task, trainset, supplies, tune)]
-    student = student_of(
+    student = module or student_of(
         [] if racing else classes, earlier, task, settings, supplies, racing=racing
     )
     if min_accuracy is not None and (racing or not isinstance(student, Classifier | Cascade | RAG)):

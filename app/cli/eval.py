@@ -7,18 +7,19 @@ import dspy
 import typer
 
 from stratagem.cli import models, options
+from stratagem.cli.checkpoint import resumable
 from stratagem.cli.documents import DocumentsPath
-from stratagem.cli.output import show, tell
+from stratagem.cli.output import check_report_file, show
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
-from stratagem.data.splitting import input_key
+from stratagem.optimizers.ab_test import held_out
 from stratagem.optimizers.evaluation import evaluate
 from stratagem.optimizers.field_report import field_lines
 from stratagem.optimizers.outcome import check_side_effects
 from stratagem.optimizers.report import in_dollars
+from stratagem.report.page import write_report
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.checks import check_number
-from stratagem.runtime.core.errors import InputError, StratagemError
-from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.core.errors import StratagemError
 from stratagem.runtime.tools.tool import tools_within
 
 
@@ -35,6 +36,7 @@ def eval_command(
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
     pattern: options.PatternFile = None,
+    own: options.ProgramName = None,
     embedder: options.EmbedderName = None,
     documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
@@ -47,6 +49,7 @@ def eval_command(
     min_score: Annotated[
         float | None, typer.Option(help="Exit with 1 below this mean, such as 0.8.")
     ] = None,
+    report: options.ReportFile = None,
     provided: options.ProvidedValues = None,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
@@ -55,10 +58,20 @@ def eval_command(
     as_json: options.AsJson = False,
 ) -> None:
     """Score a compiled program on labelled examples, by default with the metric of its search."""
+    check_report_file(report, [file, data])
     rates = models.prices_from(prices, "--prices")
     choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
     program = options.open_program(
-        file, tools, evaluator, pattern, embedder, signature, allow_changes, documents=documents
+        file,
+        tools,
+        evaluator,
+        pattern,
+        embedder,
+        signature,
+        allow_changes,
+        own,
+        command,
+        documents=documents,
     )
     options.provide_for(command, provided, tools_within(program))
     check_side_effects(tools_within(program), allow_side_effects)
@@ -68,7 +81,7 @@ def eval_command(
     metric = metric or metric_of(program, examples)
     scorer = metric_named(metric)
     numbers = held_out([program], examples)
-    with dspy.context(lm=choice.open_for(program)):
+    with dspy.context(lm=choice.open_for(program)), resumable(file, data) as checkpoint:
         result = evaluate(
             program,
             [examples[number - 1] for number in numbers],
@@ -79,6 +92,9 @@ def eval_command(
             allow_side_effects=allow_side_effects,
             executor=options.executor_at(command, scheduler),
         )
+        checkpoint.missing = result.score.missing
+    if report:
+        write_report(result, report)
     failures = [
         {"example": number, "error": str(outcome.error), "scored": outcome.score is not None}
         for number, outcome in zip(numbers, result.outcomes, strict=True)
@@ -98,17 +114,3 @@ def eval_command(
             )
         if result.score.mean < min_score:
             raise StratagemError(f"The score, {result.score.mean:.4g}, is below {min_score:g}.")
-
-
-def held_out(programs: list[dspy.Module], examples: list[dspy.Example]) -> list[int]:
-    """Return the numbers, from 1, of the examples that are no program's own demos."""
-    names = list(programs[0].signature.input_fields)
-    roles = [role for program in programs for role in roles_of(program).values()]
-    demos = {input_key(demo, names) for role in roles for demo in role.demos}
-    numbers = [n for n, each in enumerate(examples, 1) if input_key(each, names) not in demos]
-    if excluded := len(examples) - len(numbers):
-        cause = f"{excluded} of these examples are the program's own demos"
-        if not numbers:
-            raise InputError(f"All {cause}. Give examples that it was not compiled from.")
-        tell(f"{cause}, and are not scored.")
-    return numbers

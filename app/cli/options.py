@@ -102,6 +102,7 @@ AllowSideEffects = Annotated[
     bool,
     typer.Option("--allow-side-effects", help="Call tools with side effects on the examples."),
 ]
+ReportFile = Annotated[Path | None, typer.Option("--report", help="An HTML page to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.files import check_report_path
 from stratagem.runtime.core.text import jsonable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -28,6 +29,12 @@ def show(text: str, data: Any, *, as_json: bool) -> None:
         print(printable(shown))
     except UnicodeEncodeError:  # A pipe or a console that doesn't take this script.
         print(json.dumps(jsonable(data), indent=2) if as_json else ascii(shown)[1:-1])
+
+
+def check_report_file(report: Path | None, inputs: list[Path]) -> None:
+    if report:
+        check_writable(report, "--report", inputs)
+        check_report_path(report)
 
 
 def check_writable(file: Path, flag: str, others: list[Path]) -> None:

@@ -49,7 +49,12 @@ def run_command(
     documents: DocumentsPath = None,
     signature: options.SignatureClass = None,
     allow_changes: options.AllowChanges = False,
-    trace: Annotated[bool, typer.Option("--trace", help="Draw each step on stderr.")] = False,
+    trace: Annotated[
+        bool,
+        typer.Option(
+            "--trace", help="Draw each step on stderr, or with --input add each run's record."
+        ),
+    ] = False,
     rows: Annotated[
         Path | None, typer.Option("--input", metavar="DATA", help="A file with a row for each run.")
     ] = None,
@@ -85,10 +90,8 @@ def run_command(
         documents=documents,
     )
     personal = options.provide_for(command, provided, tools_within(program))
-    if (rows and (inputs or trace)) or ((output or scheduler) and not rows):
-        raise InputError(
-            "Give either NAME=VALUE inputs and --trace, or --input with -o and --scheduler."
-        )
+    if (rows and inputs) or ((output or scheduler) and not rows):
+        raise InputError("Give either NAME=VALUE inputs, or --input with -o and --scheduler.")
     if rows:
         if output and output.suffix.lower() in (".xlsx", ".tsv"):
             raise InputError(f"Can't write {output.suffix}. Give -o a .csv or a .jsonl.")
@@ -109,7 +112,7 @@ def run_command(
         ):
             mark = digest(file.read_bytes().hex(), opened and opened.model)[:8]
             origin = Origin(mark, personal, sources, choice.identity(opened))
-            batch = Batch(program, origin, table, files, cluster)
+            batch = Batch(program, origin, table, files, cluster, trace=trace)
             batch.check_earlier_results(keep=keep_results)
             if failed := batch.run(concurrency):
                 again = " Run this again to retry them." if output else ""

@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 import dspy
 
+from stratagem.artifact.contents import check_no_patched_methods
 from stratagem.cli.output import tell
+from stratagem.cli.user_code import program_from
 from stratagem.data.labels import closed_set, label_key
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
@@ -47,7 +49,10 @@ def _make_student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any
         for role in student.predictors():
             role.embedder = embedder
         return student
-    taken, open_ended = _options_of(pattern), inspect.getfullargspec(pattern.__init__).varkw
+    taken, open_ended = (
+        _options_of(pattern),
+        inspect.getfullargspec(inspect.unwrap(pattern.__init__)).varkw,
+    )
     if (unknown := given.keys() - set(taken)) and not open_ended:
         raise InputError(
             f"{pattern.pattern_name} takes no {min(unknown)}. Leave that out, or choose another "
@@ -57,6 +62,17 @@ def _make_student(pattern: Any, task: type[dspy.Signature], given: dict[str, Any
         return pattern(task, **given)
     except TypeError as error:
         raise InputError(f"Can't make {pattern.pattern_name}: {error}. Check --set.") from None
+
+
+def own_student(reference: str, signature: str | None) -> Any:
+    """Return the user's module with its task as `signature`, which is saved with it."""
+    module = program_from(reference, signature)
+    check_no_patched_methods(module)  # Now, and not once the search has been paid for.
+    is_inferred = not hasattr(module, "signature")
+    module.signature = signature_of(module)
+    if is_inferred:
+        tell(f"Taking the task to be {module.signature.signature!r}. Change that with --signature.")
+    return module
 
 
 def default_pattern(

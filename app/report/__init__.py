@@ -1,1 +1,1 @@
-"""A search's report as one HTML page."""
+"""A search, an evaluation or a comparison as one HTML page."""

@@ -22,7 +22,7 @@ def quality_against_cost(findings: Findings) -> str:
     for points, style in (
         (dropped, {"label": "dropped early", "marker": "o", "color": _GREY, "fillstyle": "none"}),
         (finished, {"label": "ran on all", "marker": "o", "color": _BLUE}),
-        (findings.report.front, {"label": "front", "color": _BLUE, "linestyle": "-"}),
+        (findings.report.front, {"label": "Pareto front", "color": _BLUE, "linestyle": "-"}),
         (chosen, {"label": "chosen", "marker": "*", "color": _ORANGE, "markersize": 15}),
     ):
         if points:
@@ -41,7 +41,7 @@ def progress_against_calls(findings: Findings) -> str:
 
 def _axes(across: str) -> Axes:
     axes = Figure(figsize=(5.2, 3.4), layout="constrained").subplots()
-    axes.set(xlabel=across, ylabel="Mean score in selection")
+    axes.set(xlabel=across, ylabel="Mean validation score")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.25)

@@ -1,14 +1,17 @@
 """A model that says what a test tells it to."""
 
 import asyncio
+import re
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import dspy
+import pydantic
 from dspy import lm15
+from typing_extensions import TypedDict
 
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.messages import PromptMessage, messages_of
@@ -25,6 +28,9 @@ _FORMATS = {
     "uuid": "00000000-0000-4000-8000-000000000000",
 }
 _CHUNK = 8
+_DSPY_OUTPUTS = re.compile(
+    r"Your output fields are:\n(.*?)(?:Output format|All interactions)", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,9 @@ class Call:
     """A request that the model received."""
 
     request: lm15.Request
+    _types: dict[str, Any] = field(
+        default_factory=lambda: _callers_types(), repr=False, compare=False
+    )
 
     @property
     def messages(self) -> list[PromptMessage]:
@@ -61,9 +70,31 @@ class Call:
         return {**(_simplest(self._schema, self._schema) or {}), **fields}
 
     @property
+    def _dspy_outputs(self) -> list[str]:
+        """The output fields that the prompt lists, if one of DSPy's adapters wrote it."""
+        listed = _DSPY_OUTPUTS.search(str(self.request.system or ""))
+        return re.findall(r"^\d+\. `(\w+)` \(", listed[1], re.MULTILINE) if listed else []
+
+    def _as_text(self, content: Any) -> str:
+        """Write a dict of fields in the format that the prompt asks for."""
+        if not (isinstance(content, dict) and (names := self._dspy_outputs)):
+            return as_text(content)
+        if "plan" in names and "reasoning" not in names:  # As `dspy.ChainOfThought` asks for it.
+            content = {"plan" if k == "reasoning" else k: v for k, v in content.items()}
+        system = str(self.request.system)
+        if "Outputs will be a JSON object" in system or not content:
+            return as_text(content)
+        adapter = dspy.ChatAdapter() if "[[ ## completed ## ]]" in system else dspy.XMLAdapter()
+        fields = {k: (self._types.get(k, type(v)), dspy.OutputField()) for k, v in content.items()}
+        return str(adapter.format_assistant_message_content(dspy.make_signature(fields), content))
+
+    @property
     def _schema(self) -> Schema:
         if reply_format := self.request.config.response_format:
             return dict(reply_format.get("schema", {}))
+        if names := self._dspy_outputs:
+            types = {name: self._types.get(name, str) for name in names}
+            return pydantic.TypeAdapter(TypedDict("Reply", types)).json_schema()  # type: ignore[operator]
         if self.request.tools:
             answer = _answer_tool(self.request)
             action = answer.parameters if answer else {"type": "string"}
@@ -75,6 +106,13 @@ class Call:
             return {}
         texts = {name: {"type": "string"} for name in names[:-1]}
         return {"type": "object", "properties": texts | {names[-1]: {"const": "pass"}}}
+
+
+def _callers_types() -> dict[str, Any]:
+    """Return the output types of the predictor that is being called. DSPy sends no schema."""
+    caller = (dspy.settings.caller_modules or [None])[-1]
+    fields = caller.signature.output_fields if isinstance(caller, dspy.Predict) else {}
+    return {name: field.annotation for name, field in fields.items()}
 
 
 @dataclass(frozen=True)
@@ -89,8 +127,9 @@ class Reply:
 class ScriptedModel(dspy.LM):
     """A `dspy.LM` that follows a script, synchronously, asynchronously and when streamed.
 
-    A reply is a dict of fields, raw text, a `Reply`, or an exception to raise. A token is four
-    characters. Where native tools are offered, an `action` is sent as such calls.
+    A reply is a dict of fields (written as the adapter asks), raw text, a `Reply`, or an
+    exception to raise. A token is four characters. Where native tools are offered, an `action` is
+    sent as such calls.
 
     Args:
         script: Replies in order, or a function from a `Call` to its reply. With none, each call
@@ -175,7 +214,7 @@ class _AsyncEngine:
 def _response(request: lm15.Request, reply: Reply) -> lm15.Response:
     if isinstance(reply.content, BaseException):
         raise reply.content
-    text = as_text(reply.content)
+    text = Call(request)._as_text(reply.content)
     message = lm15.Message.assistant(text)
     if request.tools and isinstance(reply.content, dict) and "action" in reply.content:
         message = _as_native(reply.content, request)

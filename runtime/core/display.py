@@ -72,7 +72,7 @@ def _step(step: Any, message: Callable[[str], Any]) -> Html:
     outcome = values.get("error") or values.get("outputs") or values.get("result")
     name = f"{'✗ ' if values.get('error') else ''}{'/'.join([*step.within, step.role])}"
     summary = tag(
-        "summary", tag("b", name), f" {brief(outcome)} ", tag("small", ", ".join(figures))
+        "summary", tag("strong", name), f" {brief(outcome)} ", tag("small", ", ".join(figures))
     )
     pairs = [
         pair
@@ -95,7 +95,7 @@ def program_tree(program: dspy.Module) -> Html:
         fields, demos = predictor.signature, predictor.demos
         arrow = f" {', '.join(fields.input_fields)} → {', '.join(fields.output_fields)} "
         facts = [f"{len(demos):,} demos", *([predictor.lm.model] if predictor.lm else [])]
-        summary = tag("summary", tag("b", path), arrow, tag("small", ", ".join(facts)))
+        summary = tag("summary", tag("strong", path), arrow, tag("small", ", ".join(facts)))
         shown = [("demo", brief(dict(demo))) for demo in demos[:MAX_ROWS]]
         return tag("details", summary, pairs_table([("instructions", fields.instructions), *shown]))
 

@@ -261,7 +261,7 @@ class RunRecord:
     def _repr_html_(self) -> str:
         fields = [*self.inputs.items(), *(self.outputs or {}).items()]
         table = pairs_table((name, brief(value, 600)) for name, value in fields)
-        return view(tag("p", tag("b", self._summary())), table, run_tree(self))
+        return view(tag("p", tag("strong", self._summary())), table, run_tree(self))
 
     def _summary(self) -> str:
         spent = f"{self.usage.calls} calls, {self.usage.tokens:,} tokens, {self.seconds:.2f} s"

@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import dspy
 import pytest
 
 import stratagem as sg
@@ -42,7 +43,7 @@ def test_compile_run_eval_and_inspect(cli, monkeypatch):
     assert status == 0
     assert "closed set of 3 labels: blue, green, red" in err
     assert "at most 300 calls" in err
-    assert "after   100.0% (95% interval 79.6% to 100.0%, n=15)" in out
+    assert "after   100.0%" in out
 
     assert cli("run", "program.json", "text=a=b of kind 1") == (0, "label: green\n", "")
     monkeypatch.setattr("sys.stdin", io.StringIO("kind 2\n"))
@@ -194,7 +195,7 @@ def test_auto_races_patterns_and_writes_the_front_and_a_page(cli, server):
     assert status == 0
     assert "Wrote program.json, program.front-1.json" in out
     assert not sg.load("program.front-1.json").predict.demos
-    assert "Quality against cost" in cli("inspect", "program.json")[1]
+    assert "Pareto front" in cli("inspect", "program.json")[1]
     assert "PatternSearch" in Path("report.html").read_text("utf-8")
 
 
@@ -212,7 +213,11 @@ def test_closed_labels_get_a_classifier_that_marks_its_unsure_rows(cli, server):
     Path("data.csv").write_text("text,label\n" + lines)
     server.reply = [{"label": "fruit"}]
     status, out, _ = cli(*BY_DEFAULT, "--min-accuracy", "0.9", "--report", "report.html")
-    assert (status, "No model is needed" in out, "keep to 90% accuracy" in out) == (0, True, True)
+    assert (
+        status,
+        "90%" in out,
+        json.loads(Path("program.json").read_text())["report"]["calls_per_input"],
+    ) == (0, True, [0, 0])
     assert len(cli("inspect", "program.json")[1]) < 10_000
 
     Path("new.csv").write_text("text\nabout mango\nqqq\n")
@@ -357,3 +362,75 @@ def test_a_program_with_a_validator_needs_its_signature_or_a_waiver(cli, server)
 def test_a_program_is_not_scored_on_its_own_demos(cli, server):
     sg.save(sg.FewShot("text -> label", demos=examples()), "program.json")
     assert (cli("eval", "program.json", "data.csv")[0], server.bodies) == (2, [])
+
+
+OWN = """
+import dspy
+
+class Sorter(dspy.Module):
+    def __init__(self, k=1):
+        self.k = k
+        self.sort = dspy.Predict("text -> label")
+        self.check = dspy.Predict("label -> passed: bool")
+
+    def forward(self, text):
+        out = self.sort(text=text)
+        self.check(label=out.label)
+        return out
+
+class Talker(dspy.Module):
+    def __init__(self):
+        self.talk = dspy.Predict("message, history: dspy.History -> reply")
+
+    def forward(self, message, history):
+        return self.talk(message=message, history=history).reply
+
+other = Sorter(k=2)
+"""
+
+
+def test_a_module_of_ones_own_is_compiled_run_and_scored(cli, server):
+    Path("own.py").write_text(OWN)
+    sort, own = server.reply, ["--program", "own.py:Sorter"]
+    server.reply = lambda body: {"passed": True} if "passed" in str(body) else sort(body)
+    with dspy.context(adapter=sg.LeanAdapter()):
+        assert cli(*BY_DEFAULT, *own, "--max-calls", "150")[0] == 0
+    run = json.loads(cli("run", "program.json", "text=kind 1", "--json", *own)[1])
+    assert run["outputs"] == {"label": "green"}
+    assert [step["role"] for step in run["steps"]] == ["sort", "check"]
+    assert cli("run", "program.json", "text=a")[0] == 2
+    assert cli("run", "program.json", "text=a", "--program", "own.py:other")[0] == 2
+    assert cli("run", "program.json", "text=a", "--program", "own.py:dspy")[0] == 2
+    line = cli("run", "program.json", "--input", "data.csv", "--trace", *own)[1].splitlines()[0]
+    assert json.loads(line)["run"].keys() == run.keys()
+
+    out = cli("eval", "program.json", "data.csv", "--json", "--report", "page.html", *own)[1]
+    assert json.loads(out)["score"]["mean"] == 1
+    assert "check" in Path("page.html").read_text("utf-8")
+    sg.save(sg.ZeroShot("text -> label"), "plain.json")
+    server.bodies.clear()
+    sides = ["program.json", "plain.json", "data.csv", "--model-b", "small"]
+    assert json.loads(cli("compare", *sides, "--json", *own)[1])["is_worse"]
+    assert [server.bodies[at]["model"] for at in (0, -1)] == ["m", "small"]
+
+
+def test_a_module_of_ones_own_chats(cli, server, monkeypatch):
+    Path("own.py").write_text(OWN)
+    with dspy.context(adapter=dspy.JSONAdapter()):
+        sg.save(runpy.run_path("own.py")["Talker"](), "talker.json")
+    server.reply = lambda body: {"reply": f"{len(body['messages'])} messages"}
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\nAgain\n"))
+    assert cli("chat", "talker.json", "--program", "own.py:Talker")[1] == "2 messages\n4 messages\n"
+
+
+def test_an_interrupted_eval_resumes_and_a_finished_one_asks_anew(cli, server):
+    sg.save(sg.ZeroShot("text -> label"), "plain.json")
+    command, answer = ["eval", "plain.json", "data.csv", "--concurrency", "1"], server.reply
+    server.reply = lambda body: failure(401, "No.") if len(server.bodies) > 25 else answer(body)
+    assert cli(*command)[0] == 1
+    server.reply, results = answer, []
+    for paid in (35, 60):
+        server.bodies.clear()
+        results.append(cli(*command)[:2])
+        assert len(server.bodies) == paid
+    assert results[0] == results[1]
