@@ -20,6 +20,7 @@ from .modules.self_discover import SelfDiscover
 from .modules.self_refine import SelfRefine
 from .modules.zero_shot import ZeroShot
 from .optimizers import proposers
+from .optimizers.ab_test import compare
 from .optimizers.evaluation import evaluate, oracle
 from .optimizers.optimizer import Optimizer
 from .optimizers.presets import DemoSearch, InstructionSearch, PatternSearch, StructureSearch
@@ -135,6 +136,7 @@ __all__ = [
     "authoring",
     "calculator",
     "call_id",
+    "compare",
     "connect",
     "data",
     "document_search",
