@@ -22,6 +22,8 @@ from stratagem.optimizers.study import FROZEN, Setup, Study
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.core.errors import Note
 from stratagem.runtime.core.parts import parts_of
+from stratagem.runtime.lm.adapter.names import adapter_name
+from stratagem.runtime.lm.metering import chosen_adapter
 
 logger = logging.getLogger(__name__)
 
@@ -123,6 +125,7 @@ class ReportBuilder:
             "models": sorted({lm.model for lm in models}),
             "embedded": all(getattr(lm, "embedded", False) for lm in models),
             "seed": study.seed,
+            "adapter": adapter_name(chosen_adapter()),
             "before": summarize(old) if tested else None,
             "after": summarize(new) if tested else None,
             "gain": compare(old, new) if tested else None,

@@ -14,6 +14,7 @@ from stratagem.optimizers.field_report import FieldReport, field_lines
 from stratagem.optimizers.label_report import LabelReport
 from stratagem.optimizers.risk_control import Promise
 from stratagem.optimizers.statistics import Gain, Score
+from stratagem.runtime.core.display import pairs_table, tag, view
 from stratagem.runtime.core.errors import Note
 from stratagem.runtime.core.parts import parts_of
 from stratagem.runtime.core.record import Usage
@@ -82,6 +83,7 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         instructions: Each role's, where they were searched.
         dollars_per_thousand: What a thousand inputs cost, before and after, if that is known.
         usage: All that the search spent, over all its workers and restarts.
+        adapter: The adapter that wrote the prompts. A file holds it beside the report.
         sections: The proposers' own parts of the report, by the proposer's name.
     """
 
@@ -109,7 +111,17 @@ class SearchReport(pydantic.BaseModel, frozen=True):
     fields: list[FieldReport] = []
     instructions: list[InstructionChange] = []
     dollars_per_thousand: tuple[float, float] | None = None
+    adapter: str | None = pydantic.Field(default=None, exclude=True)
     sections: dict[str, str] = pydantic.Field(default={}, exclude_if=operator.not_)
+
+    def __repr__(self) -> str:
+        return f"SearchReport({self.optimizer}: {self.after or 'no held-out score'})"
+
+    def _repr_html_(self) -> str:
+        scores = [(k, str(getattr(self, k))) for k in ("before", "after", "gain") if self.after]
+        table = pairs_table([*scores, ("chose", self.chosen), *(("note", n) for n in self.notes)])
+        whole = tag("details", tag("summary", "The whole report"), tag("pre", str(self)))
+        return view(tag("strong", f"{self.optimizer}, held-out {self.metric}"), table, whole)
 
     def __str__(self) -> str:
         lines = self._classifier_lines(self.classifier) if self.classifier else self._lines()
