@@ -33,12 +33,21 @@ _MIN_NAME_SIMILARITY = 0.8
 _ID_WORDS = (["id"], ["idx"], ["index"], ["uuid"])
 
 
-def pairs(example: dspy.Example, prediction: dspy.Prediction) -> dict[str, tuple[Any, Any]]:
+def named_outputs(example: dspy.Example, prediction: Any) -> dict[str, Any]:
+    """Return the prediction's fields. A bare value, such as a string, is named as the one label."""
+    if isinstance(prediction, Mapping | dspy.Example):
+        return dict(prediction)
+    labels = [name for name in example.labels().keys() if not _is_id(name)]  # noqa: SIM118
+    return {labels[0] if len(labels) == 1 else "output": prediction}
+
+
+def pairs(example: dspy.Example, prediction: Any) -> dict[str, tuple[Any, Any]]:
     """Return the label and the predicted value of each labelled output, by the output's name.
 
     Names may differ in case, spacing and punctuation. Raises InputError if no output has a label,
     or if a label seems meant for an output that would otherwise go unscored.
     """
+    prediction = named_outputs(example, prediction)
     labels = _labels_to_score(tuple(example.labels().keys()), tuple(prediction.keys()))
     return {output: (example[label], prediction[output]) for output, label in labels.items()}
 

@@ -9,7 +9,7 @@ import dspy
 
 from stratagem.optimizers.evaluation import evaluate
 from stratagem.optimizers.grades import Grade
-from stratagem.optimizers.metrics.comparison import reference_labels
+from stratagem.optimizers.metrics.comparison import named_outputs, reference_labels
 from stratagem.optimizers.outcome import checked_examples
 from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.authoring.pattern import Pattern
@@ -82,6 +82,7 @@ class Judge:
     def __call__(
         self, example: dspy.Example, prediction: dspy.Prediction, *_: Any, **__: Any
     ) -> Grade:
+        prediction = dspy.Prediction(named_outputs(example, prediction))
         labels = reference_labels(example, prediction)
         answer = {k: v for k, v in dict(prediction).items() if k != "reasoning"} or dict(prediction)
         # The verdict must not inherit the seed of a sampled run that it judges.
