@@ -21,10 +21,10 @@ from stratagem.optimizers.outcome import (
     check_side_effects,
     concurrency_for,
 )
+from stratagem.runtime.core.calling import run_work
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import BudgetExceededError, Note
 from stratagem.runtime.core.ledger import Ledger
-from stratagem.runtime.core.loops import run_sync
 from stratagem.runtime.core.record import Usage
 from stratagem.runtime.core.text import digest
 from stratagem.runtime.tools.tool import tools_within
@@ -186,7 +186,7 @@ class Runner:
             fingerprint = program_fingerprint(job.program)
             return await all_of(result(job, fingerprint, example) for example in job.examples)
 
-        return run_sync(all_of(map(results, jobs)))
+        return run_work(all_of(map(results, jobs)), self._concurrency)
 
     async def _execute(self, job: Job, example: dspy.Example, fresh: bool) -> _Result:
         """The outcome's `usage` is what its replies cost, those to the metric included."""
