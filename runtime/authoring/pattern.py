@@ -14,6 +14,7 @@ from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.bridge.retention import add_to_trace
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.core.context import current
+from stratagem.runtime.core.display import brief, program_tree, tag, view
 from stratagem.runtime.core.errors import (
     ApprovalNeeded,
     BudgetExceededError,
@@ -128,6 +129,14 @@ class Pattern(dspy.Module):
             self.__dict__.pop(SUBAGENTS, None)
             if subagents := {tool.name: tool._subagent for tool in value if tool._subagent}:
                 super().__setattr__(SUBAGENTS, subagents)  # Where searches find their roles.
+
+    def __repr__(self) -> str:
+        options = [f"{k}={v!r}" for k, v in self.settings().items() if is_data(v)]
+        arguments = ", ".join([repr(self.signature.signature), *options])
+        return f"{type(self).__name__}({brief(arguments)})"
+
+    def _repr_html_(self) -> str:
+        return view(tag("strong", repr(self)), program_tree(self))
 
     def load_state(self, state: dict[str, Any], **options: Any) -> Any:
         """A file from before sub-agents were saved leaves them as they are."""
