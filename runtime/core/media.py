@@ -16,7 +16,8 @@ SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 
 
 def is_media(item: Any) -> bool:
-    return isinstance(item, dspy.Type) and not isinstance(item.format(), str)
+    is_custom = isinstance(item, dspy.Type) and not isinstance(item, dspy.ToolCalls)
+    return is_custom and not isinstance(item.format(), str)
 
 
 def holds_media(value: Any) -> bool:
