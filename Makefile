@@ -50,7 +50,7 @@ lint: install
 pins:
 	rm -rf build/pins
 	$(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet ".[dask,documents,local,mcp,otel,parquet,postgres,sandbox,dev]"
+	build/pins/bin/python -m pip install --quiet ".[dask,documents,local,mcp,otel,parquet,postgres,sandbox,serve,dev]"
 	build/pins/bin/python -m pip list --format=freeze \
 		--exclude stratagem --exclude pip --exclude setuptools > constraints.txt
 
@@ -67,6 +67,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[dask,documents,local,mcp,otel,parquet,postgres,sandbox,dev]" --config-settings editable_mode=strict
+	$(PIP) --editable ".[dask,documents,local,mcp,otel,parquet,postgres,sandbox,serve,dev]" --config-settings editable_mode=strict
 	@rm -f $(VENV)/.installed-*
 	@touch $@

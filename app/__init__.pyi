@@ -2,6 +2,7 @@ from . import authoring, data, metrics, signatures
 from .artifact.loading import load
 from .artifact.saving import save
 from .data.reading import read_examples
+from .data.run_log import RunLog
 from .modules.cascade import Cascade
 from .modules.chain_of_thought import ChainOfThought
 from .modules.classifier import Classifier
@@ -21,6 +22,7 @@ from .modules.self_refine import SelfRefine
 from .modules.zero_shot import ZeroShot
 from .optimizers import proposers
 from .optimizers.ab_test import compare
+from .optimizers.active_learning import label_next
 from .optimizers.evaluation import evaluate, oracle
 from .optimizers.optimizer import Optimizer
 from .optimizers.presets import DemoSearch, InstructionSearch, PatternSearch, StructureSearch
@@ -115,6 +117,7 @@ __all__ = [
     "ReplyError",
     "Role",
     "Run",
+    "RunLog",
     "RunRecord",
     "SelfConsistency",
     "SelfDiscover",
@@ -141,6 +144,7 @@ __all__ = [
     "data",
     "document_search",
     "evaluate",
+    "label_next",
     "load",
     "local",
     "local_embedder",
