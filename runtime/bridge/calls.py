@@ -1,9 +1,7 @@
 """One call of a DSPy model, taken apart so that we can decide whether and when it is sent."""
 
 import copy
-import functools
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,13 +9,9 @@ from typing import Any
 import dspy
 from dspy.clients.call_result import usage_dict
 from dspy.clients.execution import IGNORED_CACHE_KEYS, prepare
-from dspy.clients.model_metadata import model_info, rate
 from dspy.lm15 import Request, Response
 
-_PRICE_KEYS = (
-    r"(input_cost_per_token|cache_creation_input_token_cost)(_above_\w+)?",
-    r"output_cost_per_(reasoning_)?token(_above_\w+)?",
-)
+from stratagem.runtime.bridge.providers import Route, replace_backend, route_of
 
 
 @dataclass(frozen=True)
@@ -51,6 +45,11 @@ class Exchange:
     @property
     def prompt_texts(self) -> list[Any]:
         return [message["content"] for message in self.entry["messages"]]
+
+    @property
+    def responses(self) -> list[Response]:
+        response = self.entry["response"]
+        return [response] if isinstance(response, Response) else list(response)
 
     @property
     def outputs(self) -> list[Any]:
@@ -88,6 +87,9 @@ class ModelCall:
 
     Args:
         methods_of: Gives the `__call__` and `acall` that a copy has underneath our mixin.
+
+    Attributes:
+        reroute: For a stock model, gives the backend to use in place of a route's, if any.
     """
 
     def __init__(
@@ -101,6 +103,7 @@ class ModelCall:
         self.prompt = prompt
         self.options = options
         self.may_be_cached: bool = lm.cache if options.get("cache") is None else options["cache"]
+        self.reroute: Callable[[Route, bool], Any] | None = None
         self._methods_of = methods_of
         self._options_sent = dict(options)
         # DSPy's cache key leaves the server out, but takes the rollout id in.
@@ -109,7 +112,7 @@ class ModelCall:
             self._options_sent["rollout_id"] = f"{server}/{rollout}"
 
     def look_in_cache(self, *, asynchronous: bool, note_key: Callable[[str], None]) -> bool:
-        """Whether DSPy's cache holds the reply. `note_key` is told the key that it goes by."""
+        """True if DSPy's cache holds the reply. `note_key` is told the key that it goes by."""
         if not self.may_be_cached:
             return False
         options = dict(self._options_sent)
@@ -156,7 +159,7 @@ class ModelCall:
             self.may_be_cached = self._options_sent["cache"] = False
 
     def drop_temperature(self) -> bool:
-        """Return whether there was one to drop."""
+        """Remove the temperature. True if there was one."""
         if isinstance(request := self.prompt, Request):
             self.prompt = replace(request, config=replace(request.config, temperature=None))
             return request.config.temperature is not None
@@ -166,18 +169,24 @@ class ModelCall:
 
     def send(self) -> ModelReply:
         exchanges: list[Exchange] = []
-        lm = self._methods_of(self._copy(exchanges))
+        lm = self._methods_of(self._rerouted(self._copy(exchanges), asynchronous=False))
         with dspy.context(disable_history=False):
             return ModelReply(lm.__call__(self.prompt, **self._options_sent), exchanges)
 
     async def send_async(self, listener: Any = None) -> ModelReply:
         """`listener.send` gets the chunks, if the model can stream and nobody else listens."""
         exchanges: list[Exchange] = []
-        lm = self._methods_of(self._copy(exchanges))
+        lm = self._methods_of(self._rerouted(self._copy(exchanges), asynchronous=True))
         can_stream = isinstance(self.lm.engine, str) or hasattr(self.lm.async_engine, "stream")
         streaming = {"send_stream": listener} if can_stream and not is_streamified() else {}
         with dspy.context(disable_history=False, **streaming):
             return ModelReply(await lm.acall(self.prompt, **self._options_sent), exchanges)
+
+    def _rerouted(self, lm: Any, *, asynchronous: bool) -> Any:
+        route = self.reroute and route_of(lm, self.prompt, self._options_sent, asynchronous)
+        if route and self.reroute and (backend := self.reroute(route, asynchronous)):
+            replace_backend(lm, backend)
+        return lm
 
     def _copy(self, exchanges: list[Exchange]) -> Any:
         lm = copy.copy(self.lm)
@@ -189,7 +198,7 @@ class ModelCall:
 
 
 def with_thinking_counted(usage: Any) -> dict[str, Any] | None:
-    """xAI and Gemini bill thinking, but count it in the total alone. None if there is no total."""
+    """Return the usage with the thinking that xAI and Gemini count only in the total."""
     if not isinstance(usage, dict):
         return None
     prompt, total = usage.get("prompt_tokens"), usage.get("total_tokens")
@@ -199,22 +208,6 @@ def with_thinking_counted(usage: Any) -> dict[str, Any] | None:
     return {**usage, "completion_tokens": written, "total_tokens": prompt + written}
 
 
-def listed_prices(lm: dspy.BaseLM) -> tuple[float, float] | None:
-    """The highest dollar rates for a prompt token and a completion token in DSPy's price table."""
-    return _listed_prices(lm.model) if isinstance(getattr(lm, "engine", None), str) else None
-
-
-@functools.cache
-def _listed_prices(model: str) -> tuple[float, float] | None:
-    provider, _, name = model.partition("/") if "/" in model else ("openai", "", model)
-    listed = model_info(provider, name)
-    prompt, completion = (
-        [rate(listed, key) or 0 for key in listed if re.fullmatch(pattern, key)]
-        for pattern in _PRICE_KEYS
-    )
-    return (max(prompt), max(completion)) if prompt and completion else None
-
-
 def is_streamified() -> bool:
-    """Whether the caller is inside `dspy.streamify`."""
+    """True if the caller is inside `dspy.streamify`."""
     return dspy.settings.send_stream is not None

@@ -3,12 +3,12 @@
 1. A resumed run or a search that has the reply already gets it back, and nothing is sent.
 2. Unless DSPy's cache holds the reply, the budgets reserve the most that the request can cost, and
    admit it. If that fits only without the requests in flight, it waits for them.
-3. It waits for its turn, if the model has a rate limit.
+3. It waits for the rate limiter.
 4. A span is opened for tracing.
 5. The request is sent within the deadline, and streamed if somebody listens.
 6. Its tokens are charged to the budgets, and a search stores the reply.
-7. After a failure that may pass, it waits and goes back to step 2. If it was turned away for its
-   rate, that was no call, and it goes back to step 3.
+7. After a transient failure, it waits and goes back to step 2. If it was rate
+   limited, that was no call, and it goes back to step 3.
 """
 
 import asyncio
@@ -35,12 +35,11 @@ from stratagem.runtime.core.record import Usage
 from stratagem.runtime.core.response_cache import StoredReply
 from stratagem.runtime.lm.caching import note_cache_key
 from stratagem.runtime.lm.reservations import Reserver
-from stratagem.runtime.lm.retries import Retries
+from stratagem.runtime.lm.retries import RateLimitWait, Retries
 from stratagem.runtime.lm.servers import server_of
 from stratagem.runtime.lm.streaming import CountedChunks
 from stratagem.runtime.lm.telemetry import Span, chat_span, describe_chat
 from stratagem.runtime.lm.usage import usage_of, usage_of_broken_stream
-from stratagem.runtime.lm.waiting import Waiting
 
 _POLL_SECONDS = 0.01
 _AGAIN = object()
@@ -136,7 +135,7 @@ class _Request:
         self._journal_entry = _journal_entry_for(call.prompt, context)
         self._server = server_of(call.lm)
         self._server.fit(call)
-        self._waiting = Waiting(self._server.pace, self._ledger)
+        self._waiting = RateLimitWait(self._server.limiter, self._ledger)
         self._reserver: Reserver | None = None
         self._is_counted_but_not_sent = False
         self._polls = 0
@@ -220,7 +219,7 @@ class _Request:
             self.cached = look() or bool(self._reserver and self._reserver.set_limit() and look())
 
     def seconds_until_admitted(self, *, is_async: bool) -> float:
-        """0 once the budgets have admitted the request, and it is its turn to be sent."""
+        """Return 0 once the budgets and the rate limiter have admitted the request."""
         if self.cached:
             return 0.0
         if not self._is_counted_but_not_sent and not self._admit(is_async):
@@ -271,7 +270,7 @@ class _Request:
         """Return the reply's value, or `_AGAIN` if a budget's `max_tokens` has cut it off."""
         lm, reserver, total, cut_off = self._call.lm, self._reserver, Usage(), False
         if not self.cached:
-            self._server.pace.note_reply()
+            self._waiting.note_reply()
         for exchange in reply.exchanges:
             usage, cut_off = usage_of(exchange, lm), exchange.finish_reason == "length"
             if not self.cached:
@@ -280,7 +279,7 @@ class _Request:
             total += usage
             self._ledger.charge(usage, cached=self.cached, cut_off=cut_off)
             add_to_history(lm, exchange, in_a_pattern=self._context.in_a_pattern)
-            describe_chat(span, exchange, Usage() if self.cached else usage)
+            describe_chat(span, exchange, None if self.cached else usage)
         self._ledger.release()
         if reserver and cut_off and reserver.should_extend(total):
             return _AGAIN
@@ -304,8 +303,8 @@ class _Request:
         return value
 
     def delay_after(self, error: dspy.LMError, span: Span) -> float:
-        """The seconds to wait before the next try. If there is to be none, this raises."""
-        span.fail(error := self._server.understood(error, self._call))
+        """Return the seconds to wait before the next try. If there is to be none, this raises."""
+        span.fail(error := self._server.classify(error, self._call))
         if not isinstance(error, dspy.LMRateLimitError):
             self._ledger.release()
         if self._reserver and self._reserver.should_shorten(error):

@@ -12,11 +12,12 @@ from stratagem.runtime.core.errors import FlaggedError
 class Meaning(Enum):
     OVERFLOW = auto()
     FLAGGED = auto()
-    THROTTLED = auto()  # It passes, though it sounds like spent credit.
+    THROTTLED = auto()  # A rate limit that is worded like spent credit.
     NO_CREDIT = auto()
-    OVER_THE_RATE_ALONE = auto()
+    EXCEEDS_RATE_LIMIT = auto()
     NO_SUCH_MODEL = auto()
     BAD_REPLY = auto()
+    BAD_TOOL_CALL = auto()
     THIS_SCHEMA = auto()  # The server takes schemas, but not this one.
     ANY_SCHEMA = auto()
     AN_OPTION = auto()
@@ -37,21 +38,28 @@ _WORDINGS: dict[Meaning, list[str]] = {
         "longer than the context length",  # Ollama
         "reduce the length of the messages",  # Groq
         "input is too long for requested model",  # Bedrock
+        "longer than the model.s context length",  # SGLang, Together
+        "exceeds the maximum allowed length",  # SGLang
+        "exceeded model token limit",  # Kimi
     ],
     Meaning.FLAGGED: [
         "content_filter|ResponsibleAIPolicyViolation|content management policy",  # Azure
         "flagged_input|requires moderation|'reasons': ",  # OpenRouter
         "data_inspection_failed",  # DashScope
+        "flagged as potentially violating",  # OpenAI
+        "content exists risk",  # DeepSeek
     ],
     Meaning.THROTTLED: ["#token-limit"],  # DashScope
     Meaning.NO_CREDIT: [
         "insufficient_quota|billing_hard_limit",  # OpenAI
         "credit balance is too low",  # Anthropic
         "insufficient (account )?(credits|balance)",  # OpenRouter, DeepSeek
+        "arrearage",  # DashScope
     ],
-    Meaning.OVER_THE_RATE_ALONE: ["request too large for"],  # OpenAI, Groq
+    Meaning.EXCEEDS_RATE_LIMIT: ["request too large for"],  # OpenAI, Groq
     Meaning.NO_SUCH_MODEL: ["model_not_found"],
-    Meaning.BAD_REPLY: ["json_validate_failed"],  # Groq
+    Meaning.BAD_REPLY: ["json_validate_failed|tool_use_failed"],  # Groq
+    Meaning.BAD_TOOL_CALL: ["tool_use_failed"],
     Meaning.THIS_SCHEMA: [
         "invalid (json )?schema",  # OpenAI
         "schema conversion|parse grammar",  # llama.cpp
@@ -76,7 +84,7 @@ def says(text: str, meaning: Meaning) -> bool:
 
 
 def diagnose(status: int | None, text: str) -> tuple[Any, str] | None:
-    """The class of error and the remedy, where the words say more than the status."""
+    """Return the error's class and its remedy, where the wording says more than the status."""
     if status != 429 and says(text, Meaning.OVERFLOW):
         return dspy.ContextWindowExceededError, "Use fewer demos or a shorter input."
     if status in (400, 403) and says(text, Meaning.FLAGGED):
@@ -85,6 +93,6 @@ def diagnose(status: int | None, text: str) -> tuple[Any, str] | None:
         return dspy.LMRateLimitError, ""
     if status == 402 or says(text, Meaning.NO_CREDIT):
         return dspy.LMBillingError, "Check the account's credit."
-    if status in (413, 429) and says(text, Meaning.OVER_THE_RATE_ALONE):
+    if status in (413, 429) and says(text, Meaning.EXCEEDS_RATE_LIMIT):
         return dspy.ContextWindowExceededError, "No wait would help, so use a shorter prompt."
     return None

@@ -1,54 +1,51 @@
-"""How fast one model is sent requests. All threads and tasks share its pace.
+"""A rate limiter with additive increase and multiplicative decrease (AIMD), as in TCP.
 
-There is no pace until the server turns requests away. Then they are spaced evenly: each refusal
-slows them by a fifth, and each reply speeds them up, the more so the longer no refusal has come.
+1. There is no limit until the server refuses a run of requests, or a large share of them. The
+   limit then starts at the rate that the server has been admitting, and requests are evenly spaced.
+2. Each reply adds a step to the rate, and a refusal takes a fifth off. Further refusals in a row
+   pause all requests, for `Retry-After` or else with exponential backoff.
+3. The limit is lifted when refusals have stopped, or when halving the rate has not stopped them:
+   an overloaded server refuses a share of all requests at any rate.
 """
 
 import bisect
-import itertools
 import logging
 import math
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import count, islice, takewhile
 from typing import Any
 
 logger = logging.getLogger(__name__)
 
 MAX_WAIT = 120.0
-WINDOW = 1.0  # The seconds over which a rate is measured. The other times are multiples of it.
-_LONG_WINDOW, _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_SLEEP = 60, 0.5, 8, 0.25
-_SHORTEST_SLEEP = 0.002
-_SLOWER, _RECOVERY = 0.8, 1.07
-_FIRST_RISE, _MORE_RISE, _MOST_RISE = 0.01, 0.004, 0.25
-_LOW, _HIGH = 3, 60  # Requests in a window.
-_AHEAD = 1.6  # Soon after a refusal, a high pace rises only to so many times what is admitted.
-_SOON = 4  # Windows.
-_ISOLATED = 20  # A refusal after so many requests without one sets no pace.
-_BEFORE_A_PAUSE = 3  # Refusals in a row, after which all requests wait.
-_TO_JUDGE_A_RATE = 6  # Refusals.
-_MOST_REFUSED, _TO_JUDGE_A_SHARE = 33, 60  # With more of so many, the limit has fallen.
-_SLOWEST, _UNLIMITED = 1 / 30, 10_000  # Requests in a window.
-_MARGIN = 0.98  # Of a stated rate, since requests don't arrive as evenly as they leave.
+WINDOW = 1.0  # The seconds over which a rate is measured. Other times are multiples of it.
+MAX_BACKOFF = 8  # Windows.
+INCREASE = 0.01  # The step, as a share of the rate after the last decrease.
+DECREASE = 0.8
+RUN = 12  # So many refusals in a row start the limit.
+MIN_SAMPLE = 5  # Of refusals, replies or decreases, for a judgement on them.
+CLEAN = 100  # So many replies without a refusal lift the limit.
+MARGIN = 0.98  # Of a stated rate, since requests don't arrive as evenly as they leave.
 
-_paces: "weakref.WeakSet[Pace]" = weakref.WeakSet()
+_limiters: "weakref.WeakSet[RateLimiter]" = weakref.WeakSet()
 
 
 @dataclass(eq=False)
-class Turn:
-    """One sending of a request."""
+class Attempt:
+    """One sending of a request, and the server's refusal if it was rate limited."""
 
     number: int
     at: float
-    was_refused: bool = False
     refusal: Any = None
 
 
-class Pace:
-    """A request takes a `ticket`, and sleeps for as long as `take_turn` says.
+class RateLimiter:
+    """Shared by all threads and tasks on a model. A request takes a `ticket`, and polls `acquire`.
 
     Attributes:
         max_wait: The seconds for which a request waits while the server admits nothing.
@@ -64,146 +61,141 @@ class Pace:
         self.max_wait = MAX_WAIT if max_wait is None else max_wait
         self.last_reply = -math.inf
         self.now = clock
-        self._most = _MARGIN * per_minute / 60 if per_minute else math.inf
-        self._rate = self._most  # Requests a second.
+        self._max_rate = MARGIN * per_minute / 60 if per_minute else math.inf
+        self._rate = self._max_rate  # Requests a second.
         self._lock = threading.Lock()
-        self._tickets, self._turns = itertools.count(), itertools.count()
-        self._waiting: list[int] = []
-        self._recent: deque[Turn] = deque(maxlen=_UNLIMITED)
+        self._tickets, self._numbers = count(), count()
+        self._queue: list[int] = []
+        self._sent: deque[Attempt] = deque(maxlen=2000)
+        self._decreases: deque[float] = deque(maxlen=2 * MIN_SAMPLE)  # The rate after each.
         self._paused_until = self._slowed_at = -math.inf
-        self._last_refused = -_ISOLATED - 1
-        self._refusals_in_a_row = self._replies_in_a_row = 0
-        self._refused_at: deque[float] = deque(maxlen=_TO_JUDGE_A_RATE)
-        self._best_rate = 0.0
-        self._has_told = False
-        _paces.add(self)
+        self._replies_in_a_row, self._limited_from, self._unlimited_since = 0, 0, math.inf
+        self._useless_above = math.inf  # An admitted rate at which a limit proved of no use.
+        _limiters.add(self)
 
     def ticket(self) -> int:
-        """A place in the queue. A request keeps it when it is turned away."""
+        """Return a place in the queue. A request keeps it when it is refused."""
         return next(self._tickets)
 
-    def take_turn(self, ticket: int) -> Turn | float:
-        """The turn to send now, or else the seconds after which to ask again."""
+    def acquire(self, ticket: int) -> Attempt | float:
+        """Return the attempt to send now, or else the seconds after which to ask again."""
         with self._lock:
-            now, place = self.now(), bisect.bisect_left(self._waiting, ticket)
-            last = self._recent[-1].at if self._recent else -math.inf
-            # Those further back are due later, and pass a request whose thread is busy.
+            now, place = self.now(), bisect.bisect_left(self._queue, ticket)
+            last = self._sent[-1].at if self._sent else -math.inf
+            # Those further back are due later, and overtake a request whose thread is busy.
             due = max(self._paused_until, last + 1 / self._rate) + place / self._rate
+            is_queued = self._queue[place : place + 1] == [ticket]
             if now < due:
-                if self._waiting[place : place + 1] != [ticket]:
-                    self._waiting.insert(place, ticket)
-                return min(max(due - now, _SHORTEST_SLEEP * WINDOW), _LONGEST_SLEEP * WINDOW)
-            self._leave(ticket)
-            while self._recent and self._recent[0].at < now - _LONG_WINDOW * WINDOW:
-                self._recent.popleft()
-            self._recent.append(turn := Turn(next(self._turns), now))
-            return turn
+                self._queue[place : place + is_queued] = [ticket]
+                return min(due - now, WINDOW / 4)
+            del self._queue[place : place + is_queued]
+            self._unlimited_since = min(self._unlimited_since, now)
+            self._sent.append(attempt := Attempt(next(self._numbers), now))
+            return attempt
 
     def leave(self, ticket: int) -> None:
         with self._lock:
-            self._leave(ticket)
+            if ticket in self._queue:
+                self._queue.remove(ticket)
 
-    def note_reply(self) -> None:
+    def note_reply(self, attempt: Attempt) -> None:
         with self._lock:
             self.last_reply = self.now()
-            rise = min(_FIRST_RISE + _MORE_RISE * self._replies_in_a_row, _MOST_RISE)
-            self._replies_in_a_row += 1
-            faster = self._rate * (1 + rise)
-            if _HIGH < faster * WINDOW < math.inf and self._is_soon_after_a_refusal:
-                # Many replies come before a refusal can, and would take it far past the limit.
-                ceiling = _AHEAD * max(self._admitted_in(WINDOW) / WINDOW, self._best_rate)
-                faster = max(min(faster, ceiling), self._rate)
-            self._rate = min(faster if faster * WINDOW < _UNLIMITED else math.inf, self._most)
+            if self._decreases and attempt.at >= self._slowed_at:
+                self._replies_in_a_row += 1
+                self._rate = min(self._rate + INCREASE * self._decreases[-1], self._max_rate)
+                if self._replies_in_a_row >= CLEAN:
+                    self._lift()
 
-    def note_nothing_left(self, seconds: float) -> None:
-        """A reply's headers say that the allowance is used up for so long."""
+    def note_exhausted(self, seconds: float) -> None:
+        """Pause all requests, since a reply's headers say that the quota is used up."""
         with self._lock:
-            self._pause(min(seconds, _LONGEST_PAUSE * WINDOW))
+            self._pause(min(seconds, MAX_BACKOFF * WINDOW))
 
-    def note_refusal(self, turn: Turn, retry_after: float | None, refusal: Any = None) -> float:
-        """Return the seconds for which this request is to wait before it asks for a turn."""
+    def note_refusal(self, attempt: Attempt, refusal: Any, retry_after: float | None) -> None:
         with self._lock:
-            turn.was_refused, turn.refusal = True, refusal
-            gap = turn.number - self._last_refused
-            self._last_refused = max(self._last_refused, turn.number)
-            if self._rate == math.inf and gap > (1 if retry_after == 0 else _ISOLATED):
-                return _FIRST_PAUSE * WINDOW if retry_after is None else retry_after
-            self._note_best_rate(turn, may_rise=gap > 1 and self._rate < math.inf)
-            if self._rate > 2 * (measured := (self._admitted_in(WINDOW) + 1) / WINDOW):
-                self._lower_to(measured)  # The pace is far above what was really sent.
-            if turn.at > self._slowed_at:  # Those sent at the earlier pace are no news.
-                self._refusals_in_a_row = self._refusals_in_a_row + 1 if gap == 1 else 1
-                self._slow_down(retry_after)
-            return retry_after or 0.0
+            attempt.refusal = refusal
+            # A short wait is for this request alone, and a long one for all.
+            pause = retry_after if retry_after and retry_after > 2 * WINDOW else 0
+            if not self._decreases:
+                if self._is_overloaded(attempt, pause > 0):
+                    logger.info("The server limits the rate of requests, so they are slowed down.")
+                    self._limited_from = self._sent[-1].number + 1
+                    self._start_limit()
+            elif attempt.number < self._limited_from:
+                self._start_limit()  # It was counted as admitted while it was in flight.
+            elif attempt.at >= self._slowed_at:  # One sent at an earlier rate is no news.
+                self._slow_down(attempt, retry_after)
+            self._pause(pause)
 
     @property
-    def standing_refusal(self) -> Any:
-        """The error for the latest request, if that was turned away."""
+    def last_refusal(self) -> Any:
+        """The error for the latest request, if that was refused."""
         with self._lock:
-            return self._recent[-1].refusal if self._recent else None
+            return self._sent[-1].refusal if self._sent else None
 
     @property
-    def in_words(self) -> str:
-        if not self._waiting:
+    def status(self) -> str:
+        if not self._queue:
             return ""
         if (left := self._paused_until - self.now()) > WINDOW:
             return f"waiting {left:.0f} s for a rate limit"
         rate = f", at {60 * self._rate:,.0f} requests a minute" if self._rate < math.inf else ""
         return f"waiting for a rate limit{rate}"
 
-    @property
-    def _is_soon_after_a_refusal(self) -> bool:
-        return self.now() < self._slowed_at + _SOON * WINDOW
+    def _is_overloaded(self, attempt: Attempt, is_long_wait: bool) -> bool:
+        refused = [bool(each.refusal) for each in islice(self._sent_up_to(attempt), 2 * RUN)]
+        if sum(refused[:RUN]) == RUN or (is_long_wait and sum(refused) > 1):
+            return True
+        is_measured = self.now() >= self._unlimited_since + WINDOW
+        is_frequent = sum(refused) > len(refused) / 5 and sum(refused) >= MIN_SAMPLE
+        return is_measured and is_frequent and self._admitted_rate() < self._useless_above
 
-    def _lower_to(self, rate: float) -> None:
-        self._rate = min(max(rate, self._best_rate / 2, _SLOWEST / WINDOW), self._rate)
-
-    def _note_best_rate(self, turn: Turn, *, may_rise: bool) -> None:
-        """The most that the server has admitted between refusals, which a limit would allow again.
-
-        An overloaded server refuses a share of the requests at any pace, and must not halt them.
-        """
-        self._refused_at.append(turn.at)
-        latest = list(itertools.islice(reversed(self._recent), _TO_JUDGE_A_SHARE))
-        is_outdated = sum(each.was_refused for each in latest) > _MOST_REFUSED
-        seconds = max(self.now() - self._refused_at[0], WINDOW)
-        rate = max(self._admitted_in(seconds) - 1, 0) / seconds  # A span has one at each end.
-        if is_outdated or self._refusals_in_a_row >= 2 * _BEFORE_A_PAUSE:
-            self._best_rate = min(rate, self._best_rate)
-        elif may_rise and len(self._refused_at) == _TO_JUDGE_A_RATE:  # A first burst flatters it.
-            self._best_rate = max(rate, self._best_rate)
-
-    def _slow_down(self, retry_after: float | None) -> None:
+    def _start_limit(self) -> None:
+        self._rate = DECREASE * min(self._admitted_rate(), self._max_rate)
         self._slowed_at, self._replies_in_a_row = self.now(), 0
-        is_at_its_floor = self._rate * _SLOWER < self._best_rate / 2
-        if is_at_its_floor and self._refusals_in_a_row == 1 and self._best_rate * WINDOW > _LOW:
-            # Slowing down hasn't helped. If a limit is the cause after all, it soon refuses most.
-            self._best_rate = min(self._best_rate * _RECOVERY, _UNLIMITED / WINDOW)
-            self._rate = min(max(self._rate, self._best_rate / 2), self._most)
-        self._lower_to(self._rate * _SLOWER)
-        if retry_after and retry_after > 2 * WINDOW:
-            self._pause(retry_after)
-        elif self._refusals_in_a_row >= _BEFORE_A_PAUSE:
-            doubled = _FIRST_PAUSE * 2 ** min(self._refusals_in_a_row - _BEFORE_A_PAUSE, 10)
-            self._pause(retry_after or min(doubled, _LONGEST_PAUSE) * WINDOW)
-        if not self._has_told:
-            self._has_told = True
-            logger.info("The server limits the rate of requests, so they wait for their turn.")
+        self._decreases = deque([self._rate], maxlen=2 * MIN_SAMPLE)
 
-    def _admitted_in(self, seconds: float) -> int:
-        since = self.now() - seconds
-        recent = itertools.takewhile(lambda turn: turn.at >= since, reversed(self._recent))
-        return sum(not turn.was_refused for turn in recent)
+    def _slow_down(self, attempt: Attempt, retry_after: float | None) -> None:
+        self._slowed_at, self._replies_in_a_row = self.now(), 0
+        limited = islice(self._sent_up_to(attempt), attempt.number + 1 - self._limited_from)
+        if (run := len(list(takewhile(lambda each: each.refusal, limited)))) > 1:
+            self._pause(retry_after or _backoff(run - 2, 1 / self._rate))
+            return
+        self._rate *= DECREASE
+        self._decreases.append(self._rate)
+        if len(self._decreases) >= MIN_SAMPLE and self._rate < max(self._decreases) / 2:
+            self._useless_above = 1.5 * self._rate
+            self._lift()
+
+    def _lift(self) -> None:
+        self._rate, self._unlimited_since = self._max_rate, self.now()
+        self._decreases.clear()
 
     def _pause(self, seconds: float) -> None:
         self._paused_until = max(self._paused_until, self.now() + min(seconds, self.max_wait))
 
-    def _leave(self, ticket: int) -> None:
-        place = bisect.bisect_left(self._waiting, ticket)
-        if self._waiting[place : place + 1] == [ticket]:
-            del self._waiting[place]
+    def _sent_up_to(self, attempt: Attempt) -> Iterator[Attempt]:
+        """Yield the latest first. Refusals come back sooner than replies, so order by sending."""
+        return (each for each in reversed(self._sent) if each.number <= attempt.number)
+
+    def _admitted_rate(self) -> float:
+        """Return the requests admitted a second just now, or over the last minute if higher."""
+        now = self.now()
+        ages = [now - each.at for each in reversed(self._sent) if not each.refusal]
+        spans = max([WINDOW, *ages[:MIN_SAMPLE]]), 60 * WINDOW
+        return max(max(bisect.bisect_right(ages, span), 1) / span for span in spans)
+
+
+def delay_after_refusals(refusals: int) -> float:
+    """Return one request's own backoff, for when the server refuses it and admits others."""
+    return _backoff(refusals - RUN, WINDOW / 10) if refusals >= RUN else 0.0
+
+
+def _backoff(doublings: int, seconds: float) -> float:
+    return min(seconds * (1 << min(doublings, 20)), MAX_BACKOFF * WINDOW)
 
 
 def waiting_in_words() -> str:
-    """For a progress line. It is empty unless some model's requests are waiting."""
-    return next(filter(None, (pace.in_words for pace in list(_paces))), "")
+    """Return a status for a progress bar. It is empty unless some model's requests are waiting."""
+    return next(filter(None, (limiter.status for limiter in list(_limiters))), "")

@@ -11,11 +11,13 @@ from dataclasses import dataclass, field, replace
 import dspy
 from dspy.lm15 import Request
 
-from stratagem.runtime.bridge.calls import ModelCall, listed_prices
+from stratagem.runtime.bridge.calls import ModelCall
+from stratagem.runtime.bridge.providers import listed_prices
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.ledger import Ledger, Rate, Reservation
 from stratagem.runtime.core.loops import blocked_loops, in_event_loop
 from stratagem.runtime.core.record import Usage
+from stratagem.runtime.lm.usage import CACHE_WRITE_PRICE
 
 MIN_REPLY = 16
 DEFAULT_REPLY = 4096  # Nearly every server accepts this as `max_tokens`.
@@ -160,7 +162,7 @@ class Reserver:
         """Dollars for a prompt token and a completion token. None until a first reply tells."""
         lm = self._call.lm
         if declared := getattr(lm, "prices", None):
-            return max(declared[0], *declared[2:], 0) / 1e6, declared[1] / 1e6
+            return max([CACHE_WRITE_PRICE * declared[0], *declared[2:]]) / 1e6, declared[1] / 1e6
         if prices := listed_prices(lm) or self._billing.prices:
             return prices
         engine = getattr(lm, "engine", None)

@@ -1,37 +1,83 @@
-"""What is known of the server behind a model: its pace, and what it refuses.
+"""What is known of the server behind a model: its rate limit, its billing, and what it refuses.
 
-A model of ours has an endpoint that knows this. For any other it is kept here.
+A stock `dspy.LM` for a chat completions server sends through the same client as `connect`.
 """
 
 import functools
+import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import dspy
 from dspy.lm15 import Request
 
 from stratagem.runtime.bridge.calls import ModelCall
+from stratagem.runtime.bridge.providers import ChatServer, Route, has_breakpoints
 from stratagem.runtime.core.errors import FlaggedError, ModelError, ResendError, model_error
 from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.core.text import digest
+from stratagem.runtime.lm.chat.engine import AsyncEngine, Endpoint, Engine
+from stratagem.runtime.lm.prefix_cache import PrefixCache
 from stratagem.runtime.lm.provider_errors import Meaning, diagnose, says
-from stratagem.runtime.lm.rate_limiter import Pace
+from stratagem.runtime.lm.rate_limiter import RateLimiter
 from stratagem.runtime.lm.reservations import Billing
+
+
+@dataclass(frozen=True)
+class _Backend:
+    """A backend for DSPy that passes each request through `rewrite` to an engine."""
+
+    engine: Any
+    rewrite: Callable[[Request], Request]
+
+    def plan(self, request: Request) -> None:
+        """Do nothing: DSPy's own backend has checked the request."""
+
+    def complete(self, request: Request) -> Any:
+        return self.engine.complete(self.rewrite(request))
+
+    def stream(self, request: Request) -> Any:
+        return self.engine.stream(self.rewrite(request))
 
 
 @dataclass
 class Server:
-    pace: Pace = field(default_factory=Pace)
+    limiter: RateLimiter = field(default_factory=RateLimiter)
     billing: Billing = field(default_factory=Billing)
     refuses_temperature: bool = False
+    _prefix_cache: PrefixCache = field(default_factory=PrefixCache)
+    _endpoints: dict[ChatServer, Endpoint] = field(default_factory=dict, repr=False)
 
     def fit(self, call: ModelCall) -> None:
+        if isinstance(call.lm.engine, str):
+            call.reroute = self._backend_for
         if self.refuses_temperature:
             call.drop_temperature()
 
-    def understood(self, error: dspy.LMError, call: ModelCall) -> dspy.LMError:
-        """The error of another engine than ours, as the class that its words call for."""
+    def _backend_for(self, route: Route, asynchronous: bool) -> _Backend | None:
+        if chat := route.chat_server:
+            if chat not in self._endpoints:
+                self._endpoints[chat] = Endpoint(
+                    chat.url,
+                    chat.key,
+                    timeout=None,
+                    concurrency=sys.maxsize,
+                    headers=dict(chat.headers),
+                    limiter=self.limiter,
+                    read_timeout=chat.read_timeout,
+                    policy=route.policy,
+                )
+            engine = (AsyncEngine if asynchronous else Engine)(self._endpoints[chat])
+            return _Backend(engine, functools.partial(replace, model=route.model))
+        if route.api == "AnthropicLM" or (route.api == "OpenAILM" and has_breakpoints(route.model)):
+            return _Backend(route.backend, self._prefix_cache.mark_request)
+        return None
+
+    def classify(self, error: dspy.LMError, call: ModelCall) -> dspy.LMError:
+        """Return another engine's error as the class that its wording calls for."""
         if isinstance(error, ModelError):
             return error
         said = f"{error.provider_code or ''} {error}"
@@ -50,17 +96,16 @@ class Server:
         return model_error(kind, f"{error} {remedy}".strip(), **details)
 
 
-_of_engines = weakref.WeakKeyDictionary[object, Server]()
+_known = weakref.WeakKeyDictionary[object, Server]()
 
 
 def server_of(lm: dspy.BaseLM) -> Server:
     engine = getattr(lm, "engine", None)
-    if own := getattr(getattr(engine, "endpoint", None), "server", None):
-        known: Server = own
-        return known
+    if isinstance(endpoint := getattr(engine, "endpoint", None), Endpoint):
+        return _known.get(endpoint) or _known.setdefault(endpoint, Server(endpoint.limiter))
     if not isinstance(engine, str | None):
         with suppress(TypeError):  # It can't be referred to weakly.
-            return _of_engines.get(engine) or _of_engines.setdefault(engine, Server())
+            return _known.get(engine) or _known.setdefault(engine, Server())
     account = [lm.kwargs.get(name) for name in ("api_base", "base_url", "api_key")]
     return _server(lm.model, digest(list(map(str, account))) if any(account) else "")
 

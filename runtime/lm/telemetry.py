@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 from urllib.parse import urlsplit
 
-from dspy.lm15 import Request
+from dspy.lm15 import Message, Request
 
 from stratagem.runtime.bridge.calls import Exchange, ModelCall
 from stratagem.runtime.core.record import Usage
@@ -16,6 +17,7 @@ from stratagem.runtime.core.text import text_of
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _OPTIONS = ("temperature", "max_tokens", "top_p", "seed")
+_SIDES = ("prompt", "completion")
 
 
 class Span:
@@ -35,13 +37,13 @@ class Span:
         self.set({f"gen_ai.usage.{kind}_tokens": count for kind, count in tokens.items()})
 
     def set_content(self, attributes: Callable[[], dict[str, Any]]) -> None:
-        """Text of users, tools and models, which goes out only when it is asked for."""
+        """Record text of users, tools and models, only if content capture is on."""
         if self._span and os.environ.get(_CAPTURE, "").lower() in ("true", "span_only"):
             values = attributes().items()
             self.set({k: json.dumps(v, ensure_ascii=False, default=text_of) for k, v in values})
 
     def fail(self, error: BaseException) -> None:
-        """With its type alone: a message may quote a prompt."""
+        """Record the error's type alone, since its message may quote a prompt."""
         if self._span:
             self._span.set_attribute("error.type", type(error).__name__)
             self._span.set_status(sys.modules["opentelemetry.trace"].StatusCode.ERROR)
@@ -80,18 +82,18 @@ def chat_span(call: ModelCall, *, cached: bool) -> Iterator[Span]:
     with span("chat", "gen_ai.request.model", lm.model) as chat:
         chat.set({"gen_ai.provider.name": provider, "stratagem.cache_hit": cached})
         if chat.is_recording:
-            chat.set(_about_the_server(lm) | _about_the_options(call))
+            chat.set(_server_attributes(lm) | _option_attributes(call))
         yield chat
 
 
-def _about_the_server(lm: Any) -> dict[str, Any]:
+def _server_attributes(lm: Any) -> dict[str, Any]:
     endpoint = getattr(getattr(lm, "engine", None), "endpoint", None)
     parts = urlsplit(getattr(endpoint, "url", None) or lm.kwargs.get("api_base") or "")
     port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
     return {"server.address": parts.hostname, "server.port": port}
 
 
-def _about_the_options(call: ModelCall) -> dict[str, Any]:
+def _option_attributes(call: ModelCall) -> dict[str, Any]:
     options = call.lm.kwargs | call.options
     if isinstance(call.prompt, Request):
         options = {
@@ -101,31 +103,52 @@ def _about_the_options(call: ModelCall) -> dict[str, Any]:
     return known | {"gen_ai.output.type": "json" if options.get("response_format") else "text"}
 
 
-def describe_chat(chat: Span, exchange: Exchange, usage: Usage) -> None:
-    ending = exchange.finish_reason
-    chat.set_usage(usage)
+def describe_chat(chat: Span, exchange: Exchange, usage: Usage | None) -> None:
+    """Record a reply on its span. `usage` is None for a cache hit."""
+    if not chat.is_recording:
+        return
+    ending, reported = exchange.finish_reason, exchange.reported_usage if usage else {}
+    read, written = (reported.get(f"{side}_tokens_details") or {} for side in _SIDES)
+    chat.set_usage(usage or Usage())
     chat.set(
         {
+            "gen_ai.usage.cache_read.input_tokens": read.get("cached_tokens"),
+            "gen_ai.usage.cache_creation.input_tokens": read.get("cache_creation_tokens"),
+            "gen_ai.usage.reasoning.output_tokens": written.get("reasoning_tokens"),
             "gen_ai.response.id": exchange.response_id,
             "gen_ai.response.model": exchange.response_model,
             "gen_ai.response.finish_reasons": ending and [ending],
         }
     )
     if isinstance(request := exchange.request, Request):
-        chat.set_content(
-            lambda: {
-                "gen_ai.system_instructions": _parts(request.system or ""),
-                "gen_ai.input.messages": [
-                    {"role": each.role, "parts": _parts(each.text or "")}
-                    for each in request.messages
-                ],
-                "gen_ai.output.messages": [
-                    {"role": "assistant", "parts": _parts(output), "finish_reason": ending}
-                    for output in exchange.outputs
-                ],
-            }
-        )
+        chat.set_content(lambda: _content(request, exchange))
 
 
-def _parts(content: Any) -> list[dict[str, str]]:
-    return [{"type": "text", "content": text_of(content)}]
+def _content(request: Request, exchange: Exchange) -> dict[str, Any]:
+    tools = [asdict(tool) for tool in request.tools]
+    return {
+        "gen_ai.system_instructions": [{"type": "text", "content": text_of(request.system or "")}],
+        "gen_ai.input.messages": list(map(_message, request.messages)),
+        "gen_ai.output.messages": [
+            _message(each.message) | {"finish_reason": each.finish_reason}
+            for each in exchange.responses
+        ],
+    } | ({"gen_ai.tool.definitions": tools} if tools else {})
+
+
+def _message(message: Message) -> dict[str, Any]:
+    return {"role": message.role, "parts": list(map(_part, message.parts))}
+
+
+def _part(part: Any) -> dict[str, Any]:
+    """Return a message part under the conventions. Media are exported by their type alone."""
+    if part.type == "tool_call":
+        return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.input}
+    if part.type == "tool_result":
+        result = "".join(each.text for each in part.content if each.type == "text")
+        return {"type": "tool_call_response", "id": part.id, "response": result}
+    if part.type == "data":
+        return {"type": "text", "content": text_of(part.value)}
+    if part.type in ("text", "refusal", "thinking"):
+        return {"type": "reasoning" if part.type == "thinking" else "text", "content": part.text}
+    return {"type": part.type}

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import secrets
 import weakref
 from collections.abc import Callable
@@ -10,25 +9,19 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
-import openai
 import xllamacpp
 from dspy.lm15 import Request, Response
 
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.loops import on_io_loop
-from stratagem.runtime.lm.server import wire
-from stratagem.runtime.lm.server.engine import Endpoint
+from stratagem.runtime.lm.chat import wire
+from stratagem.runtime.lm.chat.engine import Endpoint
 from stratagem.runtime.local.logprobs import complete_with_logprobs
+from stratagem.runtime.local.markers import escape, markers_of
 
-_MOST_THREADS = 8
-_LEAST_CACHE_MIB, _MOST_CACHE_MIB = 512, 4096
-_LOOKAHEAD = 3  # Tokens to match, and tokens to guess.
-# llama.cpp reads a chat template's markers as control tokens wherever they stand.
-_MARKER = re.compile(
-    r"<(?=[|｜][^\s<>]+[|｜]>|/?s>|(?:start|end)_of_turn>|[be]os>)"
-    r"|<(?=/?(?:documents|schema|tools)>|think_o(?:n|ff)>)"  # Granite's.
-    r"|\[(?=/?INST\])"
-)
+MAX_THREADS = 8
+MIN_CACHE_MIB, MAX_CACHE_MIB = 512, 4096
+_LOOKAHEAD = 3  # Tokens to match, and tokens to draft.
 
 
 class Embedded(Endpoint):
@@ -51,9 +44,9 @@ class Embedded(Endpoint):
         params.cache_ram_mib = _prefix_cache_mib(path)
         # Replies repeat their prompt's keys and phrases, and a CPU checks a few tokens in little
         # more than the time it takes to write one.
-        guessing = params.speculative
-        guessing.types = [xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE]
-        guessing.ngram_simple.size_n = guessing.ngram_simple.size_m = _LOOKAHEAD
+        speculative = params.speculative
+        speculative.types = [xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE]
+        speculative.ngram_simple.size_n = speculative.ngram_simple.size_m = _LOOKAHEAD
         params.default_template_kwargs = {"enable_thinking": "false"}
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads or _cores()
         try:
@@ -65,6 +58,7 @@ class Embedded(Endpoint):
             ) from None
         # A server that is stopped before its loop has begun never ends. A reply proves that it has.
         running[0].handle_completions({"prompt": [0], "n_predict": 1})
+        self._markers = markers_of(path)
         self._requests: set[Any] = set()
         # Also at exit: a server that is still at work when the process ends would crash it.
         weakref.finalize(self, _stop, running, self._requests)
@@ -80,15 +74,15 @@ class Embedded(Endpoint):
         finally:
             self._requests.discard(task)
 
-    def body(self, request: Request) -> dict[str, Any]:
-        body = super().body(request)
+    def body(self, request: Request, *, stream: bool = False) -> dict[str, Any]:
+        body = super().body(request, stream=stream)
         for message in body["messages"]:
             content = message.get("content")
             if isinstance(content, str):
-                message["content"] = _as_text(content)
+                message["content"] = escape(content, self._markers)
             for part in content if isinstance(content, list) else []:
                 if "text" in part:
-                    part["text"] = _as_text(part["text"])
+                    part["text"] = escape(part["text"], self._markers)
         return body
 
     async def _complete(self, body: dict[str, Any]) -> Response:
@@ -97,40 +91,30 @@ class Embedded(Endpoint):
         return wire.response(await complete_with_logprobs(self._post, body), body["model"])
 
     async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        address = self.url.removesuffix("/v1") + path
-        reply = await self._pool.post(address, headers=self._headers, json=body)
-        if not reply.is_success:
-            said = reply.json().get("error")
-            raise openai.APIStatusError(reply.reason_phrase, response=reply, body=said)
-        return dict(reply.json())
+        return dict(await self.post(self.url.removesuffix("/v1") + path, body))
 
 
 def _stop(running: list[Any], requests: set[Any]) -> None:
-    """Hang up first: the server waits for its open connections, and holds the GIL meanwhile."""
+    """Disconnect first: the server waits for its open connections, and holds the GIL meanwhile."""
 
-    async def hang_up() -> None:
+    async def disconnect() -> None:
         for task in requests:
             task.cancel()
         await asyncio.gather(*requests, return_exceptions=True)
         await asyncio.sleep(0.05)  # A socket closes a few turns of the loop later.
 
     if requests:
-        wait([on_io_loop(hang_up())], timeout=5)
+        wait([on_io_loop(disconnect())], timeout=5)
     running.clear()
 
 
-def _as_text(text: str) -> str:
-    return _MARKER.sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
-
-
 def _prefix_cache_mib(path: Path) -> int:
-    """Twice the weights: a race goes back and forth among prompts, which a larger model needs more
-    room to keep."""
-    return min(max(2 * path.stat().st_size >> 20, _LEAST_CACHE_MIB), _MOST_CACHE_MIB)
+    """Return twice the weights' size, since a search alternates among many prompts."""
+    return min(max(2 * path.stat().st_size >> 20, MIN_CACHE_MIB), MAX_CACHE_MIB)
 
 
 def _cores() -> int:
     """Generation is bound by memory, so many threads only get in each other's way."""
     if hasattr(os, "sched_getaffinity"):
-        return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    return min(os.cpu_count() or 1, _MOST_THREADS)
+        return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    return min(os.cpu_count() or 1, MAX_THREADS)

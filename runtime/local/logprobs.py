@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from stratagem.runtime.lm.server.wire import BadReplyError
+from stratagem.runtime.lm.chat.wire import BadReplyError
 
 Json = dict[str, Any]
 Post = Callable[[str, Json], Awaitable[Json]]
 
-_LEAST_ALTERNATIVES = 20
+MIN_ALTERNATIVES = 20
 _WIDENING = 16
 _FORCING_BIAS = 1000.0
 
@@ -23,7 +23,7 @@ _FORCING_BIAS = 1000.0
 async def complete_with_logprobs(post: Post, body: Json) -> Json:
     """Return the chat completion for `body`. `post` sends JSON to a path of the server."""
     wanted = body.get("top_logprobs", 0)
-    count = max(wanted, _LEAST_ALTERNATIVES)
+    count = max(wanted, MIN_ALTERNATIVES)
     options = {"top_logprobs": count, "verbose": True, "return_tokens": True}
     reply = await post("/v1/chat/completions", body | options)
     tokens = reply.pop("__verbose")["tokens"]

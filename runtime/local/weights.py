@@ -15,8 +15,8 @@ from stratagem.runtime.local.hub import REPOSITORY_PATTERN, downloading
 
 _HUB_NAME = re.compile(rf"({REPOSITORY_PATTERN})(?:/(.+\.gguf))?")
 _PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")
-# Projectors, importance matrices, and the drafts that go with a model.
-_NO_MODEL = re.compile("mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-", re.I)
+# Projectors, importance matrices, and drafts. A whole model may have -MTP- in its name.
+_NO_MODEL = re.compile("(?i:mmproj|imatrix|^mtp-|eagle3-|dflash-|dspark-)|mtp-")
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _BESIDE_WEIGHTS = re.compile(
     r"model.*\.safetensors|chat_template\.(jinja|json)|tokenizer(_config)?\.json"
@@ -83,7 +83,8 @@ def _choose(files: list[str], quantization: str | None) -> str | None:
         name for name in files if name.endswith(".gguf") and not _NO_MODEL.search(Path(name).name)
     ]
     for wanted in [quantization] if quantization else _PREFERRED:
-        if matches := [name for name in ggufs if re.search(f"(?i)(?<![a-z]){wanted}", name)]:
+        pattern = f"(?i)(?<![a-z]){wanted.replace('F16', 'FP?16')}"
+        if matches := [name for name in ggufs if re.search(pattern, name)]:
             return min(matches)
     if not ggufs or any(name.endswith(".safetensors") for name in files):
         return None

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import importlib.util
+import json
 import re
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -68,7 +69,7 @@ async def _over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
     import httpx2
     from mcp.client.streamable_http import streamable_http_client
 
-    from stratagem.runtime.lm.server.engine import is_loopback
+    from stratagem.runtime.lm.chat.engine import is_loopback
 
     async with (
         httpx2.AsyncClient(headers=headers, timeout=None, trust_env=not is_loopback(url)) as http,
@@ -151,7 +152,7 @@ class McpTools(list[Tool]):
 
 
 def _safe_names(names: list[str]) -> dict[str, str]:
-    """For each name, one that a `Tool` may have. The server is called with its own."""
+    """Return for each name one that a `Tool` may have. The server is called with its own."""
     safe: dict[str, str] = {}
     for name in names:
         shown = re.sub(r"[^\w.:/-]+", "_", name) or "tool"
@@ -162,7 +163,8 @@ def _safe_names(names: list[str]) -> dict[str, str]:
 
 
 def _value(result: Any) -> Any:
-    text = "\n".join(_text_of(part) for part in result.content if part.type != "image")
+    texts = [_text_of(part) for part in result.content if part.type != "image"]
+    text = "\n".join(texts)
     if result.is_error:
         raise RuntimeError(text)
     data = result.structured_content
@@ -170,12 +172,23 @@ def _value(result: Any) -> Any:
         data = data["result"]
     elif data is None:
         data = text
+    # Text should repeat the structured content, but it may say more.
+    repeats = [result.structured_content, data, *(data if isinstance(data, list) else ())]
+    if data != text and any(each not in repeats and _parsed(each) not in repeats for each in texts):
+        data = {"text": text, "data": data} if data not in ({}, None) else text
     images = [
         dspy.Image(url=f"data:{part.mime_type};base64,{part.data}")
         for part in result.content
         if part.type == "image"
     ]
     return [*filter(None, [data]), *images] if images else data
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _text_of(part: Any) -> str:

@@ -20,7 +20,7 @@ Values = Mapping[str, Any]
 
 
 def user_message(pieces: Iterable[Any]) -> Message:
-    """Of texts, DSPy's media types and content parts."""
+    """Return a message of texts, DSPy's media types and content parts."""
     flat = [part for piece in pieces for part in (piece.format() if is_media(piece) else [piece])]
     parts: list[Any] = []
     for is_text, run in itertools.groupby(filter(None, flat), lambda p: isinstance(p, str)):
@@ -30,7 +30,7 @@ def user_message(pieces: Iterable[Any]) -> Message:
 
 
 def input_pieces(names: list[str], values: Values) -> list[Any]:
-    """The inputs of these names. A lone one stands bare."""
+    """Return the inputs of these names. A single input is shown without its name."""
     pieces: list[Any] = []
     for name in names:
         if (value := values.get(name)) is None:
@@ -50,7 +50,7 @@ def input_pieces(names: list[str], values: Values) -> list[Any]:
 
 
 def demo_messages(signature: type[dspy.Signature], demo: Values) -> list[Message]:
-    """A demo's reply. It must show nothing that the schema forbids."""
+    """Return a demo's reply, without anything that the schema forbids."""
     outputs = {name: as_read(demo[name]) for name in signature.output_fields if name in demo}
     return reply_messages(signature, fitted(outputs, form_of(signature).schema))
 
@@ -61,7 +61,7 @@ def reply_messages(signature: type[dspy.Signature], values: Values) -> list[Mess
 
 
 def _written(signature: type[dspy.Signature], data: Values) -> list[Message]:
-    """A reply whose values are JSON data already."""
+    """Return a reply whose values are JSON data already."""
     reply = {
         name: _as_declared(data[name], field.annotation)
         for name, field in signature.output_fields.items()
@@ -75,7 +75,7 @@ def _written(signature: type[dspy.Signature], data: Values) -> list[Message]:
 
 
 def turn_messages(signature: type[dspy.Signature], turn: Turn) -> list[Message]:
-    """A reply in a loop, and what it was told in return."""
+    """Return a reply in a loop, and the observation that followed it."""
     form, reply = form_of(signature), jsonable(turn.reply)
     if form.native and isinstance(reply.get(form.answer_field), list):
         media = [user_message(turn.media)] if turn.media else []  # Few servers take it in a result.
@@ -84,14 +84,14 @@ def turn_messages(signature: type[dspy.Signature], turn: Turn) -> list[Message]:
 
 
 def _is_texts(value: Any) -> bool:
-    """Judged as JSON, so that a demo reads the same after it has been saved and loaded."""
+    """True for a list of texts. It is judged as JSON, so that saving a demo changes nothing."""
     if not isinstance(value, list | tuple | set | frozenset) or not value:
         return False
     return all(not is_media(item) and isinstance(jsonable(item), str) for item in value)
 
 
 def _pieces(value: Any) -> list[Any]:
-    """Text, and media. Text is never searched for markers."""
+    """Return the value as texts and media. Text is never searched for markers."""
     if _is_texts(value):
         return [bulleted(jsonable(value))]
     items = value if isinstance(value, list) else [value]
@@ -105,7 +105,7 @@ def _pieces(value: Any) -> list[Any]:
 
 
 def _as_declared(value: Any, annotation: Any) -> Any:
-    """Labelled sets often hold numbers as text, but a demo must show what the schema allows."""
+    """Parse a number that a labelled set holds as text, so that the demo fits the schema."""
     if annotation in (int, float, bool) and isinstance(value, str):
         with contextlib.suppress(ValueError):
             if isinstance(parsed := json.loads(value.lower()), int | float):

@@ -15,14 +15,14 @@ from stratagem.signatures.turns import NativeCall
 
 ANSWER_TOOL = "final_answer"
 _NO_ID = "none"
-_LONGEST_NAME = 60  # OpenAI takes 64 characters, and a number may be added.
+MAX_NAME_LENGTH = 60  # OpenAI takes 64 characters, and a number may be added.
 
 
 class NativeForm:
     """How a role's thought and action are written and read.
 
-    One output of text is given as plain text. Any other answer is a call to a tool of ours, so
-    that the server holds it to its schema.
+    One output of text is given as plain text. Any other answer is a call to a tool of ours, whose
+    arguments are validated like any reply.
 
     Args:
         declarations: Each tool's `name`, `description` and `parameters`.
@@ -73,7 +73,7 @@ class NativeForm:
     def messages(
         self, reply: Mapping[str, Any], response: str, original: lm15.Message | None
     ) -> list[lm15.Message]:
-        """The model's calls, and their results. A demo has no original, so one is made."""
+        """Return the model's calls and their results. A demo has no original, so one is made."""
         message = original or self._as_message(reply)
         calls = message.parts_of(lm15.ToolCallPart)
         results = [
@@ -95,18 +95,24 @@ def with_call_ids(messages: Sequence[lm15.Message]) -> list[lm15.Message]:
     """Number the calls that no server made, and their results. Mistral wants nine characters."""
     counts = {"tool_call": itertools.count(1), "tool_result": itertools.count(1)}
 
-    def numbered(part: Any) -> Any:
-        if part.type in counts and part.id == _NO_ID:
-            return replace(part, id=f"call{next(counts[part.type]):05}")
-        return part
+    def lacks_id(part: Any) -> bool:
+        return part.type in counts and part.id == _NO_ID
 
-    return [replace(message, parts=tuple(map(numbered, message.parts))) for message in messages]
+    def numbered(part: Any) -> Any:
+        return replace(part, id=f"call{next(counts[part.type]):05}") if lacks_id(part) else part
+
+    return [
+        replace(each, parts=tuple(map(numbered, each.parts)))
+        if any(map(lacks_id, each.parts))
+        else each
+        for each in messages
+    ]
 
 
 def _names_for_servers(names: list[str]) -> dict[str, str]:
-    """Servers take only ASCII letters, digits, `_` and `-`."""
+    """Return names of ASCII letters, digits, `_` and `-`, which every server takes."""
     shown = {}
     for number, name in enumerate(names, 1):
-        safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:_LONGEST_NAME]
+        safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_NAME_LENGTH]
         shown[name] = name if safe == name else f"{safe}_{number}"
     return shown

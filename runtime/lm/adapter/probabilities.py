@@ -1,4 +1,4 @@
-"""How likely a model held each label, read from the log probabilities of one reply's tokens.
+"""Label probabilities, computed from the log probabilities of one reply's tokens.
 
 At each token of the label that was written, the server lists what else the model might have
 written. Such an alternative leads to some of the labels, and they share its probability.
@@ -17,7 +17,7 @@ _IMPOSSIBLE = -1000.0  # Some servers list the tokens that the schema forbids, a
 def label_probabilities(
     tokens: Sequence[Any], field: str, labels: Sequence[Any], written: int
 ) -> list[float] | None:
-    """One for each label, or None if the tokens don't tell.
+    """Return a probability for each label, or None if the tokens don't determine them.
 
     Args:
         labels: As JSON data.
@@ -47,10 +47,10 @@ def label_probabilities(
             if reached != possible
         ]
         own = math.exp(max(token.logprob, _IMPOSSIBLE / 10))
-        total = own + sum(chance for chance, _ in branches)
-        for chance, reached in branches:
+        total = own + sum(probability for probability, _ in branches)
+        for probability, reached in branches:
             for label in reached:
-                found[label] += left * chance / total / len(reached)
+                found[label] += left * probability / total / len(reached)
         possible, left = still_possible, left * own / total
         if len(possible) == 1:
             break
@@ -59,7 +59,7 @@ def label_probabilities(
 
 
 def _labels_begun(text: bytes, spellings: list[bytes], among: Sequence[int]) -> list[int]:
-    """The labels that a reply may still hold, given its text from the key's closing quote on."""
+    """Return the labels that can complete `text`, which starts at the key's closing quote."""
     if (separator := _BEFORE_THE_VALUE.match(text)) is None:
         return list(among) if re.fullmatch(rb'("\s*)?', text) else []
     value = text[separator.end() :]

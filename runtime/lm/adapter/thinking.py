@@ -25,7 +25,7 @@ _NEVER_THINKING = ("{", "```")
 
 
 def without_thinking(text: str) -> str:
-    """The reply less any leading blocks. The first one's opening may have been in the prompt."""
+    """Return the reply without leading thinking, whose opening mark may be in the prompt."""
     if text.lstrip().startswith(_NEVER_THINKING):
         return text
     end = 0

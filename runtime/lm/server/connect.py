@@ -13,15 +13,15 @@ from stratagem.runtime.bridge.converters import build_request
 from stratagem.runtime.bridge.plain_text import PlainTextLM
 from stratagem.runtime.core.checks import check_count, check_number
 from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.lm.chat.engine import AsyncEngine, Endpoint, Engine
 from stratagem.runtime.lm.metering import MeteredLM
-from stratagem.runtime.lm.rate_limiter import Pace
-from stratagem.runtime.lm.servers import Server
+from stratagem.runtime.lm.rate_limiter import RateLimiter
 
 _OPENAI = "https://api.openai.com/v1"
 
 
 class Model(MeteredLM, PlainTextLM):
-    """A model of ours. It answers to the budget wherever it is called.
+    """A model from `connect` or `local`. Budgets count it wherever it is called.
 
     Attributes:
         server_id: Tells this server's cache entries from another's.
@@ -38,7 +38,7 @@ class Model(MeteredLM, PlainTextLM):
     prices: tuple[float, ...] | None = None
 
     def dump_state(self) -> Any:
-        """Nothing: DSPy's `save` must write neither the address nor the key."""
+        """Return nothing: DSPy's `save` must write neither the address nor the key."""
         return None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
@@ -84,13 +84,11 @@ def connect(
         cache: Whether to keep replies in DSPy's cache.
         prices: Dollars for a million prompt tokens and for a million completion tokens. A third
             is for prompt tokens that the server had cached.
-        requests_per_minute: The fastest pace. Without it, the pace is learnt from refusals.
+        requests_per_minute: The highest rate. Without it, the rate limiter learns from refusals.
         max_wait: The seconds for which a request waits out a rate limit while the server admits
             nothing. By default 120.
         **options: Further generation options, as for `dspy.LM`.
     """
-    from stratagem.runtime.lm.server.engine import Endpoint
-
     if not isinstance(model, str) or not model.strip():
         raise InputError(f"model must be the name of a model on the server, not {model!r}.")
     check_count("retries", retries, least=0)
@@ -118,7 +116,7 @@ def connect(
         extra_body=dict(extra_body or {}),
         timeout=timeout,
         concurrency=concurrency,
-        server=Server(Pace(requests_per_minute, max_wait)),
+        limiter=RateLimiter(requests_per_minute, max_wait),
     )
     lm = on_endpoint(
         model,
@@ -135,11 +133,9 @@ def connect(
 
 
 def on_endpoint(
-    model: str, endpoint: Any, *, identity: object, retries: int, **options: Any
+    model: str, endpoint: Endpoint, *, identity: object, retries: int, **options: Any
 ) -> Model:
-    """A model on an endpoint. `identity` is whatever makes its replies differ from another's."""
-    from stratagem.runtime.lm.server.engine import AsyncEngine, Engine
-
+    """Return a model on an endpoint. `identity` is all that its replies depend on."""
     if "num_retries" in options:
         raise InputError("There is no option num_retries. For a server, pass retries=.")
     engines = {"engine": Engine(endpoint), "async_engine": AsyncEngine(endpoint)}

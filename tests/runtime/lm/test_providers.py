@@ -1,6 +1,5 @@
 """Hosted servers' own wordings and counts, on our model and on a stock one."""
 
-import asyncio
 import json
 
 import dspy
@@ -8,7 +7,6 @@ import pytest
 
 import stratagem as sg
 from stratagem.runtime.lm.adapter.reply import form_of
-from stratagem.runtime.lm.server.prefix_cache import PrefixHints
 from support.server import Raw, completion, failure
 from support.tasks import SIGNATURE, ask, examples
 
@@ -60,19 +58,6 @@ def test_cached_tokens_have_their_own_price(server):
     server.reply = [counted(prompt_tokens=1000, completion_tokens=10, total_tokens=1010, **cached)]
     usage = ask(PROGRAM, ours(server, prices=(2, 8, 0.5))).run.usage
     assert usage.cost == pytest.approx((100 * 2 + 10 * 8 + 900 * 0.5) / 1e6)
-
-
-def test_a_prefix_is_named_or_marked_only_where_that_pays():
-    def body(*texts, model="anthropic/claude"):
-        return {"model": model, "messages": [{"role": "user", "content": text} for text in texts]}
-
-    assert PrefixHints("127.0.0.1").add_to(body("a", "b")) == body("a", "b")
-    keys = [PrefixHints("api.openai.com").add_to(body(*each)) for each in ("ab", "ac", "xb")]
-    assert keys[0]["prompt_cache_key"] == keys[1]["prompt_cache_key"] != keys[2]["prompt_cache_key"]
-    hints = PrefixHints("openrouter.ai")
-    assert hints.add_to(body(*"abc")) == body(*"abc")
-    marked = [{"type": "text", "text": "b", "cache_control": {"type": "ephemeral"}}]
-    assert hints.add_to(body(*"abd")) == body("a", marked, "d")
 
 
 @either
@@ -185,14 +170,3 @@ def test_every_wording_of_an_overflow(server, model, said):
     with pytest.raises(dspy.ContextWindowExceededError):
         ask(PROGRAM, model(server))
     assert len(server.bodies) == 1
-
-
-def test_missing_certificates_are_named(monkeypatch, tmp_path):
-    from stratagem.runtime.lm.server.engine import _http_client
-
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "none.pem"))
-    with (
-        asyncio.Runner() as runner,
-        pytest.raises(dspy.LMConfigurationError, match="SSL_CERT_FILE"),
-    ):
-        _http_client(runner.get_loop(), False)

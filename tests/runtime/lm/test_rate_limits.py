@@ -1,6 +1,7 @@
 """A rate limit changes how long a job takes, and nothing else. A second here is a hundredth."""
 
 import json
+import random
 import time
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import pytest
 
 import stratagem as sg
 from stratagem.cli import main
+from stratagem.runtime.lm.chat.failures import seconds_until_reset
 from stratagem.runtime.lm.rate_limiter import waiting_in_words
-from stratagem.runtime.lm.server.rate_headers import seconds_until_more
 from support.rate_limits import Limited, Sliding
 from support.server import failure
 from support.tasks import SIGNATURE, ask, copy_from_demos, examples
@@ -71,12 +72,11 @@ def test_a_batch_loses_no_row(server, command):
     assert limited.refused.count(False) == 60 < len(limited.refused)
 
 
-def test_a_starved_search_says_so_and_keeps_its_replies(server, command, capsys):
+def test_a_search_whose_calls_fail_is_unfinished_and_keeps_its_replies(server, command):
     arguments = ["compile", "data.csv", "--signature", SIGNATURE, "--pattern", "few-shot"]
     arguments += ["-o", "a.json", "--concurrency", "1", "--max-calls"]
     server.reply = lambda body: failure(500, "Down.") if len(server.bodies) % 2 else learner(body)
     assert command(*arguments, "80") == 1
-    assert "starved" in capsys.readouterr().err
     assert json.loads(Path("a.json").read_text())["report"]["finished"] is False
     answered, sent = server.bodies[1::2], len(server.bodies)
     server.reply = learner
@@ -123,7 +123,7 @@ def test_waiting_ends_at_a_deadline_and_is_shown(server, monkeypatch):
 )
 def test_the_headers_say_when_there_is_more(remaining, reset, seconds):
     headers = {"x-ratelimit-remaining-tokens": remaining, "x-ratelimit-reset-tokens": reset}
-    assert seconds_until_more(headers) == pytest.approx(seconds)
+    assert seconds_until_reset(headers) == pytest.approx(seconds)
 
 
 def test_a_deadline_that_the_wait_used_up_is_no_wrong_answer(server):
@@ -135,7 +135,23 @@ def test_a_deadline_that_the_wait_used_up_is_no_wrong_answer(server):
     assert "rate limit" in str(result.failures[0].error)
 
 
-def test_a_smaller_budget_on_a_healthy_search_is_no_starvation(server, command):
+def test_a_smaller_budget_on_a_healthy_search_is_no_failure(server, command):
     server.reply = learner
     arguments = ["compile", "data.csv", "--signature", SIGNATURE, "--pattern", "few-shot", "-o"]
     assert [command(*arguments, "a.json", "--max-calls", most) for most in ("200", "60")] == [0, 0]
+
+
+def test_every_row_is_done_when_half_of_all_requests_are_refused(server):
+    rng = random.Random(0)
+    server.reply = lambda body: failure(429, "Busy.") if rng.random() < 0.5 else learner(body)
+    with dspy.context(lm=ours(server)), sg.Budget() as spent:
+        result = sg.evaluate(sg.ZeroShot(SIGNATURE), examples(60), metric=sg.metrics.exact_match)
+    assert result.score.n == spent.usage.calls == 60
+
+
+def test_anthropics_limits_on_input_and_output_are_read():
+    headers = {
+        "anthropic-ratelimit-output-tokens-remaining": "0",
+        "anthropic-ratelimit-output-tokens-reset": "2100-01-01T00:00:00Z",
+    }
+    assert seconds_until_reset(headers) > 3600

@@ -205,3 +205,8 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(sg.InputError, match=r"pip install '\.\[local\]'"):
         sg.local()
+
+
+def test_a_whole_model_is_told_from_its_draft():
+    files = ["mtp-Qwen-Q4_K_M.gguf", "Qwen-MTP-Q4_K_M.gguf", "qwen-bf16.gguf", "qwen-fp16.gguf"]
+    assert [weights._choose(files, each) for each in (None, "F16")] == [files[1], files[3]]

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import dspy
 import pytest
+from mcp.types import CallToolResult, TextContent
 
 import stratagem as sg
+from stratagem.runtime.tools.mcp import _value
 from stratagem.testing import ScriptedModel
 from support.agents import act, call, finish, plan, ref, results, step
 from support.tasks import ask
@@ -85,3 +87,17 @@ def test_a_refused_key_is_a_clear_error_that_does_not_show_it(url):
     with pytest.raises(sg.InputError, match="Check the URL and the headers") as raised:
         sg.mcp_tools(f"{url}?key=secret", headers={"Authorization": "Bearer secret"})
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "structured", "value"),
+    [
+        ('{"count": 1}', {"count": 1}, {"count": 1}),
+        ("3", {"result": 3}, 3),
+        ("It is in Oslo.", {"count": 1}, {"text": "It is in Oslo.", "data": {"count": 1}}),
+        ("It is in Oslo.", {}, "It is in Oslo."),
+    ],
+)
+def test_text_is_kept_unless_it_repeats_the_structured_content(text, structured, value):
+    content = [TextContent(type="text", text=text)]
+    assert _value(CallToolResult(content=content, structured_content=structured)) == value

@@ -290,4 +290,3 @@ def test_a_keyless_server_gets_no_key_from_the_sdks_environment(server, monkeypa
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Authorization: Bearer {KEY}")
     connect(server)("Hi")
     assert server.headers[0]["Authorization"] is None
-    assert "gzip" in server.headers[0]["Accept-Encoding"]

@@ -1,0 +1,1 @@
+"""The client for chat completions servers, on DSPy's lm15."""
