@@ -130,7 +130,7 @@ class Scale:
         return self.is_unit and all(outcome.score == 1 for outcome in outcomes)
 
     def passing_score(self, baseline: Sequence[Outcome]) -> float:
-        """The lowest score of a success. It is lowered if the baseline never reaches it."""
+        """Return the lowest passing score. It is lowered if the baseline never reaches it."""
         if not self.is_unit:
             return self._low + PASSING_SCORE * (self._high - self._low)
         best = max((outcome.score or 0 for outcome in baseline), default=0)
@@ -248,7 +248,7 @@ class Scorer:
     async def _score(
         self, example: dspy.Example, prediction: dspy.Prediction, trace: Any
     ) -> tuple[float, Any]:
-        """The score, and all that the metric returned."""
+        """Return the score, and all that the metric returned."""
         further: tuple[Any, ...] = ()
         if _takes(self._metric, 3) and (trace is not None or not _takes(self._metric, 2)):
             further = (trace,)
@@ -282,7 +282,7 @@ def _demos_in(trace: list[Any], program: dspy.Module) -> list[RoleDemo]:
 
 
 def _if_interrupted(outcome: Outcome, ledger: Ledger) -> Outcome | None:
-    """The outcome as unmeasured, if a limit that isn't the program's own cut the run short.
+    """Return the outcome as unmeasured, if an outer limit cut the run short.
 
     Even an answer would then be less than the program can do.
     """
@@ -377,7 +377,7 @@ def models_of(program: dspy.Module) -> list[dspy.BaseLM]:
 def concurrency_for(
     program: dspy.Module, asked: int | None, cluster: "Cluster | None" = None
 ) -> int:
-    """How many examples to run at once: no more than the models take, or runs would queue."""
+    """Return how many examples to run at once, which is no more than the models take."""
     if asked is not None:
         check_count("concurrency", asked)
     threads = cluster.threads if cluster else [1]
@@ -389,7 +389,7 @@ def concurrency_for(
 
 
 def caveats(outcomes: Sequence[Outcome]) -> list[Note]:
-    """The notes that a reader needs beside a score."""
+    """Return the notes that a reader needs beside a score."""
     wrong = [outcome for outcome in outcomes if outcome.error and outcome.score is not None]
     unmeasured = [outcome for outcome in outcomes if outcome.score is None]
     notes = [

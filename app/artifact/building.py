@@ -31,7 +31,7 @@ def build(
 
     @functools.cache
     def tool(name: str) -> Tool:
-        """A sub-agent that is given is copied, since the file's demos will be put into it."""
+        """Return a copy of the given tool, which will get the file's demos, or build it."""
         return (
             copy.deepcopy(tools[name]) if name in tools else Tool(part(subagents[name]), name=name)
         )
@@ -81,7 +81,7 @@ def build(
 def _tools_to_be_given(
     artifact: Artifact, subagents: dict[str, str], given: Toolbox
 ) -> dict[str, ToolSpec]:
-    """A sub-agent is either given, with its tools in it, or made again from its own tools."""
+    """Return the tools that the caller must pass: a sub-agent, or else the sub-agent's tools."""
     whole = tuple(path for name, path in subagents.items() if name in given)
     return {
         tool.name: tool
@@ -92,7 +92,7 @@ def _tools_to_be_given(
 
 
 def _set_inner_options(program: dspy.Module, artifact: Artifact) -> None:
-    """A pattern that another's constructor makes may have had an option changed afterwards."""
+    """Restore the options that were changed on patterns made by another's constructor."""
     for path, pattern in patterns_of(program).items():
         saved = artifact.patterns[path].settings if path in artifact.patterns else {}
         for option, value in pattern.settings().items():

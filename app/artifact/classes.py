@@ -20,7 +20,7 @@ Build = Callable[[Schema], Any]
 
 
 def class_for(name: str, node: Schema, build: Build) -> type | None:
-    """None if the definition is only a name for another type."""
+    """Build the class that a definition describes. Return None for a type alias."""
     note = node.get(NOTE, {})
     made: Any
     match note.get("type"):
@@ -107,7 +107,7 @@ def _settings(node: Schema) -> dict[str, Any]:
 
 
 def _fields(node: Schema, build: Build) -> dict[str, tuple[Any, Any]]:
-    """Each attribute's type and pydantic field."""
+    """Return each attribute's type and pydantic field."""
     fields, aliases = {}, node.get(NOTE, {}).get("aliases", {})
     for number, (key, child) in enumerate(node["properties"].items()):
         alias = aliases.get(key, {"name": key, "read": [key], "written": key})

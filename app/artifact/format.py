@@ -153,6 +153,6 @@ def damaged(path: Path, cause: str) -> InputError:
 
 
 def json_schema() -> str:
-    """As the manual publishes it."""
+    """Return the format's JSON Schema, as the manual publishes it."""
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(schema | Artifact.model_json_schema(), indent=2, ensure_ascii=False) + "\n"

@@ -157,7 +157,7 @@ def _remember(artifact: Artifact, roles: dict[str, Any], patterns: dict[str, Any
 
 
 def _listed_embedder(path: str, spec: RoleSpec) -> Embedder:
-    """A file can't make us fetch any other model."""
+    """Open the saved embedder if it is a listed one. A file can't make us fetch any other."""
     if spec.embedder not in LISTED_EMBEDDERS:
         raise InputError(
             f"{path} finds its demos with an embedder. "
@@ -209,7 +209,7 @@ def _models_by_role(roles: dict[str, Any], models: Mapping[str, Any]) -> dict[st
 
 
 def _changes(role: dspy.Predict, spec: RoleSpec) -> dict[str, Any]:
-    """The role's attributes as the file has them."""
+    """Return the role's attributes as the file has them."""
     inputs, fields = role.signature.input_fields, role.signature.fields
     for number, demo in enumerate(spec.demos, 1):
         if not demo.keys() <= fields.keys():

@@ -38,7 +38,7 @@ Core = dict[str, Any]  # A node of pydantic's core schema.
 
 
 def noted_schema(kind: pydantic.TypeAdapter[Any]) -> tuple[Schema, list[str]]:
-    """The type's schema with notes, and the parts of the type that are code, in words."""
+    """Return the type's annotated schema, and descriptions of its parts that are code."""
     generator = _Noting()
     schema = generator.generate(kind.core_schema)
     return schema, list(dict.fromkeys(generator.code))
@@ -132,7 +132,7 @@ def _model_note(model: Any) -> dict[str, Any]:
 
 
 def _aliases(record: Any) -> dict[str, Any]:
-    """By the key in the schema: the attribute, the keys that it is read by, and that written."""
+    """Map each schema key to its attribute, validation aliases and serialization alias."""
     return {
         (keys_read(field) or [name])[0]: {
             "name": name,
@@ -145,7 +145,7 @@ def _aliases(record: Any) -> dict[str, Any]:
 
 
 def _has_constant_factory(core: Core) -> bool:
-    """A factory of ids or of the time gives two different values."""
+    """True if the default factory always gives one value, unlike one for ids or the time."""
     if "default_factory" not in core or core.get("default_factory_takes_data"):
         return False
     factory = core["default_factory"]
@@ -172,7 +172,7 @@ def _code_in(core: Core) -> Iterator[str]:
 
 
 def _methods_of(record: Any) -> Iterator[str]:
-    """Validators and serializers are found in the schema."""
+    """Yield the user's methods, except validators and serializers, which the schema has."""
     decorators = getattr(record, "__pydantic_decorators__", None)
     found = {
         name

@@ -21,7 +21,7 @@ from stratagem.runtime.lm.adapter.shape import describe
 
 
 def to_spec(signature: type[dspy.Signature], *, with_notes: bool = True) -> SignatureSpec:
-    """Notes on the Python types are needed only where `from_spec` is to make them again."""
+    """Return the signature as data. `with_notes` adds what `from_spec` needs to rebuild types."""
     fields = signature.fields
     known = {name: node for name, f in fields.items() if (node := _dspy_type(f.annotation))}
     schema, _ = _schema_of(signature, with_notes=with_notes)
@@ -47,7 +47,7 @@ def to_spec(signature: type[dspy.Signature], *, with_notes: bool = True) -> Sign
 
 
 def code_in(signature: type[dspy.Signature]) -> list[str]:
-    """The parts of its types that a file can't hold, such as validators."""
+    """Return the parts of its types that a file can't hold, such as validators."""
     return _schema_of(signature, with_notes=True)[1]
 
 
@@ -81,7 +81,7 @@ def from_spec(spec: SignatureSpec) -> type[dspy.Signature]:
 
 
 def _typed(default: Any, annotation: Any) -> Any:
-    """A default needn't fit its type, and then stays as it was saved."""
+    """Convert a default to its type. One that doesn't fit stays as it was saved."""
     if default is None:
         return None
     try:
@@ -97,7 +97,7 @@ def _with_marks(signature: Any, spec: SignatureSpec) -> type[dspy.Signature]:
 
 
 def with_wording(signature: type[dspy.Signature], spec: SignatureSpec) -> Any:
-    """The signature with the saved instructions and descriptions, which may have been tuned."""
+    """Return the signature with the saved instructions and descriptions."""
     state, saved = signature.dump_state(), spec.inputs | spec.outputs
     for name, field in zip(signature.fields, state["fields"], strict=True):
         field["description"] = saved[name].description or f"${{{name}}}"
@@ -111,7 +111,7 @@ def _default_instructions(signature: type[dspy.Signature]) -> str:
 
 
 def difference(saved: SignatureSpec, signature: type[dspy.Signature]) -> str | None:
-    """How the fields or their types differ, in words."""
+    """Describe how the fields or their types differ, if they do."""
     here = to_spec(signature, with_notes=False)
     if _arrow(saved) != _arrow(here):
         return f"it was compiled for {_arrow(saved)!r}, not for {_arrow(here)!r}"
@@ -130,7 +130,7 @@ def type_in_words(spec: SignatureSpec, name: str) -> str:
 
 
 def _without_tools(spec: SignatureSpec) -> SignatureSpec:
-    """Tools are compared by themselves, since how a role is offered them may be corrected."""
+    """Return the signature without its tools' schemas, which are compared separately."""
     options = spec.definitions.get("Call", {}).get("anyOf", [{}])
     if not all(list(option.get("properties", ())) == ["tool", "args"] for option in options):
         return spec

@@ -34,7 +34,7 @@ def tool_specs(pattern: Pattern) -> list[ToolSpec]:
 
 
 def tool_difference(saved: Iterable[ToolSpec], given: Toolbox) -> str | None:
-    """How the tools' names or parameters differ, in words."""
+    """Describe how the tools' names or parameters differ, if they do."""
     specs = {spec.name: spec for spec in saved}
     if specs.keys() != (names := {tool.name for tool in given}):
         return f"it was compiled with the tools {sorted(specs)}, not {sorted(names)}"

@@ -42,7 +42,7 @@ _FORMATS: dict[str, Any] = {
     **dict.fromkeys(("path", "file-path", "directory-path"), pathlib.Path),
     **dict.fromkeys(("uuid", *(f"uuid{version}" for version in range(1, 9))), uuid.UUID),
 }
-_LONGEST_HTTP_URL = 2083  # Pydantic's schema tells an HttpUrl from any other by this alone.
+MAX_HTTP_URL_LENGTH = 2083  # Pydantic's schema tells an HttpUrl from any other by this alone.
 _KINDS_OF_TIME: dict[tuple[str, str], Any] = {
     ("date", "past"): pydantic.PastDate,
     ("date", "future"): pydantic.FutureDate,
@@ -82,7 +82,7 @@ class _Keywords:
 
 @functools.cache
 def builder_for(definitions_json: str) -> "TypeBuilder":
-    """The same definitions give the same classes, also after a value has been unpickled."""
+    """Return a cached builder, so that equal definitions give the same classes."""
     return TypeBuilder(definitions_json)
 
 
@@ -149,14 +149,14 @@ class TypeBuilder:
 
 def _scalar(node: Schema) -> Any:
     form, note = node.get("format", ""), node.get(NOTE, {})
-    if form == "uri" and node.get("maxLength") == _LONGEST_HTTP_URL:
+    if form == "uri" and node.get("maxLength") == MAX_HTTP_URL_LENGTH:
         return pydantic.HttpUrl
     kind_of_time = _KINDS_OF_TIME.get((form, note.get("zone") or note.get("when")))
     return kind_of_time or _FORMATS.get(form) or _SCALARS.get(node.get("type", ""), Any)
 
 
 def _limits(node: Schema) -> list[Any]:
-    """What goes with the type in an `Annotated`."""
+    """Return the type's constraints, as metadata for `Annotated`."""
     note, limits = node.get(NOTE, {}), {}
     if not node.keys() & {"prefixItems", "format", "$ref"} or node.get("format") == QUOTE_FORMAT:
         limits = {ours: node[key] for key, ours in _LIMITS.items() if key in node}
@@ -180,7 +180,7 @@ def _looked_up_later(find: Callable[[], Any]) -> Any:
 
 
 def _picklable(built: Any, definitions_json: str, name: str) -> Any:
-    """No module holds a rebuilt class, so its values are pickled with its definitions."""
+    """Make a rebuilt class pickle with its definitions, since no module holds it."""
 
     def reduce(value: Any, protocol: int) -> tuple[Any, ...]:
         if isinstance(value, enum.Enum):

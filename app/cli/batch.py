@@ -133,7 +133,7 @@ class Batch:
             self._files.rewrite(self._ordered())
 
     def _ordered(self) -> list[Line]:
-        """The results of rows that have left the input come last, without a number."""
+        """Return the lines in row order. Those of removed rows come last, without a number."""
         rows = self._rows
         lines = [
             self._lines[key] | {"row": self._numbers[key]} for key in rows if key in self._lines

@@ -91,7 +91,7 @@ def chat_command(
 
 
 def _fields(signature: Any, fixed: dict[str, Any]) -> tuple[str, str]:
-    """The names of the history and of the message."""
+    """Return the names of the history and of the message."""
     if not (histories := history_inputs(signature)):
         raise InputError(
             "This program holds no conversation. Compile one with a history, as in "

@@ -16,7 +16,7 @@ from stratagem.artifact.saving import save
 from stratagem.artifact.signatures import code_in
 from stratagem.cli import models, options
 from stratagem.cli.documents import DocumentsPath, open_documents
-from stratagem.cli.dry_run import show_the_bill
+from stratagem.cli.dry_run import show_forecast
 from stratagem.cli.output import check_report_file, check_writable, show, tell
 from stratagem.cli.scoring import MetricName, fitting_metric, judges_models, metric_named
 from stratagem.cli.student import default_pattern, own_student, student_of, with_label_sets
@@ -210,7 +210,7 @@ def compile_command(
     search.budget = Budget(calls=max_calls or search.default_calls, cost=max_cost)
     sets: dict[str, Any] = {"trainset": trainset, "testset": testset, "start": earlier}
     if dry_run:
-        show_the_bill(search, student, sets, choice, as_json=as_json)
+        show_forecast(search, student, sets, choice, as_json=as_json)
         return
     if max_calls is None:
         tell(f"Spending at most {search.default_calls} calls. Change that with --max-calls.")

@@ -15,10 +15,10 @@ from stratagem.optimizers.proposers import InstructionProposer
 from stratagem.optimizers.report import in_dollars
 
 
-def show_the_bill(
+def show_forecast(
     search: Optimizer, student: Any, sets: dict[str, Any], choice: ModelChoice, *, as_json: bool
 ) -> None:
-    """`sets` are the arguments that `compile` would get."""
+    """Print the forecast of a search. `sets` are the arguments that `compile` would get."""
     setup, budget = search._setup(student, **sets), search.budget
     prices = choice.prices or ((0.0, 0.0) if choice.is_embedded else None)
     assert budget is not None
@@ -55,7 +55,8 @@ def _lines(bill: dict[str, Any]) -> Iterator[str]:
     train, validation, test = bill["split"].values()
     yield f"Rows:    {bill['rows']:,}"
     if validation:
-        yield f"Split:   {train:,} for training, {validation:,} for validation, {test:,} for testing"
+        rest = f"{validation:,} for validation, {test:,} for testing"
+        yield f"Split:   {train:,} for training, {rest}"
     else:
         tested = f", {test:,} for testing" if test else ""
         yield f"Split:   {train:,} for cross-validation{tested}"

@@ -147,7 +147,7 @@ def provide_for(
 
 
 def executor_at(command: typer.Context, scheduler: str | None) -> Any:
-    """A Dask client until the command ends, if there is a scheduler."""
+    """Return a Dask client until the command ends, if there is a scheduler."""
     return None if scheduler is None else command.with_resource(client_at(scheduler))
 
 

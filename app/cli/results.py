@@ -199,7 +199,7 @@ def _as_csv(lines: Iterable[Line]) -> bytes:
 
 
 def _cell(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from taking text for a formula."""
+    """Return a CSV cell. An apostrophe keeps a spreadsheet from reading text as a formula."""
     if value is None or type(value) in (int, float):
         return value
     return f"'{text}" if _FORMULA.match(text := text_of(value)) else text

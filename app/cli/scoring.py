@@ -39,7 +39,7 @@ _PLAIN = (
 )
 _BY_FIELD = re.compile(r"fields(?:\((.*)\))?")
 _FIELDS_METRIC = re.compile(rf"\s*(\w+)\s*=\s*({'|'.join(_PLAIN)})\s*")
-_LONGEST_SHORT_ANSWER = 5  # In words.
+MAX_SHORT_ANSWER_WORDS = 5
 
 
 def metric_named(name: str) -> Any:
@@ -67,7 +67,7 @@ def _built_in(name: str) -> Any:
 def fitting_metric(
     task: type[dspy.Signature], examples: Sequence[dspy.Example], *, is_rag: bool = False
 ) -> str:
-    """The name of a metric for the outputs' types. Text goes by the length of its labels."""
+    """Name a metric that fits the outputs' types, and for text the length of its labels."""
     chosen = {
         name: _for_output(field.annotation, [each[name] for each in examples if name in each])
         for name, field in task.output_fields.items()
@@ -94,12 +94,12 @@ def _for_output(annotation: Any, labels: list[Any]) -> str:
         return "fields"
     if annotation in (int, float):
         return "numeric"
-    is_long = median([len(words(text_of(each))) for each in labels] or [0]) > _LONGEST_SHORT_ANSWER
+    is_long = median([len(words(text_of(each))) for each in labels] or [0]) > MAX_SHORT_ANSWER_WORDS
     return "token-f1" if kind is str and is_long else "exact-match"
 
 
 def metric_of(program: dspy.Module, examples: Sequence[dspy.Example]) -> str:
-    """The name of the metric that it was compiled for, or else of one that fits."""
+    """Return the name of the metric that it was compiled for, or else of one that fits."""
     if (report := report_of(program)) is None:
         return fitting_metric(program.signature, examples)
     if not _built_in(report.metric):
@@ -108,7 +108,7 @@ def metric_of(program: dspy.Module, examples: Sequence[dspy.Example]) -> str:
 
 
 def judges_models(metric: Any) -> list[dspy.LM]:
-    """The models of their own that the judges in a metric have."""
+    """Return the models of their own that the judges in a metric have."""
     if isinstance(metric, Fields):
         return [lm for each in metric.metrics.values() for lm in judges_models(each)]
     roles = metric.program.predictors() if isinstance(metric, Judge) else []

@@ -21,7 +21,7 @@ from stratagem.optimizers.proposers.classifier.rows import has_closed_labels
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.task import label_set, signature_of
 
-_LABELS_NAMED = 12
+MAX_LABELS_NAMED = 12
 
 
 def _settings_from(pairs: list[str]) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def own_student(reference: str, signature: str | None) -> Any:
 def default_pattern(
     task: Any, rows: list[dspy.Example], supplies: dict[str, Any], tune: str
 ) -> Any:
-    """An output that is written as `str` is free text, however few values it has.
+    """Choose a pattern. An output that is written as `str` is always free text.
 
     A classifier may never ask its model, so it is no default where instructions are tuned.
     """
@@ -101,7 +101,7 @@ def student_of(
     *,
     racing: bool,
 ) -> Any:
-    """The pattern that was named, or else that of the program to build on."""
+    """Return the pattern that was named, or else that of the program to build on."""
     given = _settings_from(settings or [])
     if racing and given:
         raise InputError("--set is for one pattern, and several are raced. Leave it out.")
@@ -118,7 +118,7 @@ def student_of(
 
 
 def _untyped_outputs(signature: str) -> list[str]:
-    """DSPy reads `label` and `label: str` alike, so look at what was written."""
+    """Return the outputs that were written without a type, which DSPy reads as `str`."""
     try:
         _, _, outputs = signature.partition("->")
         function: Any = ast.parse(f"def f({outputs}): pass").body[0]
@@ -130,7 +130,7 @@ def _untyped_outputs(signature: str) -> list[str]:
 def with_label_sets(
     task: type[dspy.Signature], written: str, rows: Iterable[dspy.Example], earlier: Any
 ) -> type[dspy.Signature]:
-    """The labels of a program to build on are kept, whether or not the rows have them."""
+    """Type untyped outputs as closed label sets, which include an earlier program's labels."""
     untyped = _untyped_outputs(written)
     examples = list(rows) if untyped else []
     for name in untyped:
@@ -142,8 +142,8 @@ def with_label_sets(
         values = [forms[label_key(each[name])] for each in examples]
         if labels := sorted({*kept, *values}) if kept else closed_set(values):
             task = task.with_updated_fields(name, type_=Literal[tuple(labels)])
-            listed = ", ".join(labels[:_LABELS_NAMED]) + (
-                ", ..." if len(labels) > _LABELS_NAMED else ""
+            listed = ", ".join(labels[:MAX_LABELS_NAMED]) + (
+                ", ..." if len(labels) > MAX_LABELS_NAMED else ""
             )
             tell(
                 f"Treating {name!r} as a closed set of {len(labels)} labels: {listed}. "

@@ -71,7 +71,7 @@ def _details(step: Step) -> Iterator[str]:
 
 
 def _tree(parent: Node, margin: str) -> Iterator[str]:
-    """A star marks the way to the answer."""
+    """Yield the lines of a search tree. A star marks the path to the answer."""
     for node in parent.children:
         branch, below = ("└─", "   ") if node is parent.children[-1] else ("├─", "│  ")
         results = "".join(f" → {call.observation}" for call in node.calls)

@@ -24,7 +24,7 @@ from stratagem.runtime.tools.toolbox import Toolbox
 
 
 def pattern_from(reference: str) -> Any:
-    """By its name, or the one named pattern that a file defines."""
+    """Return the pattern of this name, or the one named pattern that this file defines."""
     if not reference.endswith(".py"):
         return pattern_named(reference)
     names = run_file(reference)
@@ -87,7 +87,7 @@ def _wrapped_by(value: Any) -> Iterator[Any]:
 
 
 def signature_from(written: str) -> Any:
-    """A signature as text, or a class as FILE.py:NAME."""
+    """Parse a signature's text, or load its class from FILE.py:NAME."""
     if "->" in written or ".py" not in written:
         return as_signature(written)
     file, _, name = written.rpartition(":")

@@ -75,7 +75,7 @@ class CustomerContract(Subject):
         )
 
     def test_pauses_and_resumes_without_doing_anything_twice(self) -> None:
-        """The pattern's own tools are made to need approval, and so is one that follows it."""
+        """Require approval for the pattern's own tools, and for one that follows it."""
         made: list[str] = []
 
         def note() -> str:
@@ -113,7 +113,7 @@ class CustomerContract(Subject):
                     state, pauses = paused.state, pauses + 1
 
     def _calling(self, tool: Tool) -> tuple[ScriptedModel, Any]:
-        """An agent that calls the pattern as a tool, then this tool, and then answers."""
+        """Return an agent that calls the pattern as a tool, then this tool, and then answers."""
         actions = [
             [{"tool": "subject", "args": {"question": "How many?"}}],
             [{"tool": tool.name, "args": {}}],

@@ -63,7 +63,7 @@ class Call:
         return list(self._schema.get("properties", ()))
 
     def valid_reply(self, **fields: Any) -> dict[str, Any]:
-        """These fields, and for the others the simplest values that the schema allows.
+        """Return these fields, and for the others the simplest values that the schema allows.
 
         Of a union the last type is taken: null if it is allowed, and a loop's answer.
         """

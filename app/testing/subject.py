@@ -11,15 +11,15 @@ from stratagem.testing.scripted import Call, ScriptedModel
 
 class Subject:
     def make(self, signature: SignatureLike, **options: Any) -> Pattern:
-        """The pattern under test. `options` may hold a budget."""
+        """Return the pattern under test. `options` may hold a budget."""
         raise NotImplementedError
 
     def reply(self, call: Call) -> Any:
-        """The model's reply. It must depend on the call alone, and lead the loop to its end."""
+        """Return the model's reply. It must depend on the call alone, and end the loop."""
         return call.valid_reply()
 
     def supplies(self) -> dict[str, Any]:
-        """What `load` needs besides the file, such as tools."""
+        """Return what `load` needs besides the file, such as tools."""
         return {}
 
     def _ask(self, program: Any, model: ScriptedModel | None = None, **inputs: Any) -> Any:
@@ -27,7 +27,7 @@ class Subject:
             return program(**(inputs or {"question": "How many?"}))
 
     def _prompts(self, program: Any, **inputs: Any) -> list[str]:
-        """Those of a later call, since a pattern may prepare itself on first use."""
+        """Return the requests of a second call, since a pattern may prepare on first use."""
         self._ask(program, question="An earlier caller's?")
         self._ask(program, model := ScriptedModel(self.reply), **inputs)
         assert not any("An earlier caller's?" in call.text for call in model.calls)

@@ -28,14 +28,14 @@ def history_inputs(signature: Any) -> list[str]:
 
 
 def entries_of(history: Any) -> list[Entry]:
-    """From a `dspy.History`, its JSON data, or None."""
+    """Return the entries of a `dspy.History`, of its JSON data, or of None."""
     if history is None:
         return []
     return list(history["messages"] if isinstance(history, Mapping) else history.messages)
 
 
 def role_of(entry: Entry, fields: Container[str]) -> str | None:
-    """Who speaks in a chat message. None for an entry of fields."""
+    """Return a chat message's role, or None for an entry of fields."""
     is_message = (
         "role" in entry and "role" not in fields and entry.keys() & {"content", "tool_calls"}
     )
@@ -43,7 +43,7 @@ def role_of(entry: Entry, fields: Container[str]) -> str | None:
 
 
 def content_of(message: Entry) -> list[Any]:
-    """A chat message's texts and media."""
+    """Return a chat message's texts and media."""
     content = from_data(message.get("content"))
     parts = content if isinstance(content, list) else [content]
     calls = [

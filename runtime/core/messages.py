@@ -15,7 +15,7 @@ class PromptMessage(NamedTuple):
 
 
 def messages_of(request: Request) -> list[PromptMessage]:
-    """The system message comes first."""
+    """Return the request's messages, the system message first."""
     system = [PromptMessage("system", str(request.system))] if request.system else []
     return system + [PromptMessage(turn.role, _text(turn)) for turn in request.messages]
 
@@ -31,7 +31,7 @@ def request_record(prompt: Any, returned: Any) -> ModelRequest:
 
 
 def _text(message: Message) -> str:
-    """With native tool calls and their results, and without media."""
+    """Return a message's text, with native tool calls and results, and without media."""
     texts = []
     for part in message.parts:
         if part.type == "text":

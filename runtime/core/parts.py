@@ -46,7 +46,7 @@ def roles_of(program: dspy.Module) -> dict[str, dspy.Predict]:
 
 
 def name_of(program: dspy.Module, module: dspy.Module) -> str:
-    """A module's path in the program, or its class's name if it is no part of it."""
+    """Return a module's path in the program, or its class's name if it is no part of it."""
     for name, value in vars(program).items():
         if value is module:
             return str(name)

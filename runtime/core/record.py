@@ -268,7 +268,7 @@ class RunRecord:
         return f"{self.stop_reason}: {len(self.steps)} steps, {spent}"
 
     def all_steps(self) -> Iterator[Step]:
-        """The steps, each after those of the run that it holds."""
+        """Yield the steps, each after those of its nested run."""
         for step in self.steps:
             if isinstance(step, ModelStep) and step.run:
                 yield from step.run.all_steps()
@@ -284,7 +284,7 @@ class RunRecord:
 
 
 def calls_behind(run: RunRecord) -> list[ToolStep]:
-    """The tool calls that succeeded, and of a tree only those on the way to the answer."""
+    """Return the successful tool calls, and in a tree only those on the answer's path."""
     steps = list(run.all_steps())
     if tree := next((step for step in run.steps if isinstance(step, TreeRecord)), None):
         steps, nodes = [], [tree.root]

@@ -74,7 +74,7 @@ def as_signature(signature: SignatureLike) -> Any:
 
 
 def _types_named_in(signature: str) -> dict[str, Any]:
-    """The caller's own classes, and the standard ones that DSPy doesn't know by name."""
+    """Return the caller's own classes, and the standard ones that DSPy doesn't know by name."""
     found: dict[str, Any] = types_of_the_callers(signature) or {}
     for name, standard in _STANDARD_TYPES.items():
         if not re.search(rf"\b{name}\.", signature):  # Before a dot, it is the module.
@@ -83,7 +83,7 @@ def _types_named_in(signature: str) -> dict[str, Any]:
 
 
 def signature_of(module: dspy.Module) -> Any:
-    """A module's `signature`, or else what `forward` takes and what its last predictor gives."""
+    """Return a module's `signature`, or infer one from `forward` and its last predictor."""
     if isinstance(declared := getattr(module, "signature", None), str | dspy.SignatureMeta):
         return as_signature(declared)
     roles = [role.signature for role in roles_of(module).values()]
@@ -111,14 +111,14 @@ def _input_for(parameter: inspect.Parameter, known: FieldInfo | None) -> Any:
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
-    """A name of ours, changed if the user has it."""
+    """Return the name, with a prefix if it is taken."""
     while name in taken:
         name = f"own_{name}"
     return name
 
 
 def own_instructions(signature: type[dspy.Signature]) -> str:
-    """The instructions that somebody wrote, as opposed to those that DSPy fills in."""
+    """Return the instructions, or "" if they are DSPy's default."""
     text: str = signature.instructions
     return "" if _DSPY_DEFAULT.fullmatch(text) else text
 
@@ -134,12 +134,12 @@ def is_optional(field: FieldInfo) -> bool:
 
 
 def label_set(field: FieldInfo) -> tuple[Any, ...]:
-    """The values of a `Literal` field; empty for any other."""
+    """Return the values of a `Literal` field; empty for any other."""
     return get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
 
 
 def checked_inputs(signature: type[dspy.Signature], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The inputs in declared order with defaults filled in. Values are checked, not changed."""
+    """Validate the inputs, and return them unchanged, in declared order and with defaults."""
     fields = signature.input_fields
     if unknown := [name for name in given if name not in fields]:
         raise InputError(f"There is no input {unknown[0]!r}. The inputs are: {', '.join(fields)}.")
@@ -156,7 +156,7 @@ def checked_inputs(signature: type[dspy.Signature], given: Mapping[str, Any]) ->
 
 
 def checked_demo(signature: type[dspy.Signature], demo: Any, which: str) -> dspy.Example:
-    """A demo that the user wrote, as an example of the signature's fields alone."""
+    """Validate a user's demo, and return it as an example of the signature's fields."""
     if not isinstance(demo, Mapping | dspy.Example):
         raise InputError(f"{which} must be a dict or a dspy.Example, not {demo!r}.")
     for name, field in signature.fields.items():

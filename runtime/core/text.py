@@ -19,7 +19,7 @@ _CUT = " [… cut]"
 
 
 def jsonable(value: Any) -> Any:
-    """The value as plain JSON data, the same in every process."""
+    """Return the value as plain JSON data, the same in every process."""
     if isinstance(value, str):
         return value if type(value) is str else pydantic_core.to_jsonable_python(value)
     if isinstance(value, Mapping | dspy.Example):
@@ -40,7 +40,7 @@ def jsonable(value: Any) -> Any:
 
 
 def is_data(value: Any) -> bool:
-    """Whether the value is JSON data as it stands."""
+    """True if the value is JSON data as it stands."""
     if isinstance(value, list | tuple):
         return all(map(is_data, value))
     if isinstance(value, dict):
@@ -54,7 +54,7 @@ def as_text(value: Any) -> str:
 
 
 def text_of(value: Any) -> str:
-    """Any value at all, such as a tool's result, as text that a server will take."""
+    """Return any value at all, such as a tool's result, as text that a server will take."""
     try:
         text = as_text(value)
     except (InputError, RecursionError):
@@ -63,17 +63,17 @@ def text_of(value: Any) -> str:
 
 
 def bulleted(items: list[str]) -> str:
-    """One item to a line, with no escapes. Further lines are indented, to keep items apart."""
+    """Return a bulleted list, with continuation lines indented."""
     return "\n".join("- " + "\n  ".join(item.splitlines()) for item in items)
 
 
 def observed(results: list[str]) -> str:
-    """What a model is told after a turn's tool calls."""
+    """Return the message that gives a model the results of a turn's tool calls."""
     return f"Result: {results[0]}" if len(results) == 1 else f"Results:\n{bulleted(results)}"
 
 
 def each_observed(response: str, count: int) -> list[str]:
-    """The results that `observed` was given. Those that a cut has taken are said to be so."""
+    """Split a message from `observed` into its results. Truncated ones are marked."""
     if count == 1:
         return [response.removeprefix("Result: ")]
     items = response.removeprefix("Results:\n- ").split("\n- ", count - 1)
@@ -81,13 +81,13 @@ def each_observed(response: str, count: int) -> list[str]:
 
 
 def digest(*parts: Any) -> str:
-    """A short name for these values, the same in every process."""
+    """Return a hash of these values that is the same in every process."""
     text = json.dumps(parts, sort_keys=True, default=text_of)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def fields_text(fields: Mapping[str, Any]) -> str:
-    """An answer for another role to read: its one value bare, or else a line to each field."""
+    """Return fields as text: a single value alone, or else a line for each."""
     fields = dict(fields)
     if len(fields) == 1:
         return as_text(*fields.values())
@@ -95,7 +95,7 @@ def fields_text(fields: Mapping[str, Any]) -> str:
 
 
 def readable(value: Any, limit: int | None = None) -> str:
-    """Any value as text for a model, cut to at most `limit` characters.
+    """Return any value as text for a model, cut to at most `limit` characters.
 
     Text stays as it is, a prediction or an example gives its fields, and all else is JSON.
     """
@@ -104,22 +104,22 @@ def readable(value: Any, limit: int | None = None) -> str:
 
 
 def shorten(text: str, most: int) -> str:
-    """The start of the text, with a mark where the rest was."""
+    """Truncate the text to `most` characters, with a mark at the cut."""
     return text if len(text) <= most else f"{text[: max(most - len(_CUT), 0)]}{_CUT}"
 
 
 def fold(text: str) -> str:
-    """Text without differences of case, character width and spacing."""
+    """Normalize the text's case, character width and spacing."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def plain_answer(text: str) -> str:
-    """Folded, and without a closing full stop: what makes two answers the same."""
+    """Normalize an answer as `fold` does, and strip its final full stop."""
     return fold(text).rstrip(".。")
 
 
 def answer_key(value: Any) -> str:
-    """The same for answers of any type that differ only as `plain_answer` allows."""
+    """Return a key that is equal for answers that differ only as `plain_answer` allows."""
 
     def plain(item: Any) -> Any:
         if isinstance(item, dict):
@@ -134,6 +134,6 @@ def answer_key(value: Any) -> str:
 
 
 def words(text: str) -> list[str]:
-    """The folded words of a text. A Chinese character is a word."""
+    """Return the folded words of a text. A Chinese character is a word."""
     found: list[str] = WORD.findall(fold(text))
     return found

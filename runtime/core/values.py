@@ -38,20 +38,20 @@ def snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_record(value: Any) -> bool:
-    """Whether it is an instance of a pydantic model or of a dataclass. DSPy's types are not."""
+    """True for an instance of a pydantic model or a dataclass, other than DSPy's types."""
     if isinstance(value, pydantic.BaseModel):
         return not isinstance(value, dspy.Type | pydantic.RootModel)
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def is_record_type(kind: Any) -> bool:
-    """Whether it is a pydantic model, a dataclass or a `TypedDict`."""
+    """True if it is a pydantic model, a dataclass or a `TypedDict`."""
     is_model = isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
     return is_model or dataclasses.is_dataclass(kind) or is_typeddict(kind)
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    """Its values by attribute name, without computed and excluded ones."""
+    """Return a record's values by attribute name, without computed and excluded ones."""
     if not isinstance(record, pydantic.BaseModel):
         return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     declared = type(record).model_fields
@@ -63,20 +63,20 @@ def declared_fields(kind: Any) -> dict[str, FieldInfo]:
 
 
 def keys_read(field: FieldInfo) -> list[str]:
-    """The aliases under which a field is read. The first is the one that a schema shows."""
+    """Return the aliases under which a field is read. The first is the one that a schema shows."""
     alias = field.validation_alias
     choices = alias.choices if isinstance(alias, pydantic.AliasChoices) else [alias]
     return [each for each in choices if isinstance(each, str)]
 
 
 def written_keys(record: Any) -> dict[str, str]:
-    """The key in JSON of each attribute that has an alias."""
+    """Return the key in JSON of each attribute that has an alias."""
     aliases = {name: keys_read(field) for name, field in declared_fields(type(record)).items()}
     return {name: keys[0] for name, keys in aliases.items() if keys}
 
 
 def as_read(value: Any) -> Any:
-    """JSON data from which the value's type would read it. Pydantic's own dump may differ."""
+    """Return JSON data that validates as this value. Pydantic's own dump may not."""
     if isinstance(value, list | tuple):
         return list(map(as_read, value))
     if isinstance(value, Mapping):
@@ -91,7 +91,7 @@ def as_read(value: Any) -> Any:
 
 
 def comparison_key(value: Any, annotation: Any = None) -> str:
-    """The same for values that mean the same.
+    """Return a key that is equal for equivalent values.
 
     Text goes as in `plain_answer`, numbers by their value, and times by the moment. Sets have no
     order, and neither have lists that `annotation` or a record declares to hold closed labels.
@@ -120,7 +120,7 @@ def _comparable(value: Any, annotation: Any) -> Any:
 
 
 def bare_type(annotation: Any) -> Any:
-    """The type without `Annotated` and `| None` around it."""
+    """Return the type without `Annotated` and `| None` around it."""
     if get_origin(annotation) is Annotated:
         return bare_type(get_args(annotation)[0])
     if get_origin(annotation) in (Union, types.UnionType):

@@ -66,7 +66,7 @@ class MeteredLM(InterceptedLM):
 
 @contextmanager
 def _recorded_request(prompt: Any) -> Iterator[Call]:
-    """A module that calls the model without a predictor gets a step for the request alone."""
+    """Add the request to the current step. One made without a predictor is its own step."""
     is_bare = current().requests is None
     with recorded_stage({}) if is_bare else nullcontext(Call()) as call:
         try:
@@ -143,14 +143,14 @@ def metered_adapter(adapter: dspy.Adapter | None) -> dspy.Adapter:
 
 
 def chosen_adapter() -> dspy.Adapter | None:
-    """The adapter that the user has set, if any."""
+    """Return the adapter that the user has set, if any."""
     adapter: dspy.Adapter | None = dspy.settings.adapter
     return None if adapter is _STOCK_ADAPTER else adapter
 
 
 @contextmanager
 def _streamed(signature: Any, adapter: Any) -> Iterator[None]:
-    """If the caller streams the outputs, let it listen to this reply in place of DSPy."""
+    """Stream this reply to the caller, in place of DSPy, if the caller asked for that."""
     is_lean = isinstance(adapter, LeanAdapter)
     if (context := current()).answer_stream is None or not (is_lean or _text_outputs(signature)):
         yield
@@ -174,7 +174,7 @@ def _text_outputs(signature: Any) -> Any:
 
 @contextmanager
 def _whole_reply(signature: Any, *, may_be_cut: bool) -> Iterator[None]:
-    """Inside a pattern, refuse a reply that is cut off, which DSPy's adapters would complete."""
+    """Refuse a truncated reply inside a pattern, which DSPy's adapters would complete."""
     if not (context := current()).in_a_pattern:
         yield
         return
@@ -193,7 +193,7 @@ def _whole_reply(signature: Any, *, may_be_cut: bool) -> Iterator[None]:
 
 
 def _for_sample(lm: dspy.BaseLM, options: dict[str, Any]) -> dict[str, Any]:
-    """Inside `Run.sample`, options that neither the cache nor the model answers twice alike."""
+    """Return options that give each sample of `Run.sample` its own cache key and seed."""
     sample = current().sample
     if not sample:
         return options

@@ -25,7 +25,7 @@ def noting(notes: Mapping[str, Sequence[str]]) -> AbstractContextManager[None]:
 
 
 def with_media_for(fields: Mapping[str, Any], media: Sequence[Any]) -> Context:
-    """The context for a role with these inputs. It shows the media that none of its turns does."""
+    """Return the context for a role's call, with the media that its turns don't show."""
     if not media:
         return current()
     turns = [item for value in fields.values() if isinstance(value, list) for item in value]

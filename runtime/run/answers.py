@@ -38,7 +38,7 @@ class Answers:
         origin.trace = [(role, inputs, origin.raw)]
 
     def fields_of(self, reply: dspy.Prediction) -> dict[str, Any]:
-        """Under the prompt's names, so that none of the role's own hides one of the task's."""
+        """Return the fields under the prompt's names, so that a role's can't hide the task's."""
         origin = self._origins.get(id(reply))
         if origin is None or origin.raw.keys() == reply.keys():
             return dict(reply)
@@ -54,7 +54,7 @@ class Answers:
             self.best = self._new_offer(answer, rank, verdict)
 
     def as_offered(self, answer: dspy.Prediction) -> Offer:
-        """As it stood when it became the best, or else as it stands now."""
+        """Return the answer's offer from when it became the best, or else a new one."""
         if self.best and answer is self.best.answer:
             return self.best
         return self._new_offer(answer, (), None)

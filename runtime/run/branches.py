@@ -25,7 +25,7 @@ class Branch:
 
 
 def opening_context() -> Context:
-    """The context that a run starts in. A nested run shares its parent's write log and journal."""
+    """Return a new run's context. A nested run shares its parent's write log and journal."""
     context = next_branch() if current().in_a_pattern else current()
     watcher = context.recorder.pattern_watcher() if context.recorder else context.watcher
     context = context.but(recorder=None, requests=None, watcher=watcher)
@@ -36,13 +36,13 @@ def opening_context() -> Context:
 
 
 def aside(**changes: Any) -> Context:
-    """The context of a tool or an evaluator. It gets no notes, and its replies aren't streamed."""
+    """Return the context of a tool or an evaluator, which has no notes and isn't streamed."""
     stream = current().answer_stream and Deltas((), lambda _: None)
     return current().but(**{"notes": {}, "media": (), "answer_stream": stream} | changes)
 
 
 def next_branch() -> Context:
-    """The present context, at the next position below the present one."""
+    """Return the current context, at the next child position."""
     context = current()
     return context.but(position=(context.position or Position()).next_child())
 
@@ -76,11 +76,11 @@ async def side_by_side(work: Sequence[Awaitable[T]], branches: Sequence[Branch])
 
 
 def current_path() -> list[Any]:
-    """The trace of the branch that the caller is in."""
+    """Return the trace of the branch that the caller is in."""
     path: list[Any] = dspy.settings.trace
     return path
 
 
 def joined(first: list[Any], second: list[Any]) -> list[Any]:
-    """Two traces as one, with each entry once."""
+    """Concatenate two traces, without duplicates."""
     return list({id(entry): entry for entry in (*first, *second)}.values())

@@ -64,7 +64,7 @@ class Conversation:
         return True
 
     def next_history(self, run: RunRecord) -> dspy.History | None:
-        """With this turn's inputs and outputs, and what its tools found, all as JSON data."""
+        """Return the history with this turn's inputs, outputs and tool results, as JSON data."""
         if self._name is None or run.outputs is None:
             return None
         turn = {name: value for name, value in self._inputs.items() if name != self._name}
@@ -134,13 +134,13 @@ class Conversation:
         return entries_of(self._inputs[self._name]) if self._name else []
 
     def _starts(self) -> list[int]:
-        """Where each earlier turn begins."""
+        """Return the index at which each earlier turn begins."""
         earlier = self._entries[: self._end_of_earlier_turns()]
         roles = [role_of(entry, self._fields) for entry in earlier]
         return [at for at, role in enumerate(roles) if role in (None, "user")]
 
     def _end_of_earlier_turns(self) -> int:
-        """A user's message at the very end is still to be answered."""
+        """Return the index after the answered turns. A final user message is unanswered."""
         entries = self._entries
         return len(entries) - bool(entries and role_of(entries[-1], self._fields) == "user")
 

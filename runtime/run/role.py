@@ -22,7 +22,7 @@ from stratagem.runtime.retrieval.index import Index
 from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.signatures.turns import Turn
 
-_SHORTEST_NAME = 4  # Labels such as 5, B or no would match inputs by chance.
+MIN_LABEL_LENGTH = 4  # Labels such as 5, B or no would match inputs by chance.
 
 
 class _Renamed(dict[str, str]):
@@ -93,7 +93,7 @@ class Role(dspy.Predict):
         self._task_labels = [
             name
             for name, field in task.output_fields.items()
-            if any(len(str(label)) >= _SHORTEST_NAME for label in label_set(field))
+            if any(len(str(label)) >= MIN_LABEL_LENGTH for label in label_set(field))
         ]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -102,13 +102,13 @@ class Role(dspy.Predict):
         super().__setattr__(name, value)
 
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
-        """A demo for this role, from the task's fields and the role's own."""
+        """Return a demo for this role, from the task's fields and the role's own."""
         values = {**task_fields, **self._in_prompt(own_fields)}
         shown = {name: values[name] for name in self.signature.fields if name in values}
         return dspy.Example(shown).with_inputs(*self.signature.input_fields)
 
     def narrowed(self, **types: Any) -> Any:
-        """The signature with stricter types for some of the role's own outputs, for one call."""
+        """Return the signature with stricter types for some of the role's own outputs."""
         return _narrowed(self.signature, tuple(self._in_prompt(types).items()))
 
     def forward(self, **inputs: Any) -> Any:
@@ -151,7 +151,7 @@ class Role(dspy.Predict):
         return {k: as_read(v) if k in outputs else v for k, v in dict(demo).items()}
 
     def _in_prompt(self, own_fields: Mapping[str, Any]) -> dict[str, Any]:
-        """The role's own fields under the names that they have in the prompt."""
+        """Return the role's own fields under the names that they have in the prompt."""
 
         def turn(item: Any) -> Any:
             if not isinstance(item, Turn):
@@ -164,7 +164,7 @@ class Role(dspy.Predict):
         }
 
     def _nearest_demos(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """The nearest stands last, next to the input."""
+        """Return the nearest demos, the nearest last, next to the input."""
         demos = list(self.demos)
         if not demos:
             return []

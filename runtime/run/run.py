@@ -48,8 +48,14 @@ from stratagem.runtime.run.branches import (
     next_branch,
     side_by_side,
 )
-from stratagem.runtime.run.choosing import Choice, choose
-from stratagem.runtime.run.confidence import NO_CONFIDENCE, Confidence, confidence_of, rated
+from stratagem.runtime.run.confidence import (
+    NO_CONFIDENCE,
+    Choice,
+    Confidence,
+    choose,
+    confidence_of,
+    rated,
+)
 from stratagem.runtime.run.conversation import Conversation
 from stratagem.runtime.run.role import Role, complete_inputs
 from stratagem.runtime.run.watching import announce, inside
@@ -58,8 +64,8 @@ from stratagem.signatures.turns import Turn
 
 T = TypeVar("T")
 
-_TIME_KEPT_BACK = 0.25
-_FOR_THE_PREDICTOR = ("signature", "demos", "config")  # Keywords that are no inputs.
+RESERVED_TIME_FRACTION = 0.25
+_PREDICTOR_KEYWORDS = ("signature", "demos", "config")  # Keywords that are no inputs.
 
 
 class Run:
@@ -108,7 +114,7 @@ class Run:
     async def choose(
         self, role: Role, field: str, labels: Sequence[Any], /, **fields: Any
     ) -> Choice:
-        """As `ask`, and also read how likely the model held each of these values of an output."""
+        """Call a role as `ask` does, and read its probability for each label of an output."""
 
         async def ask(options: dict[str, Any]) -> dspy.Prediction:
             return await self.ask(role, config=options, **fields)
@@ -124,7 +130,7 @@ class Run:
         return items
 
     def turn(self, reply: dspy.Prediction, response: str) -> Turn:
-        """A role's reply and what it is told in return, as an item of the role's history."""
+        """Return a role's reply and the response to it, as an item of the role's history."""
         return Turn(reply=jsonable(reply), response=response)
 
     async def insist(
@@ -172,7 +178,7 @@ class Run:
         inputs = self._inputs(role, fields)
         if type(role) in (dspy.Predict, dspy.ChainOfThought):  # A Role checks its own inputs.
             inputs = complete_inputs(getattr(role, "predict", role), inputs)
-        keywords = {name: inputs.pop(name) for name in _FOR_THE_PREDICTOR if name in inputs}
+        keywords = {name: inputs.pop(name) for name in _PREDICTOR_KEYWORDS if name in inputs}
         name, trace = name_of(self._pattern, role), list[Any]()
         dropped = self._conversation.turns_dropped
         is_plain = not (is_pattern(role) or isinstance(role, dspy.Predict | dspy.ChainOfThought))
@@ -231,7 +237,7 @@ class Run:
         return await self.survivors(*(one() for _ in range(n)))
 
     async def survivors(self, *work: Awaitable[T]) -> list[T]:
-        """As `gather`, but leave out whatever the model fails or the budget refuses.
+        """Gather results, leaving out those that the model fails or the budget refuses.
 
         If that is everything, the first error is raised.
         """
@@ -326,7 +332,7 @@ class Run:
         """
         ledger = current().ledger or self._ledger
         held, seconds = ledger.hold(calls), ledger.seconds_left
-        share = None if seconds is None else seconds * (1 - _TIME_KEPT_BACK)
+        share = None if seconds is None else seconds * (1 - RESERVED_TIME_FRACTION)
         try:
             with spending(Budget(seconds=share)) as block:
                 async with block.on_time():
@@ -364,7 +370,7 @@ class Run:
         announce(step)
 
     def outputs(self, reply: dspy.Prediction) -> dict[str, Any]:
-        """The task's outputs in a reply, also where the role has a field of the same name."""
+        """Return the task's outputs in a reply, even if the role has fields of those names."""
         fields = self._answers.fields_of(reply)
         return {name: fields[name] for name in self._pattern.signature.output_fields}
 
@@ -386,7 +392,7 @@ class Run:
         )
 
     def _finish(self, answer: dspy.Prediction, trace: list[Any]) -> Result:
-        """The caller's result. `trace` gets the steps that led to it."""
+        """Return the caller's result. `trace` gets the steps that led to it."""
         is_prediction = isinstance(answer, dspy.Prediction)
         fields = self._answers.fields_of(answer) if is_prediction else {}
         if missing := [

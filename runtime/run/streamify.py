@@ -27,7 +27,7 @@ def is_called_by_streamify() -> bool:
 
 
 def streamified(pattern: dspy.Module, call: Call) -> Any:
-    """DSPy calls a synchronous program in one of anyio's threads."""
+    """Run the pattern and forward its events. DSPy calls this in one of anyio's threads."""
     from anyio.from_thread import run
 
     events = _watched(pattern, call)

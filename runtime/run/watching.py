@@ -54,7 +54,7 @@ def watch(program: dspy.Module, /, **inputs: Any) -> "Watch[Step]":
 
 
 def stream(program: dspy.Module, /, **inputs: Any) -> "Watch[Step | Delta]":
-    """As `watch`, and among the steps yield each output's text as it is written.
+    """Yield steps as `watch` does, and among them each output's text as it is written.
 
         events = stream(agent, message="...")
         for event in events:

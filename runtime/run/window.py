@@ -10,7 +10,7 @@ from stratagem.runtime.core.text import shorten
 from stratagem.runtime.run.conversation import Conversation
 from stratagem.signatures.turns import Turn
 
-_SHORTEST = 100
+MIN_TEXT_LENGTH = 100
 _DROPPED = "[Earlier steps are left out.]"
 
 
@@ -30,10 +30,10 @@ def shrink(items: list[Any]) -> bool:
     spares_last = items and isinstance(items[-1], Turn) and sizes[-1] < goal
     cut = len(items) - 1 if spares_last else len(items)
     while (
-        limit > _SHORTEST
+        limit > MIN_TEXT_LENGTH
         and sum(min(size, limit) for size in sizes[:cut]) + sum(sizes[cut:]) > goal
     ):
-        limit = max(int(limit * 0.8), _SHORTEST)
+        limit = max(int(limit * 0.8), MIN_TEXT_LENGTH)
     shorter = [_with_text(item, shorten(_text(item), limit)) for item in items[:cut]]
     if sum(len(_text(item)) for item in shorter) < 0.9 * sum(sizes[:cut]):
         items[:cut] = shorter

@@ -78,7 +78,7 @@ def test_a_failed_row_costs_no_other_and_is_retried(cli, server):
     ]
 
 
-def test_it_writes_as_it_goes_and_goes_on_after_a_torn_line(cli, server):
+def test_it_writes_incrementally_and_resumes_after_a_torn_line(cli, server):
     echo, seen = server.reply, []
     server.reply = lambda body: seen.append(Path("out.jsonl").read_bytes()) or echo(body)
     cli("run", "--input", "in.csv", "-o", "out.jsonl", "--concurrency", "1")

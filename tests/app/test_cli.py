@@ -235,7 +235,7 @@ def test_closed_labels_get_a_classifier_that_marks_its_unsure_rows(cli, server):
 
 def test_min_accuracy_is_refused_for_another_pattern(cli, server):
     status, _, err = cli(*COMPILE, "--min-accuracy", "0.9")
-    assert (status, "classifier alone" in err, server.bodies) == (2, True, [])
+    assert (status, "--min-accuracy" in err, server.bodies) == (2, True, [])
 
 
 SHOP = """

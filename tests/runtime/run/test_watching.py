@@ -24,7 +24,7 @@ def take(steps, asynchronous, each=lambda step: None):
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_steps_come_while_the_run_goes_on(asynchronous):
+def test_steps_come_during_the_run(asynchronous):
     seen = threading.Event()
     tool = sg.Tool(lambda: seen.wait(30), name="wait")
     steps = watch(sg.ReAct(TASK, tools=[tool]), [act(call("wait")), finish("x")])
