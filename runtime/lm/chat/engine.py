@@ -165,6 +165,11 @@ class Endpoint:
         return list(by_lower_case.values())
 
 
+def request_body(request: Request) -> Json:
+    """Return the chat completions body that a server without a policy of its own is sent."""
+    return Endpoint("http://localhost", "", timeout=None, concurrency=1).body(request)
+
+
 def _parsed(content: bytes) -> Any:
     try:
         return json.loads(content)
