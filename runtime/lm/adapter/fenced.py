@@ -73,7 +73,7 @@ class FencedForm:
         return cls(name, others[0][0] if others else None, language)
 
     @property
-    def in_words(self) -> str:
+    def instruction(self) -> str:
         before = f"your {self.prose} in brief, and then " if self.prose else ""
         return _IN_WORDS.format(before=before, code=self.code, language=self.language)
 

@@ -1,5 +1,6 @@
 """The adapter itself: one request under a schema, and bounded repairs."""
 
+import functools
 import json
 import re
 import weakref
@@ -14,11 +15,14 @@ from stratagem.runtime.bridge.converters import CLIENT_KEYS, Prompt, build_reque
 from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.citations import checking_quotes
 from stratagem.runtime.core.errors import ReplyError
+from stratagem.runtime.core.limits import LONGEST_REPLY
 from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.core.text import as_text
 from stratagem.runtime.core.values import as_read
+from stratagem.runtime.lm.adapter.plain_text import with_plain_text
 from stratagem.runtime.lm.adapter.prompt import build_prompt
 from stratagem.runtime.lm.adapter.reply import UnreadableError, form_of
+from stratagem.runtime.lm.adapter.thinking import without_thinking
 from stratagem.signatures.react import MOST_CALLS_AT_ONCE
 
 Fields = dict[str, Any]
@@ -142,20 +146,27 @@ class LeanAdapter(dspy.Adapter):
         opening = build_request(lm, self.format(signature, demos, inputs), lm_kwargs)
         if native := form_of(signature).native:
             opening = replace(opening, tools=native.tools)
-        elif reply_format := _reply_format(lm, signature):
-            opening = replace(opening, config=_with_format(opening.config, reply_format, signature))
+        else:
+            opening = _constrained(lm, opening, signature)
         for candidate in _candidates(lm, lm_kwargs, opening):
             request, options = candidate.request, candidate.options
+            asked, reasoning = signature, Fields()
             for repairs_left in range(self.repairs, -1, -1):
                 response = yield from _sent(lm, request, options)
                 try:
                     with checking_quotes(signature, inputs):
-                        answers.append(self._accept(signature, response))
+                        answers.append(reasoning | self._accept(asked, response))
                     break
                 except ReplyError as problem:
                     if _refusal(response) or not repairs_left:
                         raise unusable(signature, problem.message, problem.lm_response) from None
-                    request = _with_correction(request, problem, signature)
+                    if usable := _usable_reasoning(asked, problem):
+                        asked, reasoning = _without(signature, tuple(usable)), usable
+                        request = _constrained(
+                            lm, _asking_for_answers(request, problem, asked), asked
+                        )
+                    else:
+                        request = _with_correction(request, problem, asked)
 
     def _accept(self, signature: type[dspy.Signature], response: Response) -> Fields:
         text = response_text(response) or ""
@@ -218,12 +229,14 @@ def _sent(lm: dspy.BaseLM, request: Request, options: Fields) -> Generator[Any, 
     return (yield _Outgoing(request, options))
 
 
-def _reply_format(lm: dspy.BaseLM, signature: type[dspy.Signature]) -> Fields | None:
-    if form_of(signature).fenced:
-        return None
-    if lm.supports_response_schema:
-        return form_of(signature).response_format
-    return {"type": "json_object"} if "response_format" in lm.supported_params else None
+def _constrained(lm: dspy.BaseLM, request: Request, signature: type[dspy.Signature]) -> Request:
+    """Return the request with the strictest `response_format` that the form and the model allow."""
+    form = form_of(signature)
+    is_supported = lm.supports_response_schema or "response_format" in lm.supported_params
+    if form.fenced or form.text or not is_supported:
+        return request
+    reply_format = form.response_format if lm.supports_response_schema else {"type": "json_object"}
+    return replace(request, config=_with_format(request.config, reply_format, signature))
 
 
 def _with_format(plain: Config, reply_format: Fields, signature: type[dspy.Signature]) -> Config:
@@ -253,6 +266,32 @@ def _refusal(response: Response) -> str | None:
     return "the server's content filter" if response.finish_reason == "content_filter" else None
 
 
+def _usable_reasoning(signature: type[dspy.Signature], problem: ReplyError) -> Fields:
+    """Return the valid reasoning of a reply in the text form, so that a repair need not redo it."""
+    form, text = form_of(signature).text, without_thinking(problem.lm_response)
+    if not form or problem.message == CUT_OFF or not 0 < len(text.strip()) <= LONGEST_REPLY:
+        return {}
+    answers = tuple(name for name in signature.output_fields if name not in form.reasoning)
+    try:
+        return form_of(_without(signature, answers)).read(json.dumps(form.read(text)[0]))
+    except UnreadableError:
+        return {}
+
+
+@functools.lru_cache(maxsize=256)
+def _without(signature: Any, names: tuple[str, ...]) -> Any:
+    """Return the signature without these fields, in the JSON form."""
+    return with_plain_text(functools.reduce(lambda s, name: s.delete(name), names, signature), ())
+
+
+def _asking_for_answers(request: Request, problem: ReplyError, answers: Any) -> Request:
+    turns = (
+        Message.assistant(without_thinking(problem.lm_response).strip()),
+        Message.user(f"Now give only the final result. {form_of(answers).instruction}"),
+    )
+    return replace(request, messages=(*request.messages, *turns))
+
+
 def _with_correction(
     request: Request, problem: ReplyError, signature: type[dspy.Signature]
 ) -> Request:
@@ -261,6 +300,7 @@ def _with_correction(
     echo = problem.lm_response[: _CUT_OFF_ECHO if cut_off else _LONGEST_ECHO].strip()
     wanted = "the code in a fenced block" if form_of(signature).fenced else "the JSON only"
     wanted = "a tool call or the answer" if form_of(signature).native else wanted
+    wanted = "your reasoning and then the answer" if form_of(signature).text else wanted
     again = "Reply again, much more briefly." if cut_off else f"Reply again, with {wanted}."
     turns = (
         Message.assistant(echo or "(empty)"),

@@ -70,8 +70,9 @@ def _written(signature: type[dspy.Signature], data: Values) -> list[Message]:
     form = form_of(signature)
     if form.native:
         return form.native.answer_messages(reply.get(form.answer_field) or {})
-    text = form.fenced.write(reply) if form.fenced else json.dumps(reply, ensure_ascii=False)
-    return [Message.assistant(text)]
+    own_form = form.fenced or form.text
+    text = own_form.write(reply) if own_form else json.dumps(reply, ensure_ascii=False)
+    return [Message.assistant(text or "(empty)")]
 
 
 def turn_messages(signature: type[dspy.Signature], turn: Turn) -> list[Message]:

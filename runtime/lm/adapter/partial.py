@@ -10,9 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from stratagem.runtime.lm.adapter.fenced import OPENING_FENCE, FencedForm
+from stratagem.runtime.lm.adapter.plain_text import COLONS, TextForm, label_key
 from stratagem.runtime.lm.adapter.reply import ReplyForm
 
 _Write = Callable[[str], None]
+_MAX_LABEL_LENGTH = 200
 
 # The first half of a surrogate pair is incomplete until the second has come.
 _INCOMPLETE_ESCAPE = re.compile(r"(?:\\ud[89ab]..)?(?:\\(?:u.{0,3})?)?", re.IGNORECASE)
@@ -93,6 +95,8 @@ class PartialReply:
         form = self._form
         if first != "{" and form.fenced:
             return _FencedParser(form.fenced, self._add).read
+        if first != "{" and form.text:
+            return _TextParser(form.text, self._add).read
         if first != "{" and form.native and form.text_output:
             return _Stripped(form.text_output, self._add).write
         return self._read_json
@@ -126,6 +130,32 @@ class _Stripped:
                 self._spaces, self._started = [], True
             elif self._started or (self._keeps_indent and (self._spaces or char not in "\r\n")):
                 self._spaces.append(char)
+
+
+class _TextParser:
+    """Splits a reply in the text form at its labels."""
+
+    def __init__(self, form: TextForm, add: Callable[[str, str], None]) -> None:
+        self._labels = form.labels
+        self._outputs = {k: _Stripped(k, add) for k in form.labels.values() if form.is_text(k)}
+        self._name = form.unlabelled
+        self._held: str | None = ""  # The start of the current line, while it may be a label.
+        self._after_label = False
+
+    def read(self, char: str) -> None:
+        if self._after_label and char == "*":
+            return
+        text, self._after_label = (self._held or "") + char, False
+        if self._held is not None and char != "\n" and len(text) < _MAX_LABEL_LENGTH:
+            if char in COLONS and (name := self._labels.get(label_key(self._held))):
+                self._name, self._held, self._after_label = name, None, True
+                return
+            if any(label.startswith(label_key(text)) for label in self._labels):
+                self._held = text
+                return
+        self._held = "" if char == "\n" else None
+        if output := self._outputs.get(self._name):
+            output.write(text)
 
 
 class _FencedParser:

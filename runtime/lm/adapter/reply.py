@@ -17,6 +17,7 @@ from stratagem.runtime.core.task import is_optional
 from stratagem.runtime.lm.adapter.fenced import FencedForm
 from stratagem.runtime.lm.adapter.fitting import fitted
 from stratagem.runtime.lm.adapter.native import NativeForm
+from stratagem.runtime.lm.adapter.plain_text import TextForm
 from stratagem.runtime.lm.adapter.schema import Schema, canonical, response_format, self_contained
 from stratagem.runtime.lm.adapter.shape import describe
 from stratagem.runtime.lm.adapter.thinking import without_thinking
@@ -48,11 +49,19 @@ def fields_in_words(signature: Any) -> str:
         return str(signature.signature)
 
 
+def text_form_schema(system_message: str) -> Schema:
+    """Return the schema of the reply in the text form that a prompt asks for, or an empty one."""
+    forms = [form for key in _forms.keyrefs() if (form := _forms.get(key() or type)) and form.text]
+    asked = [form for form in forms if form.instruction in system_message]
+    return max(asked, key=lambda form: len(form.instruction)).schema if asked else {}
+
+
 class ReplyForm:
-    """The output fields as one JSON object, or as fenced code: how to ask for them and read them.
+    """Asks for and reads the output fields: as one JSON object, as fenced code, or as text.
 
     Attributes:
         fenced: Set if the reply is code. It then has no schema, though JSON is read too.
+        text: Set if the reasoning is plain text. The same holds.
         schema: The JSON Schema of the whole reply.
         native: Set if the reply is the server's own tool calls, or else the bare answer.
         answer_field: The output that may hold the task's answer as an object, or else "".
@@ -78,8 +87,11 @@ class ReplyForm:
             ) from None
         self.schema = schema
         self.fenced = FencedForm.of(signature)
-        self.shape = self.fenced.in_words if self.fenced else describe(schema)
-        self.instruction = self.shape if self.fenced else f"Reply in JSON: {self.shape}"
+        self.text = TextForm.of(signature, schema)
+        self.shape = describe(schema)
+        self.instruction = f"Reply in JSON: {self.shape}"
+        if own_form := self.fenced or self.text:
+            self.shape = self.instruction = own_form.instruction
         self.response_format = response_format(schema)
         self._find_answer()
 
@@ -136,6 +148,12 @@ class ReplyForm:
         return _typed(source, self._answer_reader, self._answer_schema)
 
     def _as_json(self, text: str) -> str:
+        if self.text:
+            reasoning, answers = self.text.read(text)
+            if answers:
+                return json.dumps(reasoning | answers)
+            if not _JSON_REPLY.match(text):
+                raise UnreadableError("it does not end with the answer")
         if not self.fenced or (_JSON_REPLY.match(text) and self.fenced.language != "json"):
             return _find_object(text, self._fields)
         if (fields := self.fenced.read(text) or self.fenced.read_bare(text)) is None:
