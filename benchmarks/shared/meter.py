@@ -10,7 +10,7 @@ from dataclasses import replace
 from dspy.lm15 import Message
 from shared.common import SCRATCH
 
-from stratagem.runtime.lm.server import wire
+from stratagem.runtime.lm.chat import wire
 
 OPENING = '{"label": "'
 

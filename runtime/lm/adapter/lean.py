@@ -12,6 +12,7 @@ import dspy
 from dspy.lm15 import Config, Message, RefusalPart, Request, Response, ThinkingPart
 
 from stratagem.runtime.bridge.converters import CLIENT_KEYS, Prompt, build_request, response_text
+from stratagem.runtime.bridge.providers import is_unlisted
 from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.citations import checking_quotes
 from stratagem.runtime.core.errors import ReplyError
@@ -172,6 +173,8 @@ class LeanAdapter(dspy.Adapter):
         text = response_text(response) or ""
         if response.finish_reason == "length" and not form_of(signature).holds_whole_code(text):
             raise ReplyError(CUT_OFF, signature, text)
+        if response.finish_reason == "error":
+            raise ReplyError("the server rejected its tool call as malformed", signature, text)
         if refusal := _refusal(response):
             raise ReplyError(f"it was a refusal ({refusal})", signature, text)
         if (native := form_of(signature).native) and response.tool_calls:
@@ -232,10 +235,11 @@ def _sent(lm: dspy.BaseLM, request: Request, options: Fields) -> Generator[Any, 
 def _constrained(lm: dspy.BaseLM, request: Request, signature: type[dspy.Signature]) -> Request:
     """Return the request with the strictest `response_format` that the form and the model allow."""
     form = form_of(signature)
-    is_supported = lm.supports_response_schema or "response_format" in lm.supported_params
+    takes_schema = lm.supports_response_schema or is_unlisted(lm)
+    is_supported = takes_schema or "response_format" in lm.supported_params
     if form.fenced or form.text or not is_supported:
         return request
-    reply_format = form.response_format if lm.supports_response_schema else {"type": "json_object"}
+    reply_format = form.response_format if takes_schema else {"type": "json_object"}
     return replace(request, config=_with_format(request.config, reply_format, signature))
 
 
