@@ -434,3 +434,17 @@ def test_an_interrupted_eval_resumes_and_a_finished_one_asks_anew(cli, server):
         results.append(cli(*command)[:2])
         assert len(server.bodies) == paid
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("file", ["rows.csv", "rows.jsonl"])
+def test_a_metric_reads_another_column_and_uses_its_own_connection(cli, file):
+    Path("rows.csv").write_text("text,label,DB\na,x,1\nb,y,0\n")
+    rows = csv.DictReader(Path("rows.csv").read_text().splitlines())
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("sql.py").write_text(
+        "import sqlite3\nconnection = sqlite3.connect(':memory:')\n"
+        "def right(example, out): return connection.execute(f'SELECT {example.db}').fetchone()[0]"
+    )
+    sg.save(sg.ZeroShot("text -> label"), "plain.json")
+    flags = ["--metric", "sql.py:right", "--concurrency", "1", "--json"]
+    assert json.loads(cli("eval", "plain.json", file, *flags)[1])["score"]["mean"] == 0.5
