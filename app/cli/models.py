@@ -15,6 +15,7 @@ from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.lm.metering import metered
 from stratagem.runtime.lm.server.connect import connect
+from stratagem.runtime.lm.servers import limit_rate
 from stratagem.runtime.local.local import DEFAULT_MODEL, local
 
 _TOKENS_TO_PROBE = 16
@@ -40,7 +41,14 @@ Lm = Annotated[
     model_flag("In place of --model, whatever dspy.LM takes.", "--lm", metavar="PROVIDER/MODEL"),
 ]
 Temperature = Annotated[float | None, model_flag("By default 0, or with --lm DSPy's.", min=0)]
-MaxTokens = Annotated[int | None, model_flag("The longest reply.", min=1)]
+MaxTokens = Annotated[int | None, model_flag("The limit on a reply's tokens.", min=1)]
+RequestsPerMinute = Annotated[
+    float | None, model_flag("The highest rate. By default it is learnt from refusals.", min=0.01)
+]
+MaxWait = Annotated[
+    float | None,
+    model_flag("Seconds to wait while a rate limit admits nothing. By default 120.", min=0),
+]
 Prices = Annotated[
     str | None, model_flag("Dollars for a million tokens, as in 0.15,0.6.", metavar="IN,OUT")
 ]
@@ -63,7 +71,7 @@ def prices_from(text: str | None, flag: str) -> tuple[float, ...] | None:
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """What the flags say. Nothing is loaded or sent until `open`."""
+    """The model flags' values. Nothing is loaded or sent until `open`."""
 
     name: str | None
     base_url: str | None
@@ -71,6 +79,7 @@ class ModelChoice:
     temperature: float | None
     max_tokens: int | None
     prices: tuple[float, ...] | None = None
+    rate_limit: tuple[float | None, float | None] = (None, None)  # As `limit_rate` takes them.
 
     def __post_init__(self) -> None:
         if self.name and self.lm:
@@ -83,7 +92,7 @@ class ModelChoice:
     def teacher(
         self, name: str, base_url: str | None, prices: tuple[float, ...] | None
     ) -> "ModelChoice":
-        """It is reached as this model is, unless it has a server of its own."""
+        """Return the teacher's choice. It shares this server unless it has its own."""
         by_dspy = bool(self.lm and not base_url)
         return replace(
             self,
@@ -94,7 +103,7 @@ class ModelChoice:
         )
 
     def open(self, program: Any = None) -> dspy.LM:
-        """The model asked for, or else the one that the program was compiled for."""
+        """Return the model asked for, or else the one that the program was compiled for."""
         asked = {"temperature": self.temperature, "max_tokens": self.max_tokens}
         options: dict[str, Any] = {k: v for k, v in asked.items() if v is not None}
         if self.lm:
@@ -105,10 +114,11 @@ class ModelChoice:
             lm = local(self.name or self._default(program), **options)
         if self.prices:
             lm.prices = self.prices
+        limit_rate(lm, *self.rate_limit)
         return lm
 
     def open_for(self, program: Any) -> dspy.LM | None:
-        """None for a classifier that never asks a model, so that it needs no server or download."""
+        """Return the model, or None for a classifier that never asks one."""
         policy = program.policy.value if type(program) is Classifier else None
         return None if policy and not policy.ask_below else self.open(program)
 
@@ -143,7 +153,7 @@ class ModelChoice:
 
 
 def check_costs_are_known(lm: dspy.LM, flag: str) -> float:
-    """Without prices, one short request shows whether replies have a cost. Return what it cost."""
+    """Check by one short request that an unpriced model reports costs. Return what that cost."""
     if getattr(lm, "prices", None):
         return 0.0
     refusal = f"--max-cost needs {flag}, since no cost is reported for {lm.model}."

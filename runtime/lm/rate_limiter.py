@@ -52,26 +52,26 @@ class RateLimiter:
         last_reply: When the server last answered a request.
     """
 
-    def __init__(
-        self,
-        per_minute: float | None = None,
-        max_wait: float | None = None,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self.max_wait = MAX_WAIT if max_wait is None else max_wait
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.configure(None, None)
         self.last_reply = -math.inf
         self.now = clock
-        self._max_rate = MARGIN * per_minute / 60 if per_minute else math.inf
-        self._rate = self._max_rate  # Requests a second.
         self._lock = threading.Lock()
         self._tickets, self._numbers = count(), count()
         self._queue: list[int] = []
         self._sent: deque[Attempt] = deque(maxlen=2000)
         self._decreases: deque[float] = deque(maxlen=2 * MIN_SAMPLE)  # The rate after each.
         self._paused_until = self._slowed_at = -math.inf
-        self._replies_in_a_row, self._limited_from, self._unlimited_since = 0, 0, math.inf
+        self._replies_in_a_row = 0
+        self._limited_from = 0  # The number of the first attempt under the present limit.
+        self._unlimited_since = math.inf
         self._useless_above = math.inf  # An admitted rate at which a limit proved of no use.
         _limiters.add(self)
+
+    def configure(self, per_minute: float | None, max_wait: float | None) -> None:
+        self.max_wait = MAX_WAIT if max_wait is None else max_wait
+        self._max_rate = MARGIN * per_minute / 60 if per_minute else math.inf
+        self._rate = self._max_rate  # Requests a second.
 
     def ticket(self) -> int:
         """Return a place in the queue. A request keeps it when it is refused."""

@@ -16,6 +16,7 @@ from dspy.lm15 import Request
 
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.bridge.providers import ChatServer, Route, has_breakpoints
+from stratagem.runtime.core.checks import check_number
 from stratagem.runtime.core.errors import FlaggedError, ModelError, ResendError, model_error
 from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.core.text import digest
@@ -108,6 +109,15 @@ def server_of(lm: dspy.BaseLM) -> Server:
             return _known.get(engine) or _known.setdefault(engine, Server())
     account = [lm.kwargs.get(name) for name in ("api_base", "base_url", "api_key")]
     return _server(lm.model, digest(list(map(str, account))) if any(account) else "")
+
+
+def limit_rate(lm: dspy.BaseLM, requests_per_minute: float | None, max_wait: float | None) -> None:
+    """Set a model's highest rate, and its longest wait for a rate limit. None is the default."""
+    if requests_per_minute is not None:
+        check_number("requests_per_minute", requests_per_minute, least=0.01)
+    if max_wait is not None:
+        check_number("max_wait", max_wait, least=0)
+    server_of(lm).limiter.configure(requests_per_minute, max_wait)
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,11 +11,11 @@ import dspy
 
 from stratagem.runtime.bridge.converters import build_request
 from stratagem.runtime.bridge.plain_text import PlainTextLM
-from stratagem.runtime.core.checks import check_count, check_number
+from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.lm.chat.engine import AsyncEngine, Endpoint, Engine
 from stratagem.runtime.lm.metering import MeteredLM
-from stratagem.runtime.lm.rate_limiter import RateLimiter
+from stratagem.runtime.lm.servers import limit_rate
 
 _OPENAI = "https://api.openai.com/v1"
 
@@ -103,10 +103,6 @@ def connect(
         raise InputError(
             f"prices must be dollars for a million (prompt, completion) tokens, not {prices!r}."
         )
-    if requests_per_minute is not None:
-        check_number("requests_per_minute", requests_per_minute, least=0.01)
-    if max_wait is not None:
-        check_number("max_wait", max_wait, least=0)
     endpoint = Endpoint(
         url=_checked_url(base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI),
         key=_header("The API key", os.getenv("OPENAI_API_KEY", "") if api_key is None else api_key),
@@ -116,7 +112,6 @@ def connect(
         extra_body=dict(extra_body or {}),
         timeout=timeout,
         concurrency=concurrency,
-        limiter=RateLimiter(requests_per_minute, max_wait),
     )
     lm = on_endpoint(
         model,
@@ -129,6 +124,7 @@ def connect(
         **options,
     )
     lm.prices = prices
+    limit_rate(lm, requests_per_minute, max_wait)
     return lm
 
 

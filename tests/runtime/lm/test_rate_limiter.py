@@ -19,7 +19,8 @@ def real_seconds(monkeypatch):
 def simulate(wait_at, requests, at_once=8, hints=False, latency=0.3, per_minute=None):
     """Return when each request was sent, and whether it was refused."""
     now, sent = 0.0, []
-    limiter, left = RateLimiter(per_minute, clock=lambda: now), iter(range(requests))
+    limiter, left = RateLimiter(clock=lambda: now), iter(range(requests))
+    limiter.configure(per_minute, None)
 
     def caller():
         for _ in left:
