@@ -183,7 +183,8 @@ def _fit(rows: list[_Row], min_accuracy: float | None = None) -> Calibration:
     searched = [row for row in rows if not row.answer and row.retrieval]
     answered = [row for row in rows if row.answer]
     fitted = Calibration(min_accuracy=min_accuracy)
-    if searched:
+    # Rows of one kind would only move the intercept, until every question seemed to be like them.
+    if len({row.is_supported for row in searched}) == 2:
         data = [(row.retrieval, row.is_supported, row.weight, 1.0) for row in searched]
         fitted = fitted.model_copy(update={"retrieval": _logistic(data, fitted.retrieval)})
     if answered:
@@ -195,7 +196,7 @@ def _fit(rows: list[_Row], min_accuracy: float | None = None) -> Calibration:
 
 
 def _logistic(data: Sequence[tuple[Any, ...]], prior: Sequence[float]) -> tuple[float, ...]:
-    """Fit a logistic regression that shrinks to `prior`, so that a few rows of one class will do.
+    """Fit a logistic regression that shrinks to `prior`, so that a few rows will do.
 
     A slope that is positive in the prior can't turn negative.
 

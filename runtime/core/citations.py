@@ -72,6 +72,7 @@ class Sources:
         self._outputs, self._inputs, self._steps = signature.output_fields, dict(inputs), steps
         self._passages: dict[tuple[str, int, str], Passage] = {}
         self._outer = _current.get()
+        self._folded: dict[str, tuple[str, Sequence[int]]] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -98,13 +99,20 @@ class Sources:
 
     def locate(self, text: str) -> Quote | None:
         """Return the first exact occurrence, or else the first that differs only as allowed."""
-        sources = list(self._texts())
-        unquoted = _fold(text).strip('"')
-        for wanted, is_exact in (text.strip(), True), (_fold(text), False), (unquoted, False):
+        sources, (folded, _) = list(self._texts()), self._fold(text)
+        for wanted, is_exact in (text.strip(), True), (folded, False), (folded.strip('"'), False):
             for each in sources if wanted else ():
-                if span := _find(wanted, each.text, is_exact=is_exact):
+                view = (each.text, range(len(each.text))) if is_exact else self._fold(each.text)
+                if span := _find(wanted, each.text, *view):
                     return Quote(each.text[slice(*span)], each.source, each.start + span[0])
         return None
+
+    def _fold(self, text: str) -> tuple[str, Sequence[int]]:
+        """Return the folded text, and the original offset of each of its characters."""
+        if text not in self._folded:
+            offsets = [at for at, character in enumerate(text) for _ in _folded(character)]
+            self._folded[text] = "".join(map(_folded, text)), offsets
+        return self._folded[text]
 
     def _texts(self) -> Iterator[Passage]:
         yield from list(self._passages.values())
@@ -181,22 +189,15 @@ def _validate(value: Any, as_str: core_schema.ValidatorFunctionWrapHandler) -> Q
     return quote
 
 
-def _find(wanted: str, text: str, *, is_exact: bool) -> tuple[int, int] | None:
-    """Return the span of the first occurrence that splits no word or number."""
-    searched = text if is_exact else _fold(text)
-    if (at := searched.find(wanted)) < 0:
-        return None
-    offsets = range(len(text)) if is_exact else [n for n, c in enumerate(text) for _ in _folded(c)]
+def _find(wanted: str, text: str, searched: str, offsets: Sequence[int]) -> tuple[int, int] | None:
+    """Return the span in `text` of the first occurrence that splits no word or number."""
+    at = searched.find(wanted)
     while at >= 0:
         start, end = offsets[at], offsets[at + len(wanted) - 1] + 1
         if not (_INSIDE_A_WORD.match(text, start) or _INSIDE_A_WORD.match(text, end)):
             return start, end
         at = searched.find(wanted, at + 1)
     return None
-
-
-def _fold(text: str) -> str:
-    return "".join(map(_folded, text))
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -15,6 +15,7 @@ Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Mapping[str
 Span = tuple[int, int, str]  # The start, the end and the heading of a part of a text.
 
 INDEX_FILE = "stratagem-index.npz"
+_PARTS_PER_BLOCK = 8
 _MAY_HAVE_HEADINGS = re.compile(r"^ {0,3}(#|[=-]+\s*$)", re.MULTILINE)
 _FRONT_MATTER = re.compile(r"\A---\n.*?\n---$", re.DOTALL | re.MULTILINE)
 
@@ -90,7 +91,15 @@ def split_text(text: str, size: int, overlap: int = 0) -> list[tuple[int, str]]:
     """Split at the largest units that fit, such as sentences. Return each part with its offset."""
     from semantic_text_splitter import TextSplitter
 
-    return TextSplitter(size, overlap).chunk_indices(text)
+    # The splitter takes quadratic time on a long line, so it gets a block at a time.
+    splitter, parts, start = TextSplitter(size, overlap), list[tuple[int, str]](), 0
+    while start < len(text):
+        end = start + _PARTS_PER_BLOCK * size
+        found = [(start + at, part) for at, part in splitter.chunk_indices(text[start:end])]
+        is_cut = end < len(text) and found and found[-1][0] > start
+        start = found.pop()[0] if is_cut else end
+        parts += found
+    return parts
 
 
 def _looks_like_path(item: Any) -> bool:
@@ -144,11 +153,15 @@ def _word(file: Path) -> tuple[str, list[Span]]:
 
 
 def _from_html(html: str) -> tuple[str, list[Span]]:
-    from markdownify import markdownify
+    from bs4 import BeautifulSoup
+    from markdownify import MarkdownConverter
 
+    page = BeautifulSoup(html, "html.parser")
+    for tag in page(["title", "nav"]):
+        tag.decompose()
     options: Any = {"escape_asterisks": False, "escape_underscores": False, "heading_style": "atx"}
-    text = _valid(markdownify(html, strip=["a", "img", "b", "strong", "i", "em"], **options))
-    return text, _sections(text)
+    converter = MarkdownConverter(strip=["a", "img", "b", "strong", "i", "em"], **options)
+    return (text := _valid(converter.convert_soup(page))), _sections(text)
 
 
 def _pdf(file: Path) -> tuple[str, list[Span]]:

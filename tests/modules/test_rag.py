@@ -154,3 +154,8 @@ def test_a_cascade_escalates_where_it_is_unsure():
     sure, unsure = (ask(program, question=q)[0] for q in (QUESTION, "Who invented Italian lamps?"))
     assert (sure.run.usage.calls, unsure.run.usage.calls) == (1, 2)
     assert (sure.run.unsure, unsure.run.unsure, sources(sure)[0]) == (False, True, "Lamp")
+
+
+def test_agreement_makes_no_unanswerable_question_sure():
+    program = sg.SelfConsistency(sg.RAG(TASK, documents=TEXTS), samples=3)
+    assert ask(program, question="Why is the sky blue?")[0].run.unsure

@@ -156,3 +156,10 @@ def test_source_recall(model):
     assert recalls == [1, 0.5]
     with pytest.raises(sg.InputError):
         source_recall(example("?", ""), out)
+
+
+def test_rows_that_all_have_an_answer_leave_other_questions_unsure(model):
+    rows = [example(f"Which code has {name(n)}?", "1001") for n in range(20)]
+    documents = {"Codes": f"{' '.join(map(name, range(20)))} have code 1001."}
+    program, _ = compiled(sg.RAG(TASK, documents=documents), rows)
+    assert program(question="Who wrote the code of Babylon?").run.unsure

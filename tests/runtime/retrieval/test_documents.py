@@ -68,6 +68,13 @@ def test_passages_are_slices_of_their_text_within_the_size(text):
     assert all(text[p.start : p.end] == p.text and len(p.text) <= 20 for p in found)
 
 
+@given(st.text("ab 。\n", max_size=200))
+def test_splitting_by_blocks_loses_and_repeats_nothing(text):
+    parts = loaders.split_text(text, 3)
+    assert all(text.startswith(part, at) for at, part in parts)
+    assert "".join("".join(part for _, part in parts).split()) == "".join(text.split())
+
+
 def test_files_may_be_listed_and_a_text_is_no_file(folder):
     for files in ([folder / "leave.md", folder / "travel.txt"], map(str, folder.glob("*.*"))):
         assert sources(sg.Documents(files), "trains") == ["travel.txt"]
@@ -105,7 +112,8 @@ def pdf_file(*pages):
 def test_pdf_word_and_html_are_read(tmp_path):
     (tmp_path / "a.PDF").write_bytes(pdf_file("Nothing.", "Badges are blue."))
     (tmp_path / "b.docx").write_bytes(word_file("Parking", "Bicycles stay outside."))
-    page = "<script>secret()</script><h2>Food</h2><p>Lunch_is <b>free</b> &amp; hot.</p>"
+    page = "<title>secret</title><script>secret()</script>"
+    page += "<h2>Food</h2><p>Lunch_is <b>free</b> &amp; hot.</p>"
     (tmp_path / "c.html").write_text(page)
     documents = sg.Documents(tmp_path)
     assert [str(*documents.search(query)) for query in ("badge", "bicycle", "lunch secret")] == [
