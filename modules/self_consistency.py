@@ -113,7 +113,10 @@ class SelfConsistency(Pattern, name="self-consistency"):
         tally = tuple((run.outputs(first[ballot]), count) for ballot, count in ranking)
         run.record(Vote(role="vote", tally=tally))
         total = votes.total() + abstentions
-        run.set_confidence(share := winning_votes / total, self._shares(tally, total))
+        share = winning_votes / total
+        # Samples agree easily on an input that their module knows it can't answer.
+        is_ruled_out = isinstance(winner, Result) and winner.run.confidence == 0
+        run.set_confidence(0.0 if is_ruled_out else share, self._shares(tally, total))
         agreement = {task.unused_name("agreement", winner.keys()): share}
         return dspy.Prediction(dict(winner) | agreement)
 
