@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
-from publishing import patterns, searches, speed
+from publishing import documents, patterns, searches, speed
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
-TABLES = {table.__name__: table for table in (*patterns.TABLES, *searches.TABLES, *speed.TABLES)}
+TABLES = {
+    table.__name__: table
+    for table in (*patterns.TABLES, *searches.TABLES, *speed.TABLES, *documents.TABLES)
+}
 
 
 def rewritten(page):
