@@ -38,6 +38,8 @@ def chat_command(
     model: models.Name = None,
     base_url: models.BaseUrl = None,
     lm: models.Lm = None,
+    requests_per_minute: models.RequestsPerMinute = None,
+    max_wait: models.MaxWait = None,
     temperature: models.Temperature = None,
     max_tokens: models.MaxTokens = None,
     tools: options.ToolsFile = None,
@@ -51,7 +53,9 @@ def chat_command(
     provided: options.ProvidedValues = None,
 ) -> None:
     """Hold a conversation with a compiled program, a line for each message. Ctrl-D ends it."""
-    choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
+    choice = models.ModelChoice(
+        model, base_url, lm, temperature, max_tokens, rate_limit=(requests_per_minute, max_wait)
+    )
     program = options.open_program(
         file,
         tools,

@@ -30,6 +30,8 @@ def compare_command(
     model: models.Name = None,
     base_url: models.BaseUrl = None,
     lm: models.Lm = None,
+    requests_per_minute: models.RequestsPerMinute = None,
+    max_wait: models.MaxWait = None,
     temperature: models.Temperature = None,
     max_tokens: models.MaxTokens = None,
     prices: models.Prices = None,
@@ -69,7 +71,15 @@ def compare_command(
     check_report_file(report, [first, second, data])
     rates = models.prices_from(prices, "--prices")
     choices = [
-        choice := models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
+        choice := models.ModelChoice(
+            model,
+            base_url,
+            lm,
+            temperature,
+            max_tokens,
+            rates,
+            rate_limit=(requests_per_minute, max_wait),
+        )
     ] * 2
     if model_b or base_url_b or lm_b or prices_b:
         if lm and model_b and not (base_url or base_url_b):

@@ -58,6 +58,8 @@ def compile_command(
     model: models.Name = None,
     base_url: models.BaseUrl = None,
     lm: models.Lm = None,
+    requests_per_minute: models.RequestsPerMinute = None,
+    max_wait: models.MaxWait = None,
     temperature: models.Temperature = None,
     max_tokens: models.MaxTokens = None,
     prices: models.Prices = None,
@@ -127,7 +129,15 @@ def compile_command(
     """Search for the best program, report a held-out score, and write it."""
     # All that can be wrong with the input is found before a model is loaded or paid.
     rates = models.prices_from(prices, "--prices")
-    choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
+    choice = models.ModelChoice(
+        model,
+        base_url,
+        lm,
+        temperature,
+        max_tokens,
+        rates,
+        rate_limit=(requests_per_minute, max_wait),
+    )
     teacher_rates = models.prices_from(teacher_prices, "--teacher-prices")
     if own and (pattern or settings or tools or evaluator or embedder or documents or instructions):
         raise InputError(

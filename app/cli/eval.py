@@ -30,6 +30,8 @@ def eval_command(
     model: models.Name = None,
     base_url: models.BaseUrl = None,
     lm: models.Lm = None,
+    requests_per_minute: models.RequestsPerMinute = None,
+    max_wait: models.MaxWait = None,
     temperature: models.Temperature = None,
     max_tokens: models.MaxTokens = None,
     prices: models.Prices = None,
@@ -60,7 +62,15 @@ def eval_command(
     """Score a compiled program on labelled examples, by default with the metric of its search."""
     check_report_file(report, [file, data])
     rates = models.prices_from(prices, "--prices")
-    choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens, rates)
+    choice = models.ModelChoice(
+        model,
+        base_url,
+        lm,
+        temperature,
+        max_tokens,
+        rates,
+        rate_limit=(requests_per_minute, max_wait),
+    )
     program = options.open_program(
         file,
         tools,

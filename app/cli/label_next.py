@@ -30,6 +30,8 @@ def label_next_command(
     model: models.Name = None,
     base_url: models.BaseUrl = None,
     lm: models.Lm = None,
+    requests_per_minute: models.RequestsPerMinute = None,
+    max_wait: models.MaxWait = None,
     max_calls: Annotated[int | None, typer.Option(min=0, help="The most requests.")] = None,
     tools: options.ToolsFile = None,
     evaluator: options.EvaluatorName = None,
@@ -56,7 +58,9 @@ def label_next_command(
     rows = read_rows(data, task.input_fields, {}, titles, encoding, "train")
     if errors := [row.cells for row in rows if isinstance(row.cells, InputError)]:
         raise errors[0]
-    choice = models.ModelChoice(model, base_url, lm, None, None)
+    choice = models.ModelChoice(
+        model, base_url, lm, None, None, rate_limit=(requests_per_minute, max_wait)
+    )
     with dspy.context(lm=choice.open_for(program) if model or base_url or lm else None):
         inputs = [row.cells for row in rows]
         chosen = label_next(program, inputs, count, budget=Budget(calls=max_calls))

@@ -39,6 +39,8 @@ def run_command(
     model: models.Name = None,
     base_url: models.BaseUrl = None,
     lm: models.Lm = None,
+    requests_per_minute: models.RequestsPerMinute = None,
+    max_wait: models.MaxWait = None,
     temperature: models.Temperature = None,
     max_tokens: models.MaxTokens = None,
     tools: options.ToolsFile = None,
@@ -76,7 +78,9 @@ def run_command(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a compiled program on one input, or on every row of a file."""
-    choice = models.ModelChoice(model, base_url, lm, temperature, max_tokens)
+    choice = models.ModelChoice(
+        model, base_url, lm, temperature, max_tokens, rate_limit=(requests_per_minute, max_wait)
+    )
     program = options.open_program(
         file,
         tools,

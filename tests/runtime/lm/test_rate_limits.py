@@ -155,3 +155,12 @@ def test_anthropics_limits_on_input_and_output_are_read():
         "anthropic-ratelimit-output-tokens-reset": "2100-01-01T00:00:00Z",
     }
     assert seconds_until_reset(headers) > 3600
+
+
+def test_the_cli_takes_a_rate_and_a_longest_wait(server, command):
+    sg.save(sg.FewShot(SIGNATURE, demos=examples(3)), "a.json")
+    server.reply = limited = Limited(learner, Sliding(30, 0.1))
+    assert command("eval", "a.json", "data.csv", "--requests-per-minute", "6000") == 0
+    assert not any(limited.refused)
+    server.reply = [failure(429, "Slow down.")]
+    assert command("eval", "a.json", "data.csv", "--max-wait", "0") != 0
