@@ -101,7 +101,8 @@ def _attributes_of(value: Any) -> dict[str, Any]:
 
 def redact(value: Any) -> Any:
     """Return the value with each provided secret blanked, or the value itself if it has none."""
-    if not (pattern := _pattern(in_an_error=False)) or not pattern.search(text_of(value)):
+    pattern = _pattern(in_an_error=False) if current().provided else None
+    if not pattern or not pattern.search(text_of(value)):
         return value
 
     def blanked(data: Any) -> Any:
