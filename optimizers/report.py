@@ -214,6 +214,7 @@ def _prompts(program: dspy.Module) -> object:
             part.signature.dump_state(),
             dict(part.config),
             getattr(part, "nearest", None),
+            getattr(part, "reply_form", None),
             list(map(dict, part.demos)),
         )
         if isinstance(part, dspy.Predict)

@@ -44,6 +44,8 @@ def carry_over(old: dspy.Module, new: dspy.Module) -> None:
             logger.warning("%d demos of %s no longer fit, and are left out.", dropped, path)
         if isinstance(role, Role) and isinstance(namesake, Role):
             role.nearest, role.embedder = namesake.nearest, role.embedder or namesake.embedder
+            if namesake.reply_form in role.reply_forms:
+                role.reply_form = namesake.reply_form
         _carry_over_instructions(path, namesake, role)
     tunables = parts_of(old, Tunable)
     for path, tunable in parts_of(new, Tunable).items():

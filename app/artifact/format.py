@@ -83,6 +83,7 @@ class RoleSpec(_Part):
     signature: SignatureSpec
     options: GenerationOptions = {}
     nearest: pydantic.PositiveInt | None = None
+    reply_form: Literal["json", "text"] = "json"
     needs_embedder: bool = False
     embedder: str | None = None
     own_model: str | None = None

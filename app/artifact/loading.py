@@ -115,7 +115,7 @@ def load(
         vars(role).update(changes[name])
         role.lm = own_models.get(name, role.lm)
         if isinstance(role, Role):
-            role.embedder = embedders.get(name)
+            role.embedder, role.reply_form = embedders.get(name), artifact.roles[name].reply_form
     for name, part in saved_parts(artifact, state_of(program)).items():
         part.load_state(artifact.state[name])
     for name, pattern in patterns.items():
@@ -194,6 +194,8 @@ def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
             return f"in {name}, {found}"
         if artifact.roles[name].nearest and not isinstance(role, Role):
             return f"{name} shows its nearest demos, which only a Role can"
+        if (form := artifact.roles[name].reply_form) not in getattr(role, "reply_forms", ["json"]):
+            return f"{name} has the reply form {form!r}, which this role does not support"
     return None
 
 

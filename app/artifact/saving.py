@@ -147,6 +147,7 @@ def _role(role: dspy.Predict, *, always_embeds: bool, is_lean: bool) -> RoleSpec
         signature=to_spec(role.signature, with_notes=not isinstance(role, Role)),
         options=options,
         nearest=getattr(role, "nearest", None),
+        reply_form=getattr(role, "reply_form", "json"),
         needs_embedder=embedder is not None,
         embedder=listed_name(embedder),
         own_model=own_model,

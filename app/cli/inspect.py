@@ -74,6 +74,8 @@ def _role(role: RoleSpec, demos: bool) -> Iterator[str]:
     for kind, fields in (("input", signature.inputs), ("output", signature.outputs)):
         for name in fields:
             yield f"{kind} {name}: {type_in_words(signature, name)}".replace("\n", "\n    ")
+    if role.reply_form != "json":
+        yield f"reply form: {role.reply_form}"
     if role.own_model:
         yield f"own model: {role.own_model}"
     if role.needs_embedder:

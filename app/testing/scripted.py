@@ -18,6 +18,7 @@ from stratagem.runtime.core.messages import PromptMessage, messages_of
 from stratagem.runtime.core.text import as_text, fields_text, jsonable
 from stratagem.runtime.lm.adapter.fenced import outputs_asked_for
 from stratagem.runtime.lm.adapter.native import ANSWER_TOOL
+from stratagem.runtime.lm.adapter.reply import text_form_schema
 from stratagem.runtime.lm.adapter.schema import Schema, resolve
 
 _FORMATS = {
@@ -103,7 +104,7 @@ class Call:
                 "properties": {"thought": {"type": "string"}, "action": action},
             }
         if not (names := outputs_asked_for(self.messages[0].text)):
-            return {}
+            return text_form_schema(self.messages[0].text)
         texts = {name: {"type": "string"} for name in names[:-1]}
         return {"type": "object", "properties": texts | {names[-1]: {"const": "pass"}}}
 

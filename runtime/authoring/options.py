@@ -172,6 +172,7 @@ def _update_inner_module(module: Any, new: Any, given: set[int]) -> None:
 def _update_role(role: Any, new: Any) -> None:
     """Tuned instructions and demos are kept, unless the option replaces what they were for."""
     was, now, signature = vars(role).get("_as_built", new._as_built), new._as_built, role.signature
+    reply_form = getattr(role, "reply_form", "json")
     if _prompt(was.signature) != _prompt(now.signature):
         if role.demos and was.signature.fields.keys() != now.signature.fields.keys():
             logger.warning("With this option a role has other fields, so its demos are dropped.")
@@ -185,6 +186,8 @@ def _update_role(role: Any, new: Any) -> None:
     unchanged = {name for name in ("config", "nearest") if getattr(was, name) == getattr(now, name)}
     vars(role).update({k: v for k, v in vars(new).items() if k not in _TUNED_IN_A_ROLE | unchanged})
     role.signature = signature
+    if reply_form != "json" and reply_form in role.reply_forms:
+        role.reply_form = reply_form
 
 
 def _prompt(signature: Any) -> Any:

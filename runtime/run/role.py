@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import dspy
 
@@ -16,6 +16,7 @@ from stratagem.runtime.core.task import is_optional, label_set, own_instructions
 from stratagem.runtime.core.text import as_text, jsonable
 from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.fenced import fenced_by_default, is_code, mark_of, marked
+from stratagem.runtime.lm.adapter.plain_text import is_plain_text, reasoning_fields, with_plain_text
 from stratagem.runtime.lm.adapter.prompt import task_in_words
 from stratagem.runtime.lm.adapter.reply import form_of
 from stratagem.runtime.retrieval.index import Index
@@ -85,6 +86,7 @@ class Role(dspy.Predict):
         form_of(merged)  # Refuse an output type now, not at the first call.
         super().__init__(merged, **config)
         self.renamed = renamed
+        self._own_fields = [renamed[name] for name in own]
         self._untuned = wording
         self.nearest: int | None = None
         self.embedder: Embedder | None = None
@@ -100,6 +102,27 @@ class Role(dspy.Predict):
         if name == "embedder" and value is not None:
             check_function(name, value, such_as="local_embedder()")
         super().__setattr__(name, value)
+
+    @property
+    def reply_forms(self) -> tuple[str, ...]:
+        """The values that `reply_form` can take. "text" needs reasoning before the answers."""
+        return ("json", "text") if reasoning_fields(self.signature, self._own_fields) else ("json",)
+
+    @property
+    def reply_form(self) -> Literal["json", "text"]:
+        """The form of the reply: "json", or "text" for plain reasoning and a line per answer."""
+        return "text" if any(map(is_plain_text, self.signature.output_fields.values())) else "json"
+
+    @reply_form.setter
+    def reply_form(self, form: Literal["json", "text"]) -> None:
+        if form not in self.reply_forms:
+            raise InputError(
+                f"This role's reply_form must be {' or '.join(map(repr, self.reply_forms))}, not "
+                f"{form!r}. 'text' needs an output of reasoning before the answers, and no code "
+                "or tool calls."
+            )
+        names = reasoning_fields(self.signature, self._own_fields) if form == "text" else []
+        self.signature: Any = with_plain_text(self.signature, names)
 
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
         """Return a demo for this role, from the task's fields and the role's own."""
@@ -127,16 +150,19 @@ class Role(dspy.Predict):
         state = {**super().dump_state(json_mode), "nearest": self.nearest}
         if fenced := [name for name, f in self.signature.output_fields.items() if mark_of(f)]:
             state["fenced"] = fenced
+        if self.reply_form != "json":
+            state["reply_form"] = self.reply_form
         if json_mode:
             state["demos"] = jsonable([self._with_outputs_as_read(demo) for demo in self.demos])
         return state
 
     def load_state(self, state: dict[str, Any], **options: Any) -> "Role":
         lm, state = self.lm, dict(state)
-        fenced = state.pop("fenced", ())
+        fenced, reply_form = state.pop("fenced", ()), state.pop("reply_form", "json")
         super().load_state(state, **options)
         marks = {name: name in fenced for name in self.signature.output_fields}
-        self.signature: Any = marked(self.signature, marks)
+        self.signature = marked(self.signature, marks)
+        self.reply_form = reply_form
         self.lm: Any = self.lm or lm  # Our models are never saved, so keep the one that is set.
         return self
 
