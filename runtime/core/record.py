@@ -170,6 +170,7 @@ class Verdict(Step):
         feedback: What was wrong with it.
         criteria: Whether each criterion was met, where a critic was given some.
         saw_gold: Whether the right answer was known to whoever judged.
+        crashed: Whether the answer failed to run, as opposed to giving a wrong result.
     """
 
     score: float
@@ -177,6 +178,7 @@ class Verdict(Step):
     feedback: str = ""
     criteria: Mapping[str, bool] = field(default_factory=dict)
     saw_gold: bool = False
+    crashed: bool = False
 
 
 @dataclass(kw_only=True)

@@ -46,8 +46,11 @@ _NOT_RUN = "Not run, since the tests before it kept reaching a limit."
 
 @dataclass(frozen=True)
 class Failure:
+    """A failed test. It has `crashed` unless the code ran and gave a wrong result."""
+
     test: str
     reason: str
+    crashed: bool = False
 
     def __str__(self) -> str:
         return f"{shorten(self.test, MAX_TEST_LENGTH)}\n{self.reason}"
@@ -63,9 +66,14 @@ async def run_tests(code: str, suite: Suite) -> tuple[int, list[Failure]]:
         return 0, []
     run = _TestRun(code, suite, bind_ambiguous=False)
     reasons = await run.failures()
+    crashed = reasons.keys() - run.wrong
     if run.binding.ambiguous:
-        reasons = await _TestRun(code, suite, bind_ambiguous=True).failures() | reasons
-    failures = [Failure(suite.statements[at].text, reasons[at]) for at in sorted(reasons)]
+        other = _TestRun(code, suite, bind_ambiguous=True)
+        reasons = await other.failures() | reasons
+        crashed |= reasons.keys() - run.wrong - other.wrong
+    failures = [
+        Failure(suite.statements[at].text, reasons[at], at in crashed) for at in sorted(reasons)
+    ]
     return len(run.counted - reasons.keys()), failures
 
 
@@ -74,6 +82,7 @@ class _TestRun:
 
     Attributes:
         counted: The indices of the tests that use the code.
+        wrong: The indices of the tests that ran to an assertion that failed, or to their end.
     """
 
     def __init__(self, code: str, suite: Suite, *, bind_ambiguous: bool) -> None:
@@ -96,6 +105,7 @@ class _TestRun:
             if has_assertion(tree) or names_in(tree) - binding.under_test - BUILTINS
         }
         self.counted = {at for at in self._tests if binding.uses_solution(trees[at])}
+        self.wrong = set[int]()
         # The code can't import the harness, since it can't contain its own hash.
         self._harness = "harness_" + hashlib.sha256(ascii(code).encode()).hexdigest()[:16]
         imports = [f"import {self._harness} as {HARNESS}", f"import {_MODULE} as {_SOLUTION}"]
@@ -139,6 +149,8 @@ class _TestRun:
                 source = self._sources[at]
                 execution = await session.run(f"{HARNESS}.start()\n{source}\n{HARNESS}.finish()")
                 is_ready, resets = not execution.was_reset, resets + execution.was_reset
+                if execution.failed_assertion or not execution.error:
+                    self.wrong.add(at)
                 if not statement.is_test:
                     if execution.error:
                         return reasons | self._fail_from(at, execution.error)

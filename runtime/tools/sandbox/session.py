@@ -42,12 +42,14 @@ class Execution:
         value: The value of its last statement, if that is an expression.
         error: What went wrong, and what to do about it.
         was_reset: Whether the session's variables were lost.
+        failed_assertion: Whether the error is an `AssertionError`.
     """
 
     printed: str
     value: Any = None
     error: str | None = None
     was_reset: bool = False
+    failed_assertion: bool = False
 
     @property
     def output(self) -> str:
@@ -123,7 +125,8 @@ class Session:
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
             if not (fatal := advice.limit_message(error.display("type-msg"), self._seconds)):
                 message = advice.format_error(error, self._source_line)
-                return Execution(self.printed, error=text_of(message))
+                failed = isinstance(error.exception(), AssertionError)
+                return Execution(self.printed, error=text_of(message), failed_assertion=failed)
         except StopCode as stop:
             fatal = str(stop) or None
         except monty.MontyError as error:
