@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from math import isfinite
+from types import NoneType
 from typing import Any
 
 import dspy
@@ -14,7 +16,7 @@ from stratagem.runtime.core.calling import call_module, is_pattern
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.media import data_or_text
 from stratagem.runtime.core.parts import parts_of
-from stratagem.runtime.core.record import RunRecord, Step
+from stratagem.runtime.core.record import ModelRequest, RunRecord, Step
 from stratagem.runtime.core.recorder import BARE_OUTPUT, Recorder, outputs_of
 from stratagem.runtime.core.task import signature_of
 from stratagem.runtime.core.text import digest, is_data
@@ -96,6 +98,12 @@ def record_json(record: RunRecord, *, steps: bool = True) -> dict[str, Any]:
 
 
 def _json(value: Any) -> Any:
+    if (kind := type(value)) in (str, int, bool, NoneType) or (kind is float and isfinite(value)):
+        return value  # A server converts a record for each request, and most of it is these.
+    if kind is ModelRequest:
+        return {"messages": list(map(dict, value.messages)), "reply": value.reply}
+    if kind is dict and all(type(k) is str and type(v) in (str, float) for k, v in value.items()):
+        return {key: _json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_json, value))
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
