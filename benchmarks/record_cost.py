@@ -14,10 +14,10 @@ from pathlib import Path
 from statistics import median
 
 import dspy
+from dspy import lm15
 from shared.common import parser, record
 
 import stratagem as sg
-from stratagem.testing import ScriptedModel
 
 TASK = "question -> answer"
 PACKAGES = ("data", "modules", "optimizers", "runtime", "signatures")
@@ -33,8 +33,19 @@ class Pipeline(dspy.Module):
         return dspy.Prediction(answer=question)
 
 
-def reply(call):
-    return "<answer>\n42\n</answer>" if "<answer>" in call.last else '{"answer": "42"}'
+class Engine:
+    """The same in both checkouts, which `ScriptedModel` is not."""
+
+    def complete(self, request):
+        is_xml = "<answer>" in str(request.system)
+        text = "<answer>\n42\n</answer>" if is_xml else '{"answer": "42"}'
+        message, usage = lm15.Message.assistant(text), lm15.Usage(100, 5)
+        return lm15.Response(id=None, model="m", message=message, finish_reason="stop", usage=usage)
+
+
+class AsyncEngine(Engine):
+    async def complete(self, request):
+        return super().complete(request)
 
 
 def measure(calls):
@@ -56,8 +67,9 @@ def measure(calls):
         "four plain stages, evaluated": lambda: evaluated(Pipeline()),
     }
     times = {}
+    lm = dspy.LM("m", "chat", engine=Engine(), async_engine=AsyncEngine(), cache=False)
     for name, work in [*workloads.items()] * 2:  # The first pass warms up.
-        with dspy.context(lm=ScriptedModel(reply)):
+        with dspy.context(lm=lm):
             started = time.process_time()
             work()
             times[name] = 1e6 * (time.process_time() - started) / calls

@@ -102,4 +102,7 @@ def _has_async_twin(module: dspy.Module) -> bool:
 
 def _owner(module: dspy.Module, method: str) -> Any:
     """Return the instance or the class that defines the method, if any does."""
-    return next((each for each in (module, *type(module).__mro__) if method in vars(each)), None)
+    for each in (module, *type(module).__mro__):
+        if method in vars(each):
+            return each
+    return None

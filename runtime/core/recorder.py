@@ -39,8 +39,8 @@ class Recorder:
         self._started = time.monotonic()
 
     @functools.cached_property
-    def _parts(self) -> dict[str, dspy.Module]:
-        return parts_of(self._program, dspy.Module)
+    def _paths(self) -> dict[int, tuple[str, dspy.Module]]:
+        return {id(v): (k, v) for k, v in parts_of(self._program, dspy.Module).items()}
 
     def caller_path(self) -> str:
         """Return the path of the module that is being called.
@@ -54,12 +54,12 @@ class Recorder:
         return path
 
     def _path_of(self, module: dspy.Module, caller: str) -> str:
-        if path := next((path for path, part in self._parts.items() if part is module), None):
-            return path
+        if id(module) in self._paths:
+            return self._paths[id(module)][0]
         prefix = "" if caller == ROOT else f"{caller}."
         similar = [
             path
-            for path, part in self._parts.items()
+            for path, part in self._paths.values()
             if path.startswith(prefix)
             and type(part) is type(module)
             and getattr(part, "signature", None) is getattr(module, "signature", None)
