@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import dspy
+
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.text import fold
 
@@ -16,6 +18,25 @@ class Row(NamedTuple):
 
     where: str
     cells: dict[str, Any] | InputError
+
+
+class FileExample(dspy.Example):
+    """An example whose row has further columns. They can be read by name, but are not its fields.
+
+    So a metric can use them, and no prompt, label or comparison of examples does.
+    """
+
+    def __init__(self, base: Any = None, **fields: Any) -> None:
+        super().__init__(base, **fields)
+        self._others: dict[str, Any] = getattr(base, "_others", {})
+
+    def __getitem__(self, key: str) -> Any:
+        return self._store[key] if key in self._store else self._others[title_key(key)]
+
+    def __getattr__(self, key: str) -> Any:
+        if not key.startswith("_") and key not in self._store and title_key(key) in self._others:
+            return self[key]
+        return super().__getattr__(key)
 
 
 class MissingValueError(InputError):
@@ -33,6 +54,7 @@ class Table:
         columns: Each field's cells. A blank cell is "", and a null or absent one is None.
         errors: The first error of each invalid row, by row index.
         delimiter: The delimiter, for a CSV file.
+        others: The cells of the columns that are no field, by title and row index.
     """
 
     source: str
@@ -41,6 +63,7 @@ class Table:
     columns: dict[str, list[Any]]
     errors: dict[int, InputError] = field(default_factory=dict)
     delimiter: str = ""
+    others: dict[str, dict[int, Any]] = field(default_factory=dict)
 
     def position(self, index: int) -> str:
         return f"{self.unit} {self.numbers[index]}"

@@ -10,7 +10,8 @@ import dspy
 from pydantic.fields import FieldInfo
 
 from stratagem.data.cells import is_list, parse_column, split_lists
-from stratagem.data.columns import ColumnSpec, MissingValueError, Row, Table
+from stratagem.data.columns import ColumnSpec, FileExample, MissingValueError, Row, Table, title_key
+from stratagem.data.formats import TypedCell
 from stratagem.data.labels import normalize_labels, summarize, warn_of_label_issues
 from stratagem.data.tables import read_table
 from stratagem.runtime.core.errors import InputError
@@ -34,7 +35,8 @@ def read_examples(
     """Read a CSV, TSV, xlsx, Parquet, JSON or JSON Lines file with a column for each field.
 
     Examples are returned in the file's order, repeated inputs included. Text is unchanged, and
-    other values are converted to their field's type. Likely label mistakes are logged.
+    other values are converted to their field's type. Likely label mistakes are logged. A metric
+    can read any other column as `example.name`, except in Parquet.
     From a `RunLog`'s file or URL, it reads the runs that people confirmed or corrected.
 
     Args:
@@ -64,9 +66,15 @@ def read_examples(
     if not indices:
         raise InputError(f"{path} holds no examples. Add a row for each, below the header.")
     warn_of_label_issues(table, indices, values, task)
-    template = dspy.Example().with_inputs(*task.input_fields)  # A copy inherits the input keys.
+    kind = FileExample if table.others else dspy.Example
+    template = kind().with_inputs(*task.input_fields)  # A copy inherits the input keys.
     rows = zip(*values.values(), strict=True)
-    return [dspy.Example(template, **dict(zip(values, row, strict=False))) for row in rows]
+    examples = [kind(template, **dict(zip(values, row, strict=False))) for row in rows]
+    others = {title_key(title): cells for title, cells in table.others.items()}
+    for index, example in zip(indices, examples, strict=True) if others else ():
+        row = ((key, cells.get(index)) for key, cells in others.items())
+        example._others = {k: v.value if isinstance(v, TypedCell) else v for k, v in row}
+    return examples
 
 
 def read_rows(

@@ -30,6 +30,8 @@ def record_table(source: str, unit: str, items: Iterable[Any], spec: ColumnSpec)
                 cells = reader.read(f"{source}, {unit} {number},", item)
             except InputError as error:
                 cells, table.errors[len(table.numbers)] = {}, error
+            for key in item.keys() - spec.titles.values() if isinstance(item, dict) else ():
+                table.others.setdefault(key, {})[len(table.numbers)] = item[key]
             table.numbers.append(number)
             for name, column in table.columns.items():
                 cell = cells.get(name)

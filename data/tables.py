@@ -176,6 +176,9 @@ def _grid_table(
     for name in spec.titles:
         index = indices.get(name)
         table.columns[name] = [None] * len(rows) if index is None else _column(rows, index)
+    for index, title in enumerate(header if start else ()):
+        if titles[index] and index not in indices.values():
+            table.others[str(title)] = dict(enumerate(_column(rows, index)))
     _check_rows_above(table, [row for row in preview if row[0] < start], indices, spec)
     for index, problem in (
         _split_cells(rows, titles, indices, spec, delimiter)
