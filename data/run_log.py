@@ -108,7 +108,7 @@ class RunLog:
         check_number("max_age_days", max_age_days, least=0)
         self._max_age, self._next_expiry = max_age_days * _DAY, 0.0
         self._engine, self.name = _engine(location, create)
-        self._is_sqlite = self._engine.name == "sqlite"
+        self._is_sqlite, self._is_temporary = self._engine.name == "sqlite", location is None
         self._writer = ThreadPoolExecutor(1, "stratagem-log")
         self._lock, self._queued = threading.Lock(), list[Row]()
         try:
@@ -126,7 +126,8 @@ class RunLog:
     def close(self) -> None:
         """Finish the queued writes, and close the connections. Further use opens them again."""
         self._writer.submit(lambda: None).result()
-        self._engine.dispose()
+        if not self._is_temporary:  # Its one connection holds its data.
+            self._engine.dispose()
 
     def register(self, program: dspy.Module) -> str:
         """Store a program's training inputs for the drift test, and return its version."""

@@ -80,7 +80,7 @@ def _measures(summary: dict[str, Any]) -> str:
 
 
 def compare_shadow(
-    programs: list[Any], data: Path, metric: str | None, *, fail_if_worse: bool, as_json: bool
+    programs: list[Any], data: Path, metric: str | None, fail_if_worse: bool, as_json: bool
 ) -> bool:
     """Report on B's runs as A's shadow, with no program run. False if `data` holds none."""
     if not is_run_log(data):

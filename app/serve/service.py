@@ -26,6 +26,7 @@ from stratagem.runtime.core.errors import (
 )
 from stratagem.runtime.core.history import check_history, entries_of, history_inputs
 from stratagem.runtime.core.record import RunRecord
+from stratagem.runtime.core.recorder import task_outputs
 from stratagem.runtime.core.task import checked_inputs, signature_of
 from stratagem.runtime.core.text import digest
 from stratagem.runtime.run.program import run_program, version_of
@@ -246,10 +247,8 @@ class Service:
 
     def _with_task_outputs(self, run: RunRecord) -> RunRecord:
         """Leave out what a plain module adds to the outputs, such as its reasoning."""
-        names = self.signature.output_fields
-        if not run.outputs or not run.outputs.keys() > names.keys():
-            return run
-        return replace(run, outputs={name: run.outputs[name] for name in names})
+        outputs = run.outputs and task_outputs(run.outputs, self.signature.output_fields)
+        return run if outputs == run.outputs else replace(run, outputs=outputs)
 
     def _history_of(self, key: str) -> dspy.History:
         query = sa.select(*RUNS.c["id", "status", "turn"]).where(RUNS.c.conversation == key)
