@@ -13,6 +13,7 @@ from stratagem.cli.checkpoint import resumable
 from stratagem.cli.documents import DocumentsPath
 from stratagem.cli.output import check_report_file, show
 from stratagem.cli.scoring import MetricName, metric_named, metric_of
+from stratagem.cli.status import compare_shadow
 from stratagem.optimizers.ab_test import MAX_ROWS_PRINTED, compare_sides, held_out, side_summary
 from stratagem.optimizers.outcome import check_side_effects
 from stratagem.report.page import write_report
@@ -67,7 +68,11 @@ def compare_command(
     concurrency: options.Concurrency = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Score two programs on the same examples, by default with the metric of A's search."""
+    """Score two programs on the same examples, by default with the metric of A's search.
+
+    If DATA is a log in which B ran as A's shadow, those runs are compared, with no calls.
+    With --report, both are run again on its reviewed runs.
+    """
     check_report_file(report, [first, second, data])
     rates = models.prices_from(prices, "--prices")
     choices = [
@@ -104,6 +109,8 @@ def compare_command(
         adapters.append(dspy.settings.adapter)
         command.with_resource(dspy.context(adapter=configured))
     _check_same_task(*programs)
+    if not report and compare_shadow(programs, data, metric, fail_if_worse, as_json):
+        return
     all_tools = [tool for program in programs for tool in tools_within(program)]
     options.provide_for(command, provided, all_tools)
     check_side_effects(all_tools, allow_side_effects)

@@ -18,8 +18,14 @@ from stratagem.cli import models, options
 from stratagem.cli.documents import DocumentsPath, open_documents
 from stratagem.cli.dry_run import show_forecast
 from stratagem.cli.output import check_report_file, check_writable, show, tell
-from stratagem.cli.scoring import MetricName, fitting_metric, judges_models, metric_named
-from stratagem.cli.student import default_pattern, own_student, student_of, with_label_sets
+from stratagem.cli.scoring import MetricName, fitting_metric, judges_models, metric_named, metric_of
+from stratagem.cli.student import (
+    default_pattern,
+    own_student,
+    student_of,
+    task_to_extend,
+    with_label_sets,
+)
 from stratagem.cli.user_code import function_in_file, pattern_from, signature_from, tools_in_file
 from stratagem.data.splitting import split
 from stratagem.modules.cascade import Cascade
@@ -35,6 +41,7 @@ from stratagem.optimizers.presets import (
     StructureSearch,
 )
 from stratagem.optimizers.proposers.demos import MAX_TOOL_CALLS
+from stratagem.optimizers.report import report_of
 from stratagem.report.page import write_report
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError, StratagemError
@@ -144,9 +151,9 @@ def compile_command(
             "A --program brings its own patterns, options, tools and instructions. Leave those out."
         )
     module = own_student(own, signature) if own else None
-    if not (module or signature):
-        raise InputError('Give the task as --signature "text -> label", or a module as --program.')
-    task = module.signature if module else signature_from(signature or "")
+    if not (module or signature or start):
+        raise InputError('Give the task as --signature "text -> label", --program or --start.')
+    task = module.signature if module else signature and signature_from(signature)
     files, names = [data, *filter(None, [test])], pattern or []
     code = options.code_files(signature, metric, evaluator, own, *names)
     code += [Path(storage)] if storage else []
@@ -167,6 +174,9 @@ def compile_command(
     earlier = None
     if start:
         earlier = load(start, allow_changes=True, into=module and module.deepcopy(), **supplies)
+    if earlier and not task:
+        task, signature = task_to_extend(earlier)
+        metric = metric or (metric_of(earlier, []) if report_of(earlier) else None)
     if start and not allow_changes:  # The new program has the types of --signature.
         artifact = read_artifact(start)
         refuse(start, [*lost_code(artifact, code_in(task)), *lost_models(artifact, {}, {})])

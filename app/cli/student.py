@@ -127,6 +127,16 @@ def _untyped_outputs(signature: str) -> list[str]:
     return [argument.arg for argument in function.args.args if argument.annotation is None]
 
 
+def task_to_extend(earlier: Any) -> tuple[Any, str]:
+    """Return a program's task with its labels open, and what `with_label_sets` closes them by."""
+    task = signature_of(earlier)
+    sets = {name: label_set(field) for name, field in task.output_fields.items()}
+    closed = [name for name, labels in sets.items() if {type(each) for each in labels} == {str}]
+    for name in closed:
+        task = task.with_updated_fields(name, type_=str)
+    return task, f"-> {', '.join(closed)}"
+
+
 def with_label_sets(
     task: type[dspy.Signature], written: str, rows: Iterable[dspy.Example], earlier: Any
 ) -> type[dspy.Signature]:
