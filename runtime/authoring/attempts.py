@@ -1,4 +1,4 @@
-"""What patterns that try more than once have in common."""
+"""Making, judging and ranking the attempts of a pattern that retries."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,7 @@ from stratagem.runtime.run.run import Run
 
 @dataclass
 class Attempt:
-    """One try at the task.
+    """One attempt at the task.
 
     Attributes:
         answer: None if it failed, in which case `error` says how.
@@ -29,7 +29,7 @@ class Attempt:
 
     @property
     def passed(self) -> bool:
-        """Whether it has been judged, and has passed."""
+        """True if it has been judged and has passed."""
         return self.verdict is not None and self.verdict.passed
 
     @property
@@ -41,14 +41,14 @@ class Attempt:
 
     @property
     def was_cut_short(self) -> bool:
-        """A pattern that has used up its own retries has still made a whole attempt."""
+        """True if a limit ended it early. Using up its own retries does not count."""
         return self.stop_reason != StopReason.FINISHED and self.stop_reason not in OUT_OF_ATTEMPTS
 
 
 class Attempts:
     """The attempts of one run. It makes them, has them judged, and keeps the best.
 
-    Should a limit or an unusable reply end the loop anywhere, the run returns the best so far.
+    If a limit or an unusable reply ends the loop, the run returns the best so far.
     """
 
     def __init__(self, run: Run, evaluator: Evaluator | None = None) -> None:
@@ -92,14 +92,14 @@ class Attempts:
         self._run.offer(attempt.answer, (verdict.passed, verdict.score, *tie_breaks), verdict)
 
     def stop(self, reason: str) -> None:
-        """Say why the loop ends without a pass, unless it is the budget that has ended it."""
+        """Set the stop reason of a loop that ends without a pass, unless the budget ended it."""
         if self._last and self._last.stop_reason in OUT_OF_BUDGET:
             self._run.stop_reason = self._last.stop_reason
         elif self._run.stop_reason == StopReason.FINISHED:
             self._run.stop_reason = reason
 
     def best(self) -> dspy.Prediction:
-        """The best answer. If every attempt failed, the last one's error is raised."""
+        """Return the best answer. If every attempt failed, raise the last one's error."""
         if self._run.best is None and self._last and self._last.error:
             raise self._last.error
         return self._run.best

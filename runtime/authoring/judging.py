@@ -1,4 +1,4 @@
-"""Asking the user's evaluator what an answer is worth."""
+"""Scoring an answer with the user's evaluator."""
 
 import copy
 import math
@@ -24,11 +24,12 @@ _ROLE = "evaluator"
 
 
 class Evaluator:
-    """An outside check on a pattern's answers.
+    """An external check on a pattern's answers.
 
     Args:
         function: `function(inputs, prediction)`, sync or async. It returns a bool, a number, or
-            `dspy.Prediction(score=, feedback=)`, with `saw_gold=True` if it knew the right answer.
+            `dspy.Prediction(score=, feedback=)`, with `saw_gold=True` if it knew the right answer,
+            and `crashed=True` if the answer failed to run.
         threshold: The lowest score that passes.
     """
 
@@ -38,7 +39,7 @@ class Evaluator:
         self._hook = Hook(_ROLE, function)
 
     def task_for(self, signature: SignatureLike | dspy.Module) -> Any:
-        """The task as this evaluator wants it done. For `unit_tests`, its code is fenced.
+        """Return the task as this evaluator needs it. For `unit_tests`, its code is fenced.
 
         A module is only checked, since its prompts may have been tuned.
         """
@@ -68,6 +69,7 @@ class Evaluator:
             passed=score if isinstance(score, bool) else float(score) >= self.threshold,
             feedback=details["feedback"],
             saw_gold=details["saw_gold"],
+            crashed=details.get("crashed", False),  # A paused run's journal may lack it.
         )
         if verdict.saw_gold:
             ledger.note_gold()
@@ -84,15 +86,16 @@ class Evaluator:
         return await remembered(_ROLE, ask)
 
 
-def _read(said: Any) -> dict[str, Any]:
-    details = dict(said) if isinstance(said, dspy.Prediction) else {"score": said}
+def _read(returned: Any) -> dict[str, Any]:
+    details = dict(returned) if isinstance(returned, dspy.Prediction) else {"score": returned}
     if not (isinstance(score := details.get("score"), SupportsFloat) and math.isfinite(score)):
         raise InputError(
-            f"The evaluator returned {said!r}. "
+            f"The evaluator returned {returned!r}. "
             "Return a bool, a number or dspy.Prediction(score=..., feedback=...)."
         )
     return {
         "score": score if isinstance(score, bool) else float(score),
         "feedback": text_of(details.get("feedback") or ""),
         "saw_gold": bool(details.get("saw_gold")),
+        "crashed": bool(details.get("crashed")),
     }

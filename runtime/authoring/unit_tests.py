@@ -25,7 +25,8 @@ def unit_tests(*, code: str = "code", tests: str | dspy.Module = "tests") -> "Un
     """Make an evaluator whose score is the fraction of the tests that an answer's code passes.
 
     The code and the tests run in the sandbox, in separate namespaces. The feedback names each
-    failing test, with the value that was returned.
+    failing test, with the value that was returned. The verdict has `crashed` set if the code did
+    not load, lacked a function, raised an exception or reached a limit.
 
     Args:
         code: The name of the output that holds the code.
@@ -70,6 +71,7 @@ class UnitTests:
         dropped = [f"Not run, since it is not valid Python: {line}" for line in suite.dropped]
         return dspy.Prediction(
             score=passed / max(passed + len(failures), 1),
+            crashed=any(failure.crashed for failure in failures),
             feedback="\n".join([_feedback(passed, failures), *dropped[:MAX_FAILURES_REPORTED]]),
         )
 

@@ -33,7 +33,7 @@ def is_code(field: FieldInfo) -> bool:
 
 
 def marked(signature: Any, marks: Mapping[str, bool]) -> Any:
-    """The signature with these outputs fenced, or not."""
+    """Return the signature with these outputs fenced, or not."""
     for name, mark in marks.items():
         field = signature.output_fields.get(name)
         if field and (field.annotation is str or is_code(field)) and mark_of(field) != mark:
@@ -48,7 +48,7 @@ def fenced_by_default(signature: Any, names: list[str]) -> Any:
 
 
 def outputs_asked_for(system_message: str) -> list[str]:
-    """The fields that a prompt asks for in this form, the code last."""
+    """Return the fields that a prompt asks for in this form, the code last."""
     found = _READ_BACK.search(system_message)
     return list(filter(None, found.groups())) if found else []
 
@@ -84,7 +84,7 @@ class FencedForm:
         return f"{prose}\n{fence}{self.language}\n{code}\n{fence}".lstrip()
 
     def read(self, text: str) -> dict[str, str] | None:
-        """The first block, if it is closed. Models tend to show its use in a second."""
+        """Return the first block, if it is closed. Models tend to show its use in a second."""
         if (opening := OPENING_FENCE.search(text)) is None:
             return None
         rest = text[opening.end() :]

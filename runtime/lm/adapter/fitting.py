@@ -1,4 +1,4 @@
-"""Bringing JSON data into the form that a schema asks for, where its meaning is plain."""
+"""Coercing JSON data to a schema, where that is unambiguous."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ _KINDS: dict[str, Any] = {"object": dict, "array": list, "string": str, "null": 
 
 
 def fitted(value: Any, schema: Schema) -> Any:
-    """The data without keys that the schema lacks, and with its labels as the schema has them.
+    """Return the data without keys that the schema lacks, and with the schema's labels.
 
     So "3" becomes 3 where 3 is a label, and the other way round. Nothing else is changed.
     """

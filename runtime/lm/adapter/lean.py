@@ -54,7 +54,7 @@ _REFUSALS = (dspy.LMInvalidRequestError, dspy.LMUnsupportedFeatureError)
 _refused: set[tuple[Any, ...]] = set()
 
 _NATIVE_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
-_LONGEST_ECHO = 2000
+_MAX_ECHO_LENGTH = 2000
 _CUT_OFF_ECHO = 200
 CUT_OFF = "it was cut off at the token limit"
 _ONLY_THINKING = "it is empty, apart from its thinking"
@@ -94,7 +94,7 @@ class LeanAdapter(dspy.Adapter):
             raise ReplyError(str(problem), signature, completion) from None
 
     def format_field_with_value(self, fields_with_values: Mapping[Any, Any], **_: Any) -> str:
-        """The text of a reply with these fields. DSPy's `DummyLM` asks its adapter for that."""
+        """Return the text of a reply with these fields, which DSPy's `DummyLM` needs."""
         return as_text({field.name: as_read(value) for field, value in fields_with_values.items()})
 
     def __call__(
@@ -151,7 +151,8 @@ class LeanAdapter(dspy.Adapter):
             opening = _constrained(lm, opening, signature)
         for candidate in _candidates(lm, lm_kwargs, opening):
             request, options = candidate.request, candidate.options
-            asked, reasoning = signature, Fields()
+            asked: Any = signature
+            reasoning = Fields()
             for repairs_left in range(self.repairs, -1, -1):
                 response = yield from _sent(lm, request, options)
                 try:
@@ -189,10 +190,10 @@ class LeanAdapter(dspy.Adapter):
                 )
             return native.read_calls(response.message)
         if not text.strip() and (thinking := response.message.parts_of(ThinkingPart)):
-            return self._misfiled(signature, "".join(part.text for part in thinking))
+            return self._parse_thinking(signature, "".join(part.text for part in thinking))
         return self.parse(signature, text)
 
-    def _misfiled(self, signature: type[dspy.Signature], thinking: str) -> Fields:
+    def _parse_thinking(self, signature: type[dspy.Signature], thinking: str) -> Fields:
         """A server may take a whole reply for thinking. An object amid prose is only a draft."""
         try:
             is_a_reply = isinstance(json.loads(thinking), dict)
@@ -216,7 +217,7 @@ def _advance(dialogue: _Dialogue, outcome: Any) -> _Outgoing | None:
 
 
 def _sent(lm: dspy.BaseLM, request: Request, options: Fields) -> Generator[Any, Response, Response]:
-    """The response, if need be without the schema. Our own models step down by themselves."""
+    """Return the response, retrying a DSPy model without a schema that its server refuses."""
     is_stock = isinstance(lm.engine, str) or getattr(lm.engine, "is_stock", False)
     if (reply_format := request.config.response_format) and is_stock:
         key = lm.model, lm.kwargs.get("api_base"), json.dumps(reply_format)
@@ -253,7 +254,7 @@ def _with_format(plain: Config, reply_format: Fields, signature: type[dspy.Signa
 
 
 def _candidates(lm: dspy.BaseLM, lm_kwargs: Fields, request: Request) -> list[_Outgoing]:
-    """One request for each of DSPy's `n` completions, with the options for sending it."""
+    """Return one request for each of DSPy's `n` completions, with the options for sending it."""
     options = {k: v for k, v in lm_kwargs.items() if k in {"cache", "rollout_id", *CLIENT_KEYS}}
     candidates = [_Outgoing(request, options)]
     merged, seed = {**lm.kwargs, **lm_kwargs}, request.config.seed
@@ -270,10 +271,11 @@ def _refusal(response: Response) -> str | None:
     return "the server's content filter" if response.finish_reason == "content_filter" else None
 
 
-def _usable_reasoning(signature: type[dspy.Signature], problem: ReplyError) -> Fields:
+def _usable_reasoning(signature: Any, problem: ReplyError) -> Fields:
     """Return the valid reasoning of a reply in the text form, so that a repair need not redo it."""
-    form, text = form_of(signature).text, without_thinking(problem.lm_response)
-    if not form or problem.message == CUT_OFF or not 0 < len(text.strip()) <= LONGEST_REPLY:
+    form, text = form_of(signature).text, without_thinking(problem.lm_response).strip()
+    is_text = 0 < len(text) <= LONGEST_REPLY and not text.startswith("{")
+    if not (form and is_text) or problem.message == CUT_OFF:
         return {}
     answers = tuple(name for name in signature.output_fields if name not in form.reasoning)
     try:
@@ -291,7 +293,9 @@ def _without(signature: Any, names: tuple[str, ...]) -> Any:
 def _asking_for_answers(request: Request, problem: ReplyError, answers: Any) -> Request:
     turns = (
         Message.assistant(without_thinking(problem.lm_response).strip()),
-        Message.user(f"Now give only the final result. {form_of(answers).instruction}"),
+        Message.user(
+            f"Repeat only the conclusion that you reached. {form_of(answers).instruction}"
+        ),
     )
     return replace(request, messages=(*request.messages, *turns))
 
@@ -299,9 +303,9 @@ def _asking_for_answers(request: Request, problem: ReplyError, answers: Any) -> 
 def _with_correction(
     request: Request, problem: ReplyError, signature: type[dspy.Signature]
 ) -> Request:
-    """The same request, extended, so that the server's prefix cache still holds."""
+    """Return the same request, extended, so that the server's prefix cache still holds."""
     cut_off = problem.message == CUT_OFF
-    echo = problem.lm_response[: _CUT_OFF_ECHO if cut_off else _LONGEST_ECHO].strip()
+    echo = problem.lm_response[: _CUT_OFF_ECHO if cut_off else _MAX_ECHO_LENGTH].strip()
     wanted = "the code in a fenced block" if form_of(signature).fenced else "the JSON only"
     wanted = "a tool call or the answer" if form_of(signature).native else wanted
     wanted = "your reasoning and then the answer" if form_of(signature).text else wanted

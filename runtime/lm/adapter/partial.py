@@ -171,8 +171,8 @@ class _FencedParser:
     def read(self, char: str) -> None:
         if self._closed:
             return
-        may_go_on = not self._fence or char in " \t\r"
-        if char == "`" or (self._held and char != "\n" and may_go_on):
+        may_continue = not self._fence or char in " \t\r"
+        if char == "`" or (self._held and char != "\n" and may_continue):
             self._held.append(char)
             return
         text, self._held = "".join(self._held) + char, []

@@ -106,10 +106,12 @@ class TextForm:
     @property
     def instruction(self) -> str:
         if headings := self._headings():
-            lines = ["Reply in plain text. Under each heading, show your work in full:", *headings]
+            lines = ["Reply in plain text, in this form:"]
+            lines += [f"{heading}\n<your work, in full sentences>" for heading in headings]
         else:
-            lines = [f"First write out your {self.unlabelled} in plain text."]
-        lines.append(f"Then end with {'this line' if len(self._answers) == 1 else 'these lines'}:")
+            lines = [f"Write your {self.unlabelled} in plain text, with each intermediate result."]
+        last = "line" if len(self._answers) == 1 else "lines"
+        lines.append(f"After that, your last {last} must be:")
         definitions = []
         for name, node in self._answers.items():
             shape, *definitions = describe(self._rooted(node)).split("\n")
@@ -142,6 +144,11 @@ class TextForm:
         """Return the reasoning and the answers, as JSON data. An answer's last label counts."""
         lines = text.split("\n")
         labelled = list(map(self._labelled, lines))
+        if not any(name in self._answers for name, _ in labelled):
+            # The label may follow the last sentence on its line.
+            body, stop, tail = text.rpartition(". ")
+            if self._labelled(tail.partition("\n")[0])[0] in self._answers:
+                return self.read(f"{body}{stop}\n{tail}")
         last = {name: at for at, (name, _) in enumerate(labelled) if name in self._answers}
         starts = [*sorted(last.values()), len(lines)]
         answers = {}
@@ -152,19 +159,19 @@ class TextForm:
         return self._read_reasoning(lines[: starts[0]]), answers
 
     def _headings(self) -> list[str]:
-        if len(self._sections) == 1 and not self._sections[0].step:
+        if len(self._sections) == 1 and self.reasoning[self.unlabelled] in _TEXT:
             return []
         return [
             f"Step {number}: {step}" if step else f"{name}:"
             for number, (name, step) in enumerate(self._sections, 1)
         ]
 
-    def _labelled(self, line: str) -> tuple[str | None, str]:
-        """Return the output that a line starts, if any, and the text after the label."""
+    def _labelled(self, line: str) -> tuple[str, str]:
+        """Return the output that a line starts, or "", and the text after the label."""
         found = _LABELLED.fullmatch(line)
         assert found
         is_label = found[2] is not None or line.startswith(("#", "**"))
-        return self.labels.get(label_key(found[1])) if is_label else None, found[2] or ""
+        return self.labels.get(label_key(found[1]), "") if is_label else "", found[2] or ""
 
     def _section_of(self, line: str) -> tuple[_Section, str] | None:
         """Return the section that a line starts, if any, and the text after its heading."""

@@ -57,7 +57,7 @@ def system_message(signature: type[dspy.Signature]) -> str:
 
 
 def task_in_words(task: type[dspy.Signature]) -> str:
-    """What the task asks for, told to a role that doesn't do it itself."""
+    """Describe the task for a role that does not perform it itself."""
     lines = [f"The task: {instruction_of(task)}"]
     for name, field in task.output_fields.items():
         labels = ", ".join(map(as_text, label_set(field)))
@@ -69,7 +69,7 @@ def task_in_words(task: type[dspy.Signature]) -> str:
 def _add_question(
     transcript: Transcript, signature: type[dspy.Signature], values: Values, *, is_demo: bool
 ) -> None:
-    """The user's turn, after the turns of a `dspy.History` and before those of a `list[Turn]`."""
+    """Add the user's turn, after any `dspy.History` and before any `list[Turn]`."""
     fields = signature.input_fields
     loops = [name for name, field in fields.items() if field.annotation == list[Turn]]
     names = [name for name in fields if name not in history_inputs(signature) + loops]

@@ -1,4 +1,4 @@
-"""What a signature's reply must look like, and reading one."""
+"""The form of a signature's reply, and its parser."""
 
 import json
 import re
@@ -27,12 +27,12 @@ from stratagem.signatures.turns import answer_type_in
 _CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _OBJECT_START = re.compile(r'\{\s*["}]')
 _JSON_REPLY = re.compile(r'(\s*|[^`]*```json\s*)\{\s*"')
-_MOST_OBJECTS = 100
+_MAX_OBJECTS = 100
 _forms: weakref.WeakKeyDictionary[type, "ReplyForm"] = weakref.WeakKeyDictionary()
 
 
 class UnreadableError(Exception):
-    """Its message is written for the model, which gets to try again."""
+    """A reply can't be parsed. The message is shown to the model in the repair."""
 
 
 def form_of(signature: type[dspy.Signature]) -> "ReplyForm":
@@ -42,7 +42,7 @@ def form_of(signature: type[dspy.Signature]) -> "ReplyForm":
 
 
 def fields_in_words(signature: Any) -> str:
-    """The names of the fields, and the types of the outputs."""
+    """Return the names of the fields, and the types of the outputs."""
     try:
         return f"{signature.signature} {form_of(signature).shape}"
     except InputError:  # Its types are for one of DSPy's adapters.
@@ -117,7 +117,7 @@ class ReplyForm:
             self.instruction = self.native.instruction
 
     def read(self, text: str) -> dict[str, Any]:
-        """The typed fields. Prose and fences around the object are ignored; nothing is repaired."""
+        """Return the typed fields. Text around a JSON object is ignored; nothing is repaired."""
         if len(text) > LONGEST_REPLY:
             raise UnreadableError(f"it is longer than {LONGEST_REPLY:,} characters")
         if self.native:
@@ -136,7 +136,7 @@ class ReplyForm:
         return {name: values[name] for name in self._fields}
 
     def holds_whole_code(self, text: str) -> bool:
-        """Whether a reply can be used though it was cut off, since its block had ended."""
+        """True if a reply can be used though it was cut off, since its block had ended."""
         return bool(self.fenced and self.fenced.read(without_thinking(text)))
 
     def _bare_answer(self, text: str) -> dict[str, Any]:
@@ -178,10 +178,10 @@ def _typed(
 
 
 def _find_object(text: str, keys: Iterable[str]) -> str:
-    """The first object with one of these keys, or else the first object."""
+    """Return the first object with one of these keys, or else the first object."""
     decoder = json.JSONDecoder()
     first, problem, position = None, "it holds no JSON object", 0
-    for _ in range(_MOST_OBJECTS):
+    for _ in range(_MAX_OBJECTS):
         if (start := _OBJECT_START.search(text, position)) is None:
             break
         try:

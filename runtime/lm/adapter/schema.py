@@ -28,14 +28,14 @@ _STRICT_FORMATS = {
     "ipv6",
     "uuid",
 }
-_MOST_LABELS = 1000
-_MOST_CHARACTERS, _LARGE_ENUM, _MOST_IN_A_LARGE_ENUM = 120_000, 250, 15_000
-_MOST_PROPERTIES = 5000
-_DEEPEST = 10
+_MAX_LABELS = 1000
+_MAX_CHARACTERS, _LARGE_ENUM, _MAX_LARGE_ENUM_LENGTH = 120_000, 250, 15_000
+_MAX_PROPERTIES = 5000
+_MAX_DEPTH = 10
 
 
 def canonical(schema: Schema) -> Schema:
-    """The schema without titles, and with its keywords in a fixed order."""
+    """Return the schema without titles, and with its keywords in a fixed order."""
     names = _short_names(schema)
 
     def tidy(node: Schema) -> Schema:
@@ -55,7 +55,7 @@ def canonical(schema: Schema) -> Schema:
 
 
 def outline(schema: Schema) -> Schema:
-    """The schema without descriptions, and without the definitions that it doesn't use."""
+    """Return the schema without descriptions, and without the definitions that it doesn't use."""
     root = {key: value for key, value in schema.items() if key != "$defs"}
     used: Schema = {}
     pending = [root]
@@ -69,7 +69,7 @@ def outline(schema: Schema) -> Schema:
 
 
 def self_contained(schema: Schema) -> Schema:
-    """The schema with its references written out. Where a type recurs, anything is allowed."""
+    """Return the schema with its references inlined. Where a type recurs, anything is allowed."""
     definitions = {**schema.get("definitions", {}), **schema.get("$defs", {})}
 
     def expand(node: Schema, open_names: tuple[str, ...]) -> Schema:
@@ -87,13 +87,13 @@ def self_contained(schema: Schema) -> Schema:
 
 
 def response_format(schema: Schema) -> dict[str, Any]:
-    """The schema as DSPy's `Config.response_format`, strict if strict mode can express it."""
+    """Return the schema as DSPy's `Config.response_format`, strict where that is possible."""
     closed = rewrite(schema, _close)
     return {"type": "json_schema", "name": "reply", "schema": closed, "strict": _is_strict(closed)}
 
 
 def resolve(node: Schema, root: Schema) -> Schema:
-    """The definition that a `$ref` node points to."""
+    """Return the definition that a `$ref` node points to."""
     definition: Schema = root["$defs"][definition_name(node)]
     return definition
 
@@ -153,10 +153,10 @@ def _is_strict(schema: Schema) -> bool:
         all(node.keys() & {"type", "anyOf", "$ref"} for node in nodes)
         and not any("prefixItems" in node for node in nodes)
         and not any(node.get("additionalProperties", False) is not False for node in nodes)
-        and sum(len(node.get("enum", ())) for node in nodes) <= _MOST_LABELS
-        and sum(len(node.get("properties", ())) for node in nodes) <= _MOST_PROPERTIES
+        and sum(len(node.get("enum", ())) for node in nodes) <= _MAX_LABELS
+        and sum(len(node.get("properties", ())) for node in nodes) <= _MAX_PROPERTIES
         and not any(_is_ambiguous(node["anyOf"], schema) for node in nodes if "anyOf" in node)
-        and _depth(schema) <= _DEEPEST
+        and _depth(schema) <= _MAX_DEPTH
         and _is_short_enough(nodes)
     )
 
@@ -168,8 +168,8 @@ def _is_short_enough(nodes: list[Schema]) -> bool:
     enums = [node.get("enum", ()) for node in nodes]
     names = [node.get(key, ()) for node in nodes for key in ("properties", "$defs")]
     constants = [node.get("const") for node in nodes]
-    return sum(map(length, [*enums, *names, constants])) <= _MOST_CHARACTERS and all(
-        len(labels) <= _LARGE_ENUM or length(labels) <= _MOST_IN_A_LARGE_ENUM for labels in enums
+    return sum(map(length, [*enums, *names, constants])) <= _MAX_CHARACTERS and all(
+        len(labels) <= _LARGE_ENUM or length(labels) <= _MAX_LARGE_ENUM_LENGTH for labels in enums
     )
 
 
@@ -196,7 +196,7 @@ def _children(node: Schema) -> Iterator[Schema]:
 
 
 def rewrite(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """A copy with `change` applied to every node, from the leaves up."""
+    """Return a copy with `change` applied to every node, from the leaves up."""
     copied: Schema = {}
     if not isinstance(node, dict):  # JSON Schema also writes "anything" as true.
         return copied

@@ -24,7 +24,7 @@ _ALWAYS_NAMED = ("Join", "Ref")  # The planner's instruction speaks of them.
 
 
 def describe(schema: Schema) -> str:
-    """For example `{"tags": [string], "score": integer (>= 0)}`.
+    """Describe a schema, as in `{"tags": [string], "score": integer (>= 0)}`.
 
     A type that is used more than once, or that is a choice, is named and defined on later lines.
     """
