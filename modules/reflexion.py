@@ -43,17 +43,20 @@ class Reflexion(Pattern, name="reflexion"):
         evaluator: `evaluator(inputs, prediction)`. It is required.
         threshold: The evaluator's passing score.
         tools: For the default actor, as are `demos`.
-        max_trials: The most attempts.
+        max_trials: The maximum number of attempts.
         max_lessons: How many of the latest lessons are remembered.
         reflect: With False, plain retries: fresh samples and no lessons.
+        repair: After a crash, show the next trial the failed answer and its error, and draw no
+            lesson. The evaluator must report crashes, as `unit_tests` does.
+        last_lm: A stronger model for the last trial. A file can't hold it: pass it to `load`.
         memory: A list of yours that carries the lessons from call to call, so that one caller's
             may reach another's prompt. It is not saved, and a search leaves it out.
-        reset: Called before each further attempt, to undo what the last did to the world.
+        reset: Called before each further attempt, to undo the side effects of the last.
             Without it, an earlier attempt's call is made again only if its tool is read-only.
-            The world stays as the last attempt left it, even if an earlier answer is returned.
+            The last attempt's side effects remain, even if an earlier answer is returned.
     """
 
-    search_settings = ({}, {"reflect": False})
+    search_settings = ({}, {"reflect": False, "repair": True}, {"reflect": False})
     shared_state = ("memory",)
 
     def __init__(
@@ -67,6 +70,8 @@ class Reflexion(Pattern, name="reflexion"):
         max_trials: int = 3,
         max_lessons: int = 3,
         reflect: bool = True,
+        repair: bool = False,
+        last_lm: dspy.BaseLM | None = None,
         memory: MutableSequence[str] | None = None,
         reset: Callable[[], Any] | None = None,
         budget: Budget | None = None,
@@ -83,6 +88,8 @@ class Reflexion(Pattern, name="reflexion"):
             )
         if memory is not None and not (reflect and isinstance(memory, MutableSequence)):
             raise InputError("memory must be a list to keep lessons in, and needs reflect=True.")
+        if last_lm is not None and not (isinstance(last_lm, dspy.BaseLM) and max_trials > 1):
+            raise InputError("last_lm must be a dspy.LM, and needs max_trials of 2 or more.")
         if max_trials > 1 and not reset and (names := Toolbox.undeclared_in(module, foreign=True)):
             raise InputError(
                 f"Each attempt would repeat any side effects of {', '.join(names)}. Declare them "
@@ -92,6 +99,8 @@ class Reflexion(Pattern, name="reflexion"):
         self.evaluator = judge
         self.max_trials = max_trials
         self.max_lessons = max_lessons
+        self.repair = repair
+        self.last_lm = last_lm
         self.memory = memory
         self.reflector = Role(self.signature, Reflect, reviews=True) if reflect else None
         self._reset = None if reset is None else Hook("reset", reset, gives_result=False)
@@ -99,20 +108,23 @@ class Reflexion(Pattern, name="reflexion"):
     async def solve(self, run: Run) -> dspy.Prediction:
         attempts = Attempts(run, self.evaluator)
         memory = self.memory if self.memory is not None and self.reflector else []
+        crash: dict[str, list[str]] = {}
         for trial in range(1, self.max_trials + 1):
             if trial > 1:
-                await self._reset_world(run)
+                await self._reset_environment(run)
             with run.noting(lessons=list(memory)[-self.max_lessons :]):
-                attempt = await self._act(attempts, trial)
+                with run.noting(**crash):
+                    attempt = await self._act(attempts, trial)
                 await attempts.judge(attempt)
                 if attempt.passed:
                     return attempt.answer
-                if trial < self.max_trials and self.reflector:
+                crash = _crash_notes(run, attempt) if self.repair else {}
+                if trial < self.max_trials and self.reflector and not crash:
                     self._remember(memory, await self._reflect(run, attempt))
         attempts.stop(StopReason.TRIAL_LIMIT)
         return attempts.best()
 
-    async def _reset_world(self, run: Run) -> None:
+    async def _reset_environment(self, run: Run) -> None:
         if self._reset:
             run.check_budget()  # Or the last answer would be undone for nothing.
             await self._reset()
@@ -121,12 +133,19 @@ class Reflexion(Pattern, name="reflexion"):
         """Later trials are samples, so that they can differ from the first."""
         is_retry = trial > 1
         was_reset = is_retry and self._reset is not None
-        return await attempts.make(self.module, fresh=is_retry, restored=was_reset)
+        if trial < self.max_trials or self.last_lm is None:
+            return await attempts.make(self.module, fresh=is_retry, restored=was_reset)
+        actor = self.module
+        if any(role.lm for role in actor.predictors()):  # These would ignore the context's model.
+            actor = actor.deepcopy()
+            actor.set_lm(self.last_lm)
+        with dspy.context(lm=self.last_lm):
+            return await attempts.make(actor, fresh=True, restored=was_reset)
 
     async def _reflect(self, run: Run, attempt: Attempt) -> str:
-        """The lesson that the reflector draws from a failed attempt."""
+        """Return the lesson that the reflector draws from a failed attempt."""
         trajectory = run.fitted(_trajectory(attempt))
-        reply = await run.ask(self.reflector, attempt=trajectory, verdict=_why_it_failed(attempt))
+        reply = await run.ask(self.reflector, attempt=trajectory, verdict=_failure_reason(attempt))
         return str(reply.reflection)
 
     def _remember(self, memory: MutableSequence[str], lesson: str) -> None:
@@ -148,7 +167,7 @@ def _actor(signature: Any, tools: Iterable[Any], demos: Iterable[Any]) -> dspy.M
 
 
 def _trajectory(attempt: Attempt) -> list[str]:
-    """Its thoughts, tool calls and results, and then its answer."""
+    """Return an attempt's thoughts, tool calls and results, and then its answer."""
     calls = [
         f"{step.purpose} {step.role}({readable(step.args)}) gave: {step.observation}".lstrip()
         for step in (attempt.record.all_steps() if attempt.record else ())
@@ -158,7 +177,15 @@ def _trajectory(attempt: Attempt) -> list[str]:
     return calls + [f"{name}: {readable(value)}" for name, value in fields]
 
 
-def _why_it_failed(attempt: Attempt) -> str:
+def _crash_notes(run: Run, attempt: Attempt) -> dict[str, list[str]]:
+    """Return the failed answer and its error, or nothing if the attempt did not crash."""
+    if attempt.answer is None or not (attempt.verdict and attempt.verdict.crashed):
+        return {}
+    outputs = [f"{name}:\n{readable(value)}" for name, value in run.outputs(attempt.answer).items()]
+    return {"failed_attempt": outputs, "error_to_fix": [_failure_reason(attempt)]}
+
+
+def _failure_reason(attempt: Attempt) -> str:
     if attempt.verdict is None:
         said = "It ended without an answer."
     else:

@@ -25,9 +25,9 @@ from stratagem.signatures import self_discover as roles
 from stratagem.signatures.reasoning_modules import REASONING_MODULES
 from stratagem.signatures.self_discover import ReasoningStructure
 
-_MOST_EXAMPLES = 3
-_LONGEST_EXAMPLE = 2000
-_QUOTED = 4  # Words in a row that make a quotation.
+_MAX_EXAMPLES = 3
+_MAX_EXAMPLE_LENGTH = 2000
+_MIN_QUOTE_WORDS = 4  # Words in a row that make a quotation.
 
 
 class SelfDiscover(Pattern, name="self-discover"):
@@ -101,11 +101,11 @@ class SelfDiscover(Pattern, name="self-discover"):
         """Return the inputs for `discovery`, which hold no answer. `chosen` modules skip Select."""
         inputs = self.signature.input_fields
         shown = []
-        for example in islice(examples, _MOST_EXAMPLES):
+        for example in islice(examples, _MAX_EXAMPLES):
             if not (isinstance(example, Mapping | dspy.Example) and inputs.keys() & example.keys()):
                 raise InputError(f"Each example must hold the inputs: {', '.join(inputs)}.")
             given = dspy.Example({name: example[name] for name in inputs if name in example})
-            shown.append(readable(given, _LONGEST_EXAMPLE))
+            shown.append(readable(given, _MAX_EXAMPLE_LENGTH))
         task = Task(self.signature).in_words()
         return {"task": task, "examples": shown or None, "chosen": list(chosen) or None}
 
@@ -170,7 +170,9 @@ class _Discovery(Pattern):
 
 def _phrases(text: str) -> set[tuple[str, ...]]:
     found = words(text)
-    return {tuple(found[at : at + _QUOTED]) for at in range(len(found) - _QUOTED + 1)}
+    return {
+        tuple(found[at : at + _MIN_QUOTE_WORDS]) for at in range(len(found) - _MIN_QUOTE_WORDS + 1)
+    }
 
 
 class _Discover(dspy.Signature):

@@ -9,7 +9,7 @@ import pydantic
 from typing_extensions import TypedDict
 
 MAX_MODULES = 5
-_MOST_STEPS = 6
+_MAX_STEPS = 6
 
 
 class ReasoningStructure(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -37,7 +37,7 @@ class ReasoningStructure(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 @functools.lru_cache(maxsize=256)
 def filled_in(structure: ReasoningStructure) -> Any:
-    """The type of a reply that holds a text for every step."""
+    """Return the type of a reply that holds a text for every step."""
     return TypedDict("Outline", dict.fromkeys(structure.steps, str))  # type: ignore[operator]
 
 
@@ -75,7 +75,7 @@ class Implement(dspy.Signature):
     task: str = dspy.InputField()
     advice: list[str] = dspy.InputField()
     steps: list[Annotated[str, pydantic.Field(min_length=1)]] = dspy.OutputField(
-        min_length=2, max_length=_MOST_STEPS
+        min_length=2, max_length=_MAX_STEPS
     )
 
 

@@ -155,3 +155,40 @@ def test_nothing_is_reset_for_a_trial_that_cannot_be_paid():
 def test_an_actor_that_has_used_up_its_own_rounds_can_pass():
     program = sg.Reflexion(sg.SelfRefine(TASK, max_rounds=0), evaluator=lambda *_: True)
     assert ask(program, ScriptedModel()).run.verdict.passed
+
+
+def coder(**options):
+    evaluator = sg.unit_tests()
+    return sg.Reflexion("tests -> code", evaluator=evaluator, repair=True, **options)
+
+
+def wrote(code):
+    return f"Hm.\n```python\n{code}\n```"
+
+
+@pytest.mark.parametrize(
+    ("code", "crashed"),
+    [
+        ("def f(): return 1 / 0", True),
+        ("def f(: return 7", True),
+        ("def g(): return 7", True),
+        ("def f(): return 'ZeroDivisionError: 7'", False),
+    ],
+)
+def test_only_a_crash_is_shown_to_the_next_trial(code, crashed):
+    with dspy.context(lm=(lm := ScriptedModel([wrote(code), wrote("def f(): return 2")]))):
+        out = coder(reflect=crashed)(tests="assert f() == 2")  # A crash needs no reflection.
+    assert out.run.verdict.passed
+    assert (code in lm.calls[1].last) == crashed
+    assert (lm.calls[1].last == lm.calls[0].last) != crashed
+
+
+@pytest.mark.parametrize("has_own_model", [False, True])
+def test_the_last_trial_goes_to_the_stronger_model(tmp_path, has_own_model):
+    cheap, strong = ScriptedModel([tried("a"), tried("b")]), ScriptedModel([tried("right")])
+    sg.save(sg.Reflexion(TASK, evaluator=is_right, reflect=False, last_lm=strong), tmp_path / "p")
+    program = sg.load(tmp_path / "p", evaluator=is_right, last_lm=strong)
+    if has_own_model:
+        program.set_lm(cheap)
+    out = ask(program, cheap)
+    assert (out.answer, out.run.usage.calls, len(strong.calls)) == ("right", 3, 1)
