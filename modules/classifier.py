@@ -1,4 +1,4 @@
-"""Closed labels, by logistic regression and, where that is unsure, a language model."""
+"""Classification by logistic regression, with a language model for low-confidence inputs."""
 
 import asyncio
 import threading
@@ -31,11 +31,11 @@ DEFAULT_NEAREST = 4
 
 
 class Classifier(FewShot, name="classifier"):
-    """Sorts inputs into labels, and says how sure it is.
+    """Classifies inputs, and gives a confidence for each answer.
 
     A logistic regression is fitted on all the demos. Where it is unsure, the model is shown the
     nearest demos and a shortlist of labels, and the two are ensembled. `DemoSearch` learns the
-    weights, and where a call pays. An input unlike any demo is unsure, with a confidence of 0.
+    weights, and when to call the model. An input unlike any demo is unsure, with a confidence of 0.
 
     Args:
         signature: With one output: a label, or a list of labels. They are those that its type
@@ -79,9 +79,9 @@ class Classifier(FewShot, name="classifier"):
         return {"descriptions": self.descriptions} if self.descriptions else {}
 
     def fit(self) -> Examples | None:
-        """Fit the logistic regression now, if the demos have changed, and return it with them.
+        """Fit the logistic regression if the demos have changed, and return the fitted model.
 
-        Otherwise the first call does, or saving. None if the labels are not known yet.
+        Otherwise the first call or `save` fits it. Return None if the labels are not known yet.
         """
         cache, role = self._cache, self.predict
         with cache.lock:
@@ -109,7 +109,7 @@ class Classifier(FewShot, name="classifier"):
         return super().dump_state(*args, **options)
 
     def batch(self, examples: Sequence[Any], *args: Any, **options: Any) -> Any:
-        """As DSPy's, but the inputs are embedded together, which takes far less time."""
+        """Run DSPy's `batch`, after embedding all the inputs together, which is much faster."""
         self.prefetch(examples)
         return super().batch(examples, *args, **options)
 
@@ -121,16 +121,16 @@ class Classifier(FewShot, name="classifier"):
                 embeddings(self.predict.embedder, [texts_of(each, names) for each in inputs])
 
     async def solve(self, run: Run) -> dspy.Prediction:
-        examples, scores, is_novel = await asyncio.to_thread(self._scored, run.inputs)
-        if examples is None:  # Nothing says what the labels are.
+        examples, scores, is_novel = await asyncio.to_thread(self._predict_scores, run.inputs)
+        if examples is None:  # The labels are unknown.
             return await run.ask(self.predict)
         labels, policy = examples.labels, self.policy.value or Policy()
         judgement = judge(policy, labels, scores, examples.frequencies)
         if self._needs_model(judgement.confidence):
-            opinion = await self._opinion(run, examples, scores)
-            judgement = judge(policy, labels, scores, examples.frequencies, opinion)
-        chances = zip(labels.values, judgement.probabilities.tolist(), strict=True)
-        ranked = dict(sorted(chances, key=lambda pair: -pair[1]))
+            lm_prediction = await self._query_lm(run, examples, scores)
+            judgement = judge(policy, labels, scores, examples.frequencies, lm_prediction)
+        probabilities = zip(labels.values, judgement.probabilities.tolist(), strict=True)
+        ranked = dict(sorted(probabilities, key=lambda pair: -pair[1]))
         untrained = set(policy.untrained or ()).intersection(examples.untrained)
         is_untrained = any(labels.names[at] in untrained for at in judgement.chosen)
         confidence = 0.0 if is_novel or is_untrained else judgement.confidence
@@ -144,8 +144,8 @@ class Classifier(FewShot, name="classifier"):
         has_model = bool(self.predict.lm or dspy.settings.lm)
         return not self.predict.demos or (has_model and confidence < Policy().ask_below)
 
-    async def _opinion(self, run: Run, examples: Examples, scores: Any) -> LMPrediction | None:
-        """None if the reply can't be used or paid for. The regression's answer then stands."""
+    async def _query_lm(self, run: Run, examples: Examples, scores: Any) -> LMPrediction | None:
+        """Query the LM. Return None if its reply is invalid or over budget, and there are demos."""
         policy = self.policy.value or Policy()
         is_informed = bool(self.policy.value or examples.demos or examples.embedder)
         shortlist = shortlist_of(scores, policy.shortlist if is_informed else len(scores))
@@ -159,14 +159,14 @@ class Classifier(FewShot, name="classifier"):
             run.stop_reason = getattr(error, "reason", StopReason.CONTEXT_LIMIT)
             return None
 
-    def _scored(self, inputs: Mapping[str, Any]) -> tuple[Examples | None, Any, bool]:
+    def _predict_scores(self, inputs: Mapping[str, Any]) -> tuple[Examples | None, Any, bool]:
         if (examples := self.fit()) is None:
             return None, None, False
         return examples, examples.scores([inputs])[0], examples.is_novel(inputs)
 
 
 class _FitCache:
-    """A copy of the classifier starts with none, and makes its own from the saved regression."""
+    """The fitted model. A copy of the classifier rebuilds it from the saved weights."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

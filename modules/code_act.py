@@ -22,11 +22,11 @@ from stratagem.signatures.code_act import write_code
 from stratagem.signatures.react import AnswerFromFindings
 from stratagem.signatures.turns import Turn
 
-_GO_ON = "Go on, or call final_answer."
+_CONTINUE = "Go on, or call final_answer."
 
 
 class CodeAct(Pattern, name="code-act"):
-    """Writes Python that calls the tools, sees its output, and goes on until the code answers.
+    """Writes Python that calls the tools, and observes its output, until the code answers.
 
     The code runs in the sandbox, and keeps its variables from step to step. Without tools, this is
     Program of Thoughts. If the loop ends first, one more call answers from the output so far. The
@@ -35,7 +35,7 @@ class CodeAct(Pattern, name="code-act"):
     Args:
         tools: Functions, `Tool`s, `dspy.Tool`s or modules, which the code calls as functions.
         demos: `Worked` examples, or earlier runs.
-        max_steps: The most pieces of code.
+        max_steps: The maximum number of code steps.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class CodeAct(Pattern, name="code-act"):
     async def solve(self, run: Run) -> dspy.Prediction:
         history: list[Turn] = []
         findings: list[str] = []
-        has_failed = False  # The next reply is then a sample, or it would be the same code again.
+        has_failed = False  # After an error, the next reply is sampled so that it can differ.
         async with (
             run.reserve(calls=1, findings=findings),
             self._interpreter.session(run) as python,
@@ -90,7 +90,7 @@ class CodeAct(Pattern, name="code-act"):
 
 
 def _turn(step: CodeStep) -> Turn:
-    return Turn(reply={"code": step.code}, response=f"{step.observation}\n{_GO_ON}")
+    return Turn(reply={"code": step.code}, response=f"{step.observation}\n{_CONTINUE}")
 
 
 def _finding(step: CodeStep) -> str:

@@ -46,7 +46,7 @@ from stratagem.signatures.turns import Turn, answer_of, answer_type
 logger = logging.getLogger(__name__)
 
 _LAST_TURN = "The next turn is your last, so answer in it."
-_LONGEST_IN_A_LESSON = 200
+MAX_LESSON_STEP_LENGTH = 200
 
 
 class LATS(Pattern, name="lats"):
@@ -58,20 +58,20 @@ class LATS(Pattern, name="lats"):
 
     Args:
         tools: Without any, it searches over thoughts. Without `snapshot`, a step that calls an
-            undeclared tool is taken only if it is the most sampled, and is never taken back.
+            undeclared tool is taken only if it is the most sampled, and is never backtracked.
         demos: `Worked` examples, or earlier runs.
         evaluator: `evaluator(inputs, prediction)`. Without one, the model judges.
         threshold: The evaluator's passing score. A reward is a score's share of it.
         samples: Actions sampled at each node.
-        max_rollouts: The most times that the search starts from the root.
-        max_depth: The most steps in one attempt, the answer included.
+        max_rollouts: The maximum number of rollouts from the root.
+        max_depth: The maximum number of steps in one attempt, including the answer.
         max_lessons: How many of the latest lessons are shown.
         exploration: The weight w of UCT's bonus for nodes that have seldom been visited.
         score_weight: The weight λ of the model's score in a value. The rest is self-consistency.
         revise: Whether a failed answer can be expanded. Without tools, every action is then a
             whole answer, as in the paper's programming tasks.
-        snapshot: Returns the state of the world. Tools with side effects need it, and `restore`.
-        restore: Takes such a state and puts the world back in it.
+        snapshot: Returns the environment's state. Tools with side effects need it, and `restore`.
+        restore: Takes such a state and resets the environment to it.
     """
 
     search_settings = ({"samples": 2, "max_rollouts": 2, "max_depth": 4},)
@@ -146,7 +146,7 @@ class LATS(Pattern, name="lats"):
     async def solve(self, run: Run) -> dspy.Prediction:
         async with _Search(self, run) as search:
             root = search.root
-            # A call is kept back to answer from the best steps, unless every step is an answer.
+            # Reserve a call to answer from the best steps, unless every step is an answer.
             async with run.reserve(calls=1 if self._in_steps else 0, findings=root.children):
                 for rollouts_left in range(self.max_rollouts - 1, -1, -1):
                     with run.noting(lessons=search.lessons):
@@ -178,7 +178,7 @@ class LATS(Pattern, name="lats"):
 class _Search:
     """The tree of one call, and the paper's operations on it.
 
-    Leaving its block records the tree, and leaves the world as the returned answer left it.
+    On exit, it records the tree and restores the environment of the returned answer.
     """
 
     def __init__(self, lats: LATS, run: Run) -> None:
@@ -192,26 +192,28 @@ class _Search:
 
     async def __aenter__(self) -> Self:
         if self._lats.snapshot:
-            self.root.content.world = await self._lats.snapshot()
+            self.root.content.environment = await self._lats.snapshot()
         return self
 
     async def __aexit__(self, _kind: object, error: object, _traceback: object) -> None:
         end = self.root if self._run.best is None else self._best_node()
         self._run.record(TreeRecord(role="tree", root=as_record(self.root, end.path)))
-        if self._lats.restore and not isinstance(error, ApprovalNeeded):  # It will go on from here.
-            await self._lats.restore(end.content.world)
+        if self._lats.restore and not isinstance(
+            error, ApprovalNeeded
+        ):  # A paused run resumes here.
+            await self._lats.restore(end.content.environment)
 
     async def simulate(self, node: SearchNode) -> SearchNode:
         """Follow the best child of each expanded node, until an answer or the depth limit."""
         while True:
-            node = max(node.children, key=_promise)
+            node = max(node.children, key=_priority)
             if node.closed or node.content.attempt:
                 return node
             await self.expand(node)
             await self.evaluate(node.children)
 
     async def expand(self, parent: SearchNode) -> None:
-        """Sample actions, give each distinct one a child, and carry it out.
+        """Sample actions, add a child for each distinct one, and execute it.
 
         A child's value is w * score + (1 - w) * self-consistency, where w is `score_weight`. It
         gets the second term here and the first in `evaluate`. A judged answer's is its reward.
@@ -222,7 +224,7 @@ class _Search:
             reply.action = run.outputs(reply)
         is_deepest = len(parent.path) + 1 == lats.max_depth
         for step in self._safe_to_try(parent, distinct_steps(replies)):
-            step.world = parent.content.world
+            step.environment = parent.content.environment
             self_consistency = step.samples / len(replies)
             child = parent.add(
                 step,
@@ -233,24 +235,24 @@ class _Search:
                 self._answered.append(child)
                 with self._as_demos(child):
                     step.attempt = self.attempts.add(answer_of(lats.signature, step.reply.action))
-        if lats.snapshot and lats.restore:  # There is one world, so the children take turns in it.
+        if lats.snapshot and lats.restore:  # The children share one environment, so run in turn.
             for child in parent.children:
-                await lats.restore(parent.content.world)
+                await lats.restore(parent.content.environment)
                 with run.branch(restored=True):
-                    await self._carry_out(child)
-                child.content.world = await lats.snapshot()
+                    await self._execute(child)
+                child.content.environment = await lats.snapshot()
         else:
-            await run.gather(*map(self._carry_out, parent.children))
+            await run.gather(*map(self._execute, parent.children))
 
     def _safe_to_try(self, parent: SearchNode, steps: list[SearchStep]) -> list[SearchStep]:
         """Return the steps that can be abandoned, or else the one that the search commits to."""
         lats = self._lats
-        harmless = [step for step in steps if all(map(lats.tools.is_read_only, step.asks_for))]
-        if lats.snapshot or len(harmless) == len(steps):
+        read_only = [step for step in steps if all(map(lats.tools.is_read_only, step.tool_calls))]
+        if lats.snapshot or len(read_only) == len(steps):
             return steps
         likeliest = max(steps, key=lambda step: step.samples)
-        if any(step is likeliest for step in harmless):
-            return harmless
+        if any(step is likeliest for step in read_only):
+            return read_only
         others = [self.root]
         for node in others:
             node.closed |= node is not parent
@@ -271,7 +273,7 @@ class _Search:
             await self._run.gather(*(add_score(c) for c in children if not c.content.is_answer))
 
     def reward(self, node: SearchNode) -> float:
-        """1 for a pass, and otherwise the answer's score as a share of the passing score."""
+        """Return 1 for a pass, and otherwise the score as a fraction of the passing score."""
         if node.content.passed:
             return 1.0
         verdict, evaluator = node.content.verdict, self._lats.evaluator
@@ -279,26 +281,28 @@ class _Search:
         return min(max(verdict.score / passing, 0), 1) if verdict and passing > 0 else 0.0
 
     async def reflect(self, end: SearchNode) -> None:
-        """Draw a lesson from a rollout that failed. An answer that nobody could judge has none."""
+        """Add a lesson from a failed rollout. An answer without a verdict gives none."""
         lats, run, step = self._lats, self._run, end.content
         if not lats.max_lessons or (step.is_answer and not step.verdict):
             return
         steps = trajectory(end)
-        said = step.response if step.verdict else "It ran out of steps."
+        verdict = step.response if step.verdict else "It ran out of steps."
         with run.branch():
-            reply = await run.ask(lats.reflector, attempt=run.fitted(steps), verdict=said)
+            reply = await run.ask(lats.reflector, attempt=run.fitted(steps), verdict=verdict)
         self._reflections.append(reply)
-        told = " → ".join(readable(" ".join(each.split()), _LONGEST_IN_A_LESSON) for each in steps)
+        told = " → ".join(
+            readable(" ".join(each.split()), MAX_LESSON_STEP_LENGTH) for each in steps
+        )
         lesson = f"This attempt failed: {told}\n{reply.reflection}"
         self.lessons = [*self.lessons, lesson][-lats.max_lessons :]
 
     async def conclude(self) -> None:
-        """Answer from the most promising steps, since no branch has."""
+        """Answer from the most promising steps, when no branch has reached an answer."""
         lats, run, node = self._lats, self._run, self._best_node()
         answer = await run.ask(lats.conclude, findings=run.fitted(trajectory(node)))
         attempt = self.attempts.add(answer)
         if lats.evaluator and lats.restore:
-            await lats.restore(node.content.world)
+            await lats.restore(node.content.environment)
         await self.attempts.judge(attempt)
 
     def _history(self, node: SearchNode) -> list[Turn]:
@@ -310,17 +314,17 @@ class _Search:
             turns.append(self._run.turn(above.content.reply, response))
         return self._run.fitted(turns)
 
-    async def _carry_out(self, node: SearchNode) -> None:
+    async def _execute(self, node: SearchNode) -> None:
         """Make the step's tool calls, or have its answer judged."""
         run, step = self._run, node.content
         if step.attempt:
-            with suppress(ReplyError):  # It stays unjudged, and the search goes on.
+            with suppress(ReplyError):  # The search continues without a verdict.
                 verdict = await self._judge(node, step.attempt)
                 with self._as_demos(node):
                     self.attempts.rank(step.attempt, verdict, step.samples)
                 step.score, node.value = verdict.score, self.reward(node)
-        elif step.asks_for:
-            thought = Thought(text=step.reply.thought, calls=step.asks_for)
+        elif step.tool_calls:
+            thought = Thought(text=step.reply.thought, calls=step.tool_calls)
             with run.branch():
                 step.calls = await self._lats.tools.call_all(run, thought)
 
@@ -341,7 +345,7 @@ class _Search:
 
     @contextmanager
     def _as_demos(self, node: SearchNode) -> Iterator[None]:
-        """Should the answer ranked in this block be returned, these replies become the demos.
+        """Make this path's replies the demos, if the answer ranked in this block is returned.
 
         The answer's request holds its whole attempt, so it is the actor's only demo.
         """
@@ -351,16 +355,16 @@ class _Search:
             yield
 
     def _best_node(self) -> SearchNode:
-        """That of the best answer, or else the end of the most promising steps."""
+        """Return the best answer's node, or else the end of the most promising path."""
         for node in self._answered:
             if node.content.attempt and node.content.attempt.answer is self._run.best:
                 return node
         node = self.root
-        while taken := [c for c in node.children if c.content.calls or not c.content.asks_for]:
+        while taken := [c for c in node.children if c.content.calls or not c.content.tool_calls]:
             node = max(taken, key=lambda child: child.value)
         return node
 
 
-def _promise(node: SearchNode) -> tuple[bool, bool, float]:
-    """A sort key: a passing answer first, and then steps that may still lead to one."""
+def _priority(node: SearchNode) -> tuple[bool, bool, float]:
+    """Return a sort key that prefers passing answers, then open nodes, then higher values."""
     return node.content.passed, not node.closed, node.value

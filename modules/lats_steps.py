@@ -1,4 +1,4 @@
-"""What a node of LATS's tree holds, and how it is put in words."""
+"""The content of a LATS node, and its conversion to text and to a run record."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,19 +11,19 @@ from stratagem.signatures.turns import ToolCall
 
 @dataclass
 class SearchStep:
-    """One turn of the actor, and what came of it.
+    """One turn of the actor, and its outcome.
 
     Attributes:
         reply: Its `action` is a list of tool calls, "go on", or the task's outputs.
         samples: How many samples proposed this action.
-        world: The snapshot after it.
+        environment: The snapshot after it.
         attempt: Set if the action is an answer.
         scoring: The replies that gave it a score.
     """
 
     reply: dspy.Prediction = field(default_factory=dspy.Prediction)
     samples: int = 1
-    world: Any = None
+    environment: Any = None
     calls: list[ToolStep] = field(default_factory=list)
     attempt: Attempt | None = None
     score: float | None = None
@@ -34,7 +34,7 @@ class SearchStep:
         return isinstance(self.reply.get("action"), dict)
 
     @property
-    def asks_for(self) -> list[ToolCall]:
+    def tool_calls(self) -> list[ToolCall]:
         return action if isinstance(action := self.reply.get("action"), list) else []
 
     @property
@@ -47,12 +47,12 @@ class SearchStep:
 
     @property
     def action(self) -> str:
-        done = [f"Answer: {readable(self.attempt.answer)}"] if self.attempt else self.asks_for
+        done = [f"Answer: {readable(self.attempt.answer)}"] if self.attempt else self.tool_calls
         return " ".join([self.reply.get("thought", ""), *map(str, done)]).strip()
 
     @property
     def response(self) -> str:
-        """What the actor is told of it."""
+        """The observation that the actor gets."""
         if self.verdict:
             return f"That answer did not pass. {self.verdict.feedback}".strip()
         return Toolbox.response(self.calls) if self.calls else "Go on."
@@ -65,7 +65,7 @@ SearchNode = Tree[SearchStep]
 
 
 def distinct_steps(replies: list[dspy.Prediction]) -> list[SearchStep]:
-    """A step for each distinct action among the actor's samples, in the order of the first."""
+    """Return a step for each distinct action among the samples, in order of first occurrence."""
     steps: dict[str, SearchStep] = {}
     for reply in replies:
         steps.setdefault(_action_key(reply), SearchStep(reply, samples=0)).samples += 1
@@ -73,7 +73,7 @@ def distinct_steps(replies: list[dspy.Prediction]) -> list[SearchStep]:
 
 
 def trajectory(node: SearchNode) -> list[str]:
-    """The steps from the root to this node, in words."""
+    """Return the text of each step from the root to this node."""
     return [str(above.content) for above in node.path]
 
 
@@ -92,7 +92,7 @@ def as_record(node: SearchNode, chosen: list[SearchNode]) -> Node:
 
 
 def _action_key(reply: dspy.Prediction) -> str:
-    """The same for samples that do the same. Where they only think, their thoughts are compared."""
+    """Return a key for deduplicating samples. Those without an action are keyed by thought."""
     if isinstance(reply.action, list):
         return "calls " + " ".join(map(Toolbox.key, reply.action))
     if isinstance(reply.action, str):

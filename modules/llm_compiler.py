@@ -37,10 +37,10 @@ class LLMCompiler(PlanningPattern, name="llm-compiler"):
         demos: `Worked` examples, or earlier runs.
         max_replans: How many plans may follow the first.
         stream: Whether steps with read-only tools start while the plan is being written.
-        concurrency: The most tool calls at once.
+        concurrency: The maximum number of concurrent tool calls.
         model_tool: Whether the model itself is the tool `llm`.
-        max_steps: The longest plan.
-        repairs: How many times a faulty plan is sent back.
+        max_steps: The maximum number of steps in a plan.
+        repairs: How many times an invalid plan is sent back for repair.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class LLMCompiler(PlanningPattern, name="llm-compiler"):
                 decision = await self._join(run, executor.evidence)
                 if self._replan not in decision:
                     return answer_of(self.signature, decision)
-                rounds.append(self._ask_for_more(plan, executor.evidence, decision[self._replan]))
+                rounds.append(self._replan_turn(plan, executor.evidence, decision[self._replan]))
                 plan = await self._plan_and_execute(run, executor, rounds)
             if self.max_replans:
                 run.stop_reason = StopReason.REPLAN_LIMIT
@@ -91,21 +91,21 @@ class LLMCompiler(PlanningPattern, name="llm-compiler"):
         return await run.ask(self.solver, evidence=evidence)
 
     async def _plan_and_execute(self, run: Run, executor: Any, rounds: list[Turn]) -> Plan:
-        """With `stream`, the executor starts on the first steps while the rest are written."""
+        """Make a plan and execute it. With `stream`, steps start while it is being written."""
         early = run.streaming(self.planner, "plan", executor.start_early)
         with run.branch() as planning, early if self.stream else nullcontext():
             plan = await self.make_plan(run, executor, run.fitted(rounds))
         results = await executor.execute(plan)
         if not results or any(item.status == "done" for item in results):
-            run.keep(planning)  # A plan of which nothing worked is no demo.
+            run.keep(planning)  # A plan with no successful step is not a demo.
         return plan
 
     async def _join(self, run: Run, evidence: list[Evidence]) -> Any:
-        """The task's outputs, or what is missing for them."""
+        """Return the joiner's decision: the task's outputs, or a request for a new plan."""
         reply = await run.ask(self.joiner, evidence=run.fitted(self.evidence_text(evidence)))
         return reply.decision
 
-    def _ask_for_more(self, plan: Plan, evidence: list[Evidence], missing: str) -> Turn:
+    def _replan_turn(self, plan: Plan, evidence: list[Evidence], missing: str) -> Turn:
         results = [item for item in evidence if item.step in plan.steps]
         first = max((item.step.id for item in evidence), default=0) + 1
         response = (

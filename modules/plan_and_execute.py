@@ -21,7 +21,7 @@ from stratagem.modules.react import ReAct
 from stratagem.signatures.plan_and_execute import Conclude, Execute, planner, replanner
 from stratagem.signatures.turns import answer_of, answer_type
 
-_MOST_TRIES = 2
+MAX_TRIES_PER_STEP = 2
 
 
 class PlanAndExecute(Pattern, name="plan-and-execute"):
@@ -34,9 +34,9 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
     Args:
         tools: Functions, `Tool`s, `dspy.Tool`s or modules.
         demos: `Worked` examples, or earlier runs.
-        max_steps: The most steps carried out.
-        max_replans: The most calls to the replanner. After them, the plan is followed as it stands.
-        max_turns: The most turns that the executor spends on one step.
+        max_steps: The maximum number of steps executed.
+        max_replans: The maximum number of replanner calls. The last plan is then followed as is.
+        max_turns: The maximum number of executor turns per step.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class PlanAndExecute(Pattern, name="plan-and-execute"):
                     return answer_of(self.signature, reply.decision)
                 unchanged = list(map(fold, reply.decision)) == list(map(fold, plan))
                 plan = reply.decision
-                if unchanged or (plan and tried.count(fold(plan[0])) >= _MOST_TRIES):
+                if unchanged or (plan and tried.count(fold(plan[0])) >= MAX_TRIES_PER_STEP):
                     run.stop_reason = StopReason.NO_PROGRESS
                     break
         return await run.ask(self.conclude, done=run.fitted(done))

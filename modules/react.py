@@ -21,7 +21,7 @@ from stratagem.signatures.react import AnswerFromFindings, Thought, act, act_nat
 from stratagem.signatures.turns import Turn, answer_of, answer_type
 
 _REPEATED = "You have had this result before. Do something else, or answer."
-_MOST_REPEATS = 2
+MAX_REPEATS = 2
 
 
 class ReAct(Pattern, name="react"):
@@ -33,7 +33,7 @@ class ReAct(Pattern, name="react"):
     Args:
         tools: Functions, `Tool`s, `dspy.Tool`s or modules. The calls of one turn run at once.
         demos: `Worked` examples, or earlier runs.
-        max_steps: The most turns.
+        max_steps: The maximum number of turns.
         thoughts: With "optional", the model writes a thought only where it wants one.
         native_tools: Whether to use the server's own tool calls, on which hosted models are
             trained. A thought is then whatever the model says beside its calls.
@@ -88,7 +88,7 @@ class ReAct(Pattern, name="react"):
                 if repeats:
                     response += f"\n{_REPEATED}"
                 history.append(thought.as_turn(response, (m for s in steps for m in s.media)))
-                if repeats == _MOST_REPEATS:
+                if repeats == MAX_REPEATS:
                     run.stop_reason = StopReason.REPEATING
                     break
             else:

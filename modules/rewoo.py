@@ -17,8 +17,8 @@ class ReWOO(PlanningPattern, name="rewoo"):
         tools: Functions, `Tool`s, `dspy.Tool`s or modules.
         demos: `Worked` examples, or earlier runs.
         model_tool: Whether the model itself is the tool `llm`, to reduce a result to a value.
-        max_steps: The longest plan.
-        repairs: How many times a faulty plan is sent back.
+        max_steps: The maximum number of steps in a plan.
+        repairs: How many times an invalid plan is sent back for repair.
     """
 
     search_settings = ({"model_tool": False},)

@@ -48,7 +48,7 @@ class SelfConsistency(Pattern, name="self-consistency"):
 
     Args:
         signature: A module to sample, or a signature to sample by chain of thought.
-        samples: The most samples.
+        samples: The maximum number of samples.
         vote_on: The outputs that must agree. By default all, without regard to case and spacing.
     """
 
@@ -80,25 +80,25 @@ class SelfConsistency(Pattern, name="self-consistency"):
     async def solve(self, run: Run) -> dspy.Prediction:
         votes: Counter[str] = Counter()
         first: dict[str, dspy.Prediction] = {}
-        task, left = Task(self.signature), self.samples
+        task, remaining = Task(self.signature), self.samples
         has_undeclared_tools, abstentions = bool(Toolbox.undeclared_in(self.module)), 0
-        while wave := _enough_to_settle(votes, left):
-            wave = 1 if has_undeclared_tools and not votes else wave
-            left -= wave
+        while batch_size := _next_batch_size(votes, remaining):
+            batch_size = 1 if has_undeclared_tools and not votes else batch_size
+            remaining -= batch_size
             try:
                 if has_undeclared_tools and votes:
-                    drawn = await run.survivors(*(self._speculate(run) for _ in range(wave)))
+                    drawn = await run.survivors(*(self._speculate(run) for _ in range(batch_size)))
                     replies = [reply for reply in drawn if reply is not None]
                     abstentions += len(drawn) - len(replies)
                 else:
-                    replies = await run.sample(self.module, wave)
+                    replies = await run.sample(self.module, batch_size)
             except BudgetExceededError as limit:
                 if not votes:
                     raise
                 run.stop_reason = limit.reason
                 break
             except DSPyError:
-                if not (votes or left):
+                if not (votes or remaining):
                     raise
                 continue
             for reply in replies:
@@ -135,14 +135,14 @@ class SelfConsistency(Pattern, name="self-consistency"):
     def _shares(
         self, tally: Sequence[tuple[dict[str, Any], int]], total: int
     ) -> dict[Any, float] | None:
-        """Each answer's share of the votes, where an answer is one plain value."""
+        """Return each answer's fraction of the votes, or None unless answers are single scalars."""
         name, *others = self.vote_on
         if others or not all(isinstance(each[name], str | int | float | Enum) for each, _ in tally):
             return None
         return {answer[name]: count / total for answer, count in tally}
 
 
-def _enough_to_settle(votes: Counter[str], left: int) -> int:
-    """The fewest further samples after which the leader could be out of reach."""
+def _next_batch_size(votes: Counter[str], remaining: int) -> int:
+    """Return the minimum number of further samples that could decide the vote."""
     leader, runner_up, *_ = [count for _, count in votes.most_common(2)] + [0, 0]
-    return max(min((runner_up + left - leader) // 2 + 1, left), 0)
+    return max(min((runner_up + remaining - leader) // 2 + 1, remaining), 0)

@@ -47,9 +47,9 @@ class SelfRefine(Pattern, name="self-refine"):
             share that is met. By default, the answer must do what the task asks.
         feedback: "specific" names what to fix, "generic" is an overall impression, and with
             "none" the reviser is only asked to do better.
-        max_rounds: The most revisions.
+        max_rounds: The maximum number of revisions.
         fixed_rounds: Make them all, even after a draft has passed. This is Basic Reflection.
-        evaluator: An outside check, which ranks drafts ahead of the critic. A draft must pass it,
+        evaluator: An external check, which ranks drafts ahead of the critic. A draft must pass it,
             and any `criteria` as well. Without those, the critic only explains failures.
         critic: With False, the evaluator's feedback stands in for the critic's.
         threshold: The evaluator's passing score, or without one the critic's, from 0 to 1.
@@ -106,11 +106,11 @@ class SelfRefine(Pattern, name="self-refine"):
         self.reviser = Role(task, revise if show_drafts else roles.Rewrite, answers=True)
         self.critic = self.critic_solver = self.fact_checker = None
         if critic and feedback != "none":
-            aids = ["your_answer"] if solve_first else []
+            extra_inputs = ["your_answer"] if solve_first else []
             if self.tools:
-                aids.append("facts")
+                extra_inputs.append("facts")
             listed = self._criteria if feedback == "specific" else None
-            self.critic = Role(task, roles.critic(listed, aids), reviews=True)
+            self.critic = Role(task, roles.critic(listed, extra_inputs), reviews=True)
         if solve_first:
             self.critic_solver = Role(task, Reason, answers=True)
         if self.tools:
@@ -161,7 +161,7 @@ class SelfRefine(Pattern, name="self-refine"):
 
 
 class _Reviewer:
-    """Gives the feedback in one call: from the critic, from the evaluator, or from both.
+    """Reviews the drafts of one run, with the critic, the evaluator, or both.
 
     Attributes:
         drafts_with_feedback: What the reviser is shown.
@@ -178,11 +178,11 @@ class _Reviewer:
         self._critics_answer: dspy.Prediction | None = None
 
     def has_seen(self, draft: Attempt) -> bool:
-        return self._outputs_in_words(draft) in self._verdicts
+        return self._outputs_text(draft) in self._verdicts
 
     async def review(self, draft: Attempt, *, is_last: bool) -> None:
-        """Give the draft a verdict, if there is anyone to give one. A repeat keeps its first."""
-        pattern, outputs = self._pattern, self._outputs_in_words(draft)
+        """Set the draft's verdict, if there is a critic or an evaluator. A repeat reuses one."""
+        pattern, outputs = self._pattern, self._outputs_text(draft)
         if outputs in self._verdicts:
             draft.verdict = self._verdicts[outputs]
         elif pattern.evaluator:
@@ -190,59 +190,61 @@ class _Reviewer:
         elif pattern.critic:
             self._attempts.rank(draft, await self._criticise(pattern.critic, draft))
         self._verdicts[outputs] = draft.verdict
-        text = f"{self._in_words(draft.answer)}\nFeedback: {self._feedback(draft.verdict)}"
+        text = f"{self._as_text(draft.answer)}\nFeedback: {self._feedback(draft.verdict)}"
         self.drafts_with_feedback.append(text)
         self.distinct_feedback[self._feedback(draft.verdict)] = None
 
     async def _evaluate(self, evaluator: Evaluator, draft: Attempt, *, is_last: bool) -> None:
-        """The evaluator ranks the draft. The critic is asked only if its words can matter."""
+        """Rank the draft by the evaluator. Call the critic only if its feedback will be used."""
         pattern = self._pattern
-        outside = await evaluator.judge(self._run, draft.answer)
-        self._attempts.rank(draft, replace(outside, passed=outside.passed and not pattern.criteria))
-        will_be_revised = not is_last and (pattern.fixed_rounds or not outside.passed)
+        external = await evaluator.judge(self._run, draft.answer)
+        self._attempts.rank(
+            draft, replace(external, passed=external.passed and not pattern.criteria)
+        )
+        will_be_revised = not is_last and (pattern.fixed_rounds or not external.passed)
         if pattern.critic is None or not (pattern.criteria or will_be_revised):
             return
-        inside = await self._criticise(pattern.critic, draft, outside.feedback)
+        critique = await self._criticise(pattern.critic, draft, external.feedback)
         both = replace(
-            outside,
-            passed=outside.passed and (inside.passed or not pattern.criteria),
-            feedback="\n".join(filter(None, [self._from_evaluator(outside), inside.feedback])),
-            criteria=inside.criteria,
+            external,
+            passed=external.passed and (critique.passed or not pattern.criteria),
+            feedback="\n".join(filter(None, [self._from_evaluator(external), critique.feedback])),
+            criteria=critique.criteria,
         )
-        tie_breaks = [inside.score] if pattern.criteria else []
+        tie_breaks = [critique.score] if pattern.criteria else []
         self._attempts.rank(draft, both, *tie_breaks)
 
     async def _criticise(self, critic: Role, draft: Attempt, fault_found: str = "") -> Verdict:
-        pattern, run, text = self._pattern, self._run, self._in_words(draft.answer)
+        pattern, run, text = self._pattern, self._run, self._as_text(draft.answer)
         # The critic's helpers run on its model, unless they have been given another.
         with dspy.context(lm=critic.lm or dspy.settings.lm):
-            aids = await self._aids(text)
+            extra_inputs = await self._extra_inputs(text)
         with run.noting(faults_found=[fault_found] if fault_found else []):
-            verdict = self._read(await run.ask(critic, draft=text, **aids))
+            verdict = self._to_verdict(await run.ask(critic, draft=text, **extra_inputs))
         own = self._critics_answer
         if verdict.passed and own is not None and run.outputs(own) == run.outputs(draft.answer):
             run.keep(own)
         if verdict.passed and pattern.evaluator and not pattern.fixed_rounds:
-            # Beside the evaluator's objection, praise would mislead the reviser.
+            # The evaluator rejected the draft, so praise would mislead the reviser.
             verdict = replace(verdict, feedback="")
         run.record(verdict)
         return verdict
 
-    async def _aids(self, draft: str) -> dict[str, str]:
-        """What the critic is shown besides the draft: an answer of its own, and checked facts."""
-        pattern, run, aids = self._pattern, self._run, {}
+    async def _extra_inputs(self, draft: str) -> dict[str, str]:
+        """Return the critic's extra inputs: its own answer, and checked facts."""
+        pattern, run, extra_inputs = self._pattern, self._run, {}
         if pattern.critic_solver:
             if self._critics_answer is None:
                 with run.branch():
                     self._critics_answer = await run.ask(pattern.critic_solver)
-            aids["your_answer"] = self._in_words(self._critics_answer)
+            extra_inputs["your_answer"] = self._as_text(self._critics_answer)
         if pattern.fact_checker:
             checked = await run.ask(pattern.fact_checker, **{pattern._names["draft"]: draft})
-            aids["facts"] = checked[pattern._names["facts"]]
-        return aids
+            extra_inputs["facts"] = checked[pattern._names["facts"]]
+        return extra_inputs
 
-    def _read(self, reply: dspy.Prediction) -> Verdict:
-        """The critic's reply as a verdict."""
+    def _to_verdict(self, reply: dspy.Prediction) -> Verdict:
+        """Convert the critic's reply to a verdict."""
         pattern = self._pattern
         if pattern.feedback == "generic":
             met, score, feedback = {}, (reply.mark - 1) / (roles.TOP_MARK - 1), reply.remark
@@ -262,17 +264,17 @@ class _Reviewer:
     def _feedback(self, verdict: Verdict | None) -> str:
         if verdict is None or self._pattern.feedback == "none":
             return _NO_FEEDBACK
-        said = verdict.feedback if self._pattern.critic else self._from_evaluator(verdict)
-        return said or _NO_FEEDBACK
+        feedback = verdict.feedback if self._pattern.critic else self._from_evaluator(verdict)
+        return feedback or _NO_FEEDBACK
 
     def _from_evaluator(self, verdict: Verdict) -> str:
         if self._pattern.feedback == "specific" and verdict.feedback:
             return verdict.feedback
         return "" if verdict.passed else "That draft did not pass the check."
 
-    def _outputs_in_words(self, draft: Attempt) -> str:
+    def _outputs_text(self, draft: Attempt) -> str:
         return readable(dspy.Prediction(self._run.outputs(draft.answer)))
 
-    def _in_words(self, reply: Any) -> str:
-        """The outputs, with any reasoning before them."""
+    def _as_text(self, reply: Any) -> str:
+        """Return the outputs as text, after any reasoning."""
         return readable(dspy.Prediction({**reply, **self._run.outputs(reply)}))

@@ -1,4 +1,4 @@
-"""What the report of a classifier adds: its rivals, its coverage, its labels and doubtful rows."""
+"""A classifier's report: baselines, coverage, per-label scores and likely label issues."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,11 @@ import pydantic
 
 from stratagem.optimizers.statistics import Score
 
-_MOST_PRINTED = 5
+MAX_PRINTED = 5
 
 
 class Rival(pydantic.BaseModel, frozen=True):
-    """One way to answer, with what it takes for each input."""
+    """A method of classifying, with its score and its cost per input."""
 
     name: str
     score: Score
@@ -19,7 +19,7 @@ class Rival(pydantic.BaseModel, frozen=True):
 
 
 class Coverage(pydantic.BaseModel, frozen=True):
-    """The share of the answers that reach a confidence, and how many of those are right."""
+    """The fraction of the answers that reach a confidence, and their accuracy."""
 
     confidence: float
     share: float
@@ -27,7 +27,7 @@ class Coverage(pydantic.BaseModel, frozen=True):
 
 
 class LabelScore(pydantic.BaseModel, frozen=True):
-    """`precision` is None for a label that was never given, and `recall` if no row has it."""
+    """One label's scores. `precision` is None if it was never predicted, `recall` if absent."""
 
     label: str
     rows: int
@@ -45,7 +45,7 @@ class LabelIssue(pydantic.BaseModel, frozen=True):
 
 
 class LabelReport(pydantic.BaseModel, frozen=True):
-    """`folds` are those of the cross-validation, or None if the scores are from a test set.
+    """A classifier's scores. `folds` is the number of CV folds, or None for a test set.
 
     Attributes:
         untrained: The declared labels that no training row has.
@@ -60,22 +60,22 @@ class LabelReport(pydantic.BaseModel, frozen=True):
 
     @property
     def scope(self) -> str | None:
-        """Which labels the scores say nothing about, if there are any."""
+        """A warning about the labels that the scores don't cover, or None."""
         unscored = [each.label for each in self.labels if not each.rows]
-        said = []
+        sentences = []
         if unscored:
-            said.append(
+            sentences.append(
                 f"The scores cover only {len(self.labels) - len(unscored)} of the "
                 f"{len(self.labels)} labels, and say nothing of inputs that belong to: "
                 f"{', '.join(unscored)}."
             )
         if self.untrained:
             which = "these" if self.untrained == unscored else ", ".join(self.untrained)
-            said.append(
+            sentences.append(
                 f"No training row has {which}, so expect their inputs to get a wrong label. An "
                 "answer with one of them is marked unsure. Add rows for them."
             )
-        return " ".join(said) or None
+        return " ".join(sentences) or None
 
     def rival_lines(self) -> Iterator[str]:
         for rival in self.rivals:
@@ -93,13 +93,13 @@ class LabelReport(pydantic.BaseModel, frozen=True):
         )
         if missed:
             yield "The labels that are missed most:"
-        for each in missed[:_MOST_PRINTED]:
+        for each in missed[:MAX_PRINTED]:
             precision = (
                 "never given" if each.precision is None else f"precision {each.precision:.0%}"
             )
             yield f"  {each.label}: recall {each.recall:.0%} of {each.rows}, {precision}"
         if self.suspects:
             yield "Training rows whose labels look wrong:"
-        for row in self.suspects[:_MOST_PRINTED]:
+        for row in self.suspects[:MAX_PRINTED]:
             likelier = f"{row.likelier} ({row.confidence:.0%})"
             yield f"  {row.text!r} is labelled {row.label}, and looks like {likelier}"

@@ -1,6 +1,6 @@
-"""Choosing the confidence above which answers keep to a promised accuracy on new data.
+"""Risk control: the confidence threshold above which answers meet a target accuracy.
 
-Ever lower thresholds are tested by a one-sided binomial bound, and the first that fails ends the
+Decreasing thresholds are tested by a one-sided binomial bound, and the first that fails ends the
 search (fixed-sequence testing, as in Learn then Test, arXiv 2110.01052).
 """
 
@@ -15,10 +15,10 @@ np = require("numpy")
 
 CONFIDENCE_LEVEL = 0.9
 _THRESHOLDS = 30
-# In choosing where to start, errors are expected this much more often than the confidences say,
-# and at least at this share of the rate that is allowed.
-_CAUTION, _LEAST_ERRORS = 1.25, 0.25
-_NEARLY_BEST = 0.7
+# To choose the first threshold, the expected error rate is inflated by the first factor, and is
+# at least the second as a fraction of the allowed rate.
+ERROR_INFLATION, MIN_ERROR_FRACTION = 1.25, 0.25
+MIN_RELATIVE_POWER = 0.7
 
 
 class Rated(NamedTuple):
@@ -29,12 +29,12 @@ class Rated(NamedTuple):
 
 
 class Promise(pydantic.BaseModel, frozen=True):
-    """What came of `min_accuracy`.
+    """The accuracy guarantee that was found for `min_accuracy`.
 
     Attributes:
-        threshold: Answers of this confidence or more keep the promise. None if none could be found.
+        threshold: The minimum confidence at which the guarantee holds, or None if there is none.
         answered: How many of the `rows` reach it.
-        needed: The fewest rows that could show it, if all of them were right.
+        needed: The minimum number of rows that could certify it, if all were correct.
         then: For a cascade, the same for its second module, on the rows that the first passes on.
     """
 
@@ -55,22 +55,21 @@ class Promise(pydantic.BaseModel, frozen=True):
         promise = f"{100 * self.accuracy:g}% accuracy"
         if self.threshold is not None:
             return (
-                f"An {answer} keeps to {promise} from a confidence of {self.threshold:.3f}, with "
+                f"An {answer} meets {promise} from a confidence of {self.threshold:.3f}, with "
                 f"{CONFIDENCE_LEVEL:.0%} confidence. That was {self.answered} of {self.rows} "
                 f"rows. Any other {otherwise}."
             )
-        cause = (
-            "there are only" if self.rows < self.needed else "there were errors among the surest of"
-        )
+        has_too_few = self.rows < self.needed
+        cause = "there are only" if has_too_few else "there were errors among the most confident of"
         return (
-            f"No threshold can promise {promise}, so every {answer} {otherwise}. It takes at "
-            f"least {self.needed} sure rows without an error, and {cause} {self.rows}. "
-            "Label more rows, raise the budget, or ask for less."
+            f"No threshold can guarantee {promise}, so every {answer} {otherwise}. It takes at "
+            f"least {self.needed} confident rows without an error, and {cause} {self.rows}. "
+            "Label more rows, raise the budget, or lower min_accuracy."
         )
 
 
 def certify(answers: Sequence[Rated], accuracy: float) -> Promise:
-    """Find the threshold. The answers must be independent. A confidence of 0 is never sure."""
+    """Find the threshold from independent answers. A confidence of 0 is never accepted."""
     from scipy import stats
 
     needed = math.ceil(math.log(1 - CONFIDENCE_LEVEL) / math.log(accuracy))
@@ -87,16 +86,17 @@ def certify(answers: Sequence[Rated], accuracy: float) -> Promise:
 
 
 def _counts_to_test(confidences: list[float], accuracy: float, needed: int) -> list[int]:
-    """How many answers each threshold accepts, from the first that is likely to pass.
+    """Return how many answers each threshold accepts, from the first that is likely to pass.
 
-    At the very strictest, a single error would end the search. The start is chosen without a look
-    at which answers are right, so the bound still holds.
+    At the strictest threshold, a single error would end the search. The start does not depend on
+    which answers are correct, so the bound still holds.
     """
     from scipy import stats
 
-    def chance_to_pass(count: int) -> float:
+    def power_at(count: int) -> float:
         expected = max(
-            (1 - np.mean(confidences[:count])) * _CAUTION, (1 - accuracy) * _LEAST_ERRORS
+            (1 - np.mean(confidences[:count])) * ERROR_INFLATION,
+            (1 - accuracy) * MIN_ERROR_FRACTION,
         )
         allowed = stats.binom.ppf(1 - CONFIDENCE_LEVEL, count, 1 - accuracy) - 1
         return float(stats.binom.cdf(allowed, count, min(expected, 1)))
@@ -105,6 +105,6 @@ def _counts_to_test(confidences: list[float], accuracy: float, needed: int) -> l
         return []
     steps = np.geomspace(needed, len(confidences), _THRESHOLDS).round().astype(int)
     counts = sorted({sum(each >= confidences[step - 1] for each in confidences) for step in steps})
-    chances = list(map(chance_to_pass, counts))
-    first = next(at for at, chance in enumerate(chances) if chance >= _NEARLY_BEST * max(chances))
+    powers = list(map(power_at, counts))
+    first = next(at for at, power in enumerate(powers) if power >= MIN_RELATIVE_POWER * max(powers))
     return counts[first:]

@@ -10,7 +10,7 @@ TOP_SCORE = 10
 
 
 def think(answer: Any, *, in_steps: bool) -> Any:
-    """The actor where there are no tools. Unless it works `in_steps`, each action is an answer."""
+    """Return the actor's signature without tools. Unless `in_steps`, each action is an answer."""
     fields = {
         "history": (list[Turn], dspy.InputField()),
         "thought": (str, dspy.OutputField()),

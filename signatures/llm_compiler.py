@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 
 def joiner(answer: Any, key: str) -> Any:
-    """`key` names the request for a new plan. It must be none of the task's outputs."""
+    """Return the joiner's signature. `key` marks a replan request, and must not name an output."""
     fields = {key: Annotated[str, pydantic.Field(description="what is missing")]}
     replan = TypedDict("Replan", fields)  # type: ignore[misc]
     # Left to right: a reply that holds both is a request, which must never pass for the answer.

@@ -6,9 +6,9 @@ import dspy
 import pydantic
 
 
-def planner(tools: str, most_steps: int) -> Any:
+def planner(tools: str, max_steps: int) -> Any:
     return dspy.make_signature(
-        {"plan": (_steps(tools, most_steps), dspy.OutputField())},
+        {"plan": (_steps(tools, max_steps), dspy.OutputField())},
         "List the fewest steps that get the task done, in plain words. "
         "List none if it needs no tool.",
     )
@@ -22,12 +22,12 @@ class Execute(dspy.Signature):
     result: str = dspy.OutputField()
 
 
-def replanner(tools: str, most_steps: int, answer: Any) -> Any:
+def replanner(tools: str, max_steps: int, answer: Any) -> Any:
     return dspy.make_signature(
         {
             "done": (list[str], dspy.InputField()),
             "remaining": (list[str], dspy.InputField()),
-            "decision": (_steps(tools, most_steps) | answer, dspy.OutputField()),
+            "decision": (_steps(tools, max_steps) | answer, dspy.OutputField()),
         },
         "If the steps done give the answer, decide on it. Otherwise list the steps still to do.",
     )
@@ -39,9 +39,9 @@ class Conclude(dspy.Signature):
     done: list[str] = dspy.InputField()
 
 
-def _steps(tools: str, most: int) -> Any:
-    # In the type and not in the instructions, where an optimizer could lose it.
+def _steps(tools: str, max_steps: int) -> Any:
+    # The tools go in the type, since an optimizer may rewrite the instructions.
     step = Annotated[
         str, pydantic.Field(description=f"a step for someone with these tools: {tools}")
     ]
-    return Annotated[list[step], pydantic.Field(max_length=most)]
+    return Annotated[list[step], pydantic.Field(max_length=max_steps)]

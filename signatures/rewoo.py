@@ -8,8 +8,8 @@ import pydantic
 from stratagem.signatures.turns import Turn
 
 
-def planner(step: Any, most_steps: int) -> Any:
-    steps = Annotated[list[step], pydantic.Field(max_length=most_steps)]
+def planner(step: Any, max_steps: int) -> Any:
+    steps = Annotated[list[step], pydantic.Field(max_length=max_steps)]
     return dspy.make_signature(
         {"history": (list[Turn], dspy.InputField()), "plan": (steps, dspy.OutputField())},
         "Plan all the tool calls that the task needs, numbered from 1. Don't guess a result: "

@@ -36,9 +36,9 @@ class Rewrite(dspy.Signature):
     feedback: list[str] = dspy.InputField()
 
 
-def critic(criteria: Sequence[str] | None, aids: Sequence[str]) -> Any:
-    """Specific feedback on the criteria, or without them generic. `aids` are further inputs."""
-    fields: dict[str, Any] = {name: (str, dspy.InputField()) for name in (*aids, "draft")}
+def critic(criteria: Sequence[str] | None, extra_inputs: Sequence[str]) -> Any:
+    """Return the critic's signature: specific feedback on `criteria`, or generic if it is None."""
+    fields: dict[str, Any] = {name: (str, dspy.InputField()) for name in (*extra_inputs, "draft")}
     if criteria is None:
         fields["remark"] = str, dspy.OutputField()
         fields["mark"] = int, dspy.OutputField(ge=1, le=TOP_MARK)

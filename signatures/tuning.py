@@ -1,4 +1,4 @@
-"""What models are asked during a search: to judge an answer, and to improve an instruction."""
+"""The signatures of the LM judge and of the instruction proposer."""
 
 import dspy
 

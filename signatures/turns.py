@@ -1,4 +1,4 @@
-"""What every loop exchanges with its model."""
+"""The turns, tool calls and answers that agent loops exchange with a model."""
 
 import json
 from typing import Annotated, Any, NotRequired, get_args
@@ -20,7 +20,7 @@ class Turn(pydantic.BaseModel, frozen=True):
     response: str
     # The images, audio and files that the response names. No demo shows them.
     media: SkipJsonSchema[tuple[Any, ...]] = pydantic.Field(default=(), exclude=True, repr=False)
-    # A reply of native tool calls as the server gave it, which it wants back whole.
+    # The server's original message of native tool calls, which must be sent back unchanged.
     message: SkipJsonSchema[Any] = pydantic.Field(default=None, exclude=True, repr=False)
 
 
@@ -44,11 +44,13 @@ class NativeCall(ToolCall, frozen=True):
 
 
 def answer_type(task: type[dspy.Signature]) -> Any:
-    """The task's outputs as one object, for a role that chooses between answering and going on."""
+    """Return a type for the task's outputs, for a role that either answers or continues."""
     fields = {}
     for name, field in task.output_fields.items():
-        said = field.json_schema_extra["desc"]
-        described = pydantic.Field(description=None if said.startswith("${") else said)
+        description = field.json_schema_extra["desc"]
+        described = pydantic.Field(
+            description=None if description.startswith("${") else description
+        )
         annotation: Any = Annotated[field.rebuild_annotation(), described]
         fields[name] = annotation if field.is_required() else NotRequired[annotation]
     config = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -58,13 +60,13 @@ def answer_type(task: type[dspy.Signature]) -> Any:
 
 
 def answer_type_in(annotation: Any) -> Any:
-    """The result of `answer_type` that this type is, or has as one of its options. Else None."""
+    """Return the `answer_type` that this type is or has in its union, or None."""
     options = (annotation, *get_args(annotation))
     return next((each for each in options if getattr(each, "is_answer", False)), None)
 
 
 def answer_of(task: type[dspy.Signature], answer: dict[str, Any]) -> dspy.Prediction:
-    """A value of `answer_type` as a prediction, with defaults for the outputs that it left out."""
+    """Convert a value of `answer_type` to a prediction, with defaults for omitted outputs."""
     return dspy.Prediction(
         {
             name: answer[name] if name in answer else field.get_default(call_default_factory=True)

@@ -1,4 +1,4 @@
-"""A classifier's examples, with the regression that is fitted on them."""
+"""A classifier's training examples, and the logistic regression that is fitted on them."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from stratagem.modules.classifying.state import Regression
 
 _PROBE_SIZE = 16
 _PROBE_TOLERANCE = 0.02  # Hosted embedders don't give exactly the same vector twice.
-_MOST_EMBEDDED_FOR_DEMOS = 200
+MAX_EMBEDDED_DEMOS = 200
 
 
 class Examples:
@@ -25,7 +25,7 @@ class Examples:
 
     Args:
         inputs: The names of the task's inputs.
-        saved: A regression to use, if it was fitted on these very examples.
+        saved: A logistic regression to reuse, if it was fitted on the same examples.
 
     Attributes:
         targets: Each demo's labels.
@@ -54,7 +54,7 @@ class Examples:
         self.untrained = [labels.names[at] for at in np.flatnonzero(counts == 0)]
         content = [labels.names, self.descriptions, self._texts, self.targets]
         digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
-        self.regression = saved if saved and saved.fitted_on == digest else self._fitted(digest)
+        self.regression = saved if saved and saved.fitted_on == digest else self._fit(digest)
         self._check_embedder()
         weights = np.frombuffer(self.regression.weight_bytes(), "<f2")
         self._weights = weights.reshape(self.regression.features, len(labels))
@@ -65,7 +65,7 @@ class Examples:
         return Examples(self.labels, demos, self._inputs, self._descriptions, self.embedder)
 
     def scores(self, inputs: Sequence[Any]) -> Any:
-        """The regression's score for each label, in a row for each of these inputs."""
+        """Return the logistic regression's scores, with a row per input and a column per label."""
         rows = [texts_of(each, self._inputs) for each in inputs]
         if self.embedder:
             scores = embeddings(self.embedder, rows) @ self._dense_weights
@@ -75,18 +75,18 @@ class Examples:
         return scores + np.array(self.regression.intercepts)
 
     def is_novel(self, inputs: Any) -> bool:
-        """Whether the input is unlike any of the demos."""
+        """True if the input is unlike all of the demos."""
         return bool(self._novelty and self._novelty.is_novel(texts_of(inputs, self._inputs)))
 
     def nearest(self, inputs: Any, shortlist: Sequence[int], count: int) -> list[Any]:
-        """So many of the demos whose labels are all on the shortlist. The nearest stands last."""
+        """Return the `count` nearest demos whose labels are shortlisted, the nearest last."""
         listed, query = set(shortlist), texts_of(inputs, self._inputs)
         among = [at for at, own in enumerate(self.targets) if listed.issuperset(own)]
         if not among:
             return []
-        if not self.embedder or len(among) > _MOST_EMBEDDED_FOR_DEMOS:
+        if not self.embedder or len(among) > MAX_EMBEDDED_DEMOS:
             allowed, ranked = set(among), self._index.ranked("\n".join(query))
-            among = [at for at, _ in ranked if at in allowed][:_MOST_EMBEDDED_FOR_DEMOS]
+            among = [at for at, _ in ranked if at in allowed][:MAX_EMBEDDED_DEMOS]
         if self.embedder:
             vectors = embeddings(self.embedder, [query, *(self._texts[at] for at in among)])
             among = [among[at] for at in np.argsort(-(vectors[1:] @ vectors[0]), kind="stable")]
@@ -105,11 +105,11 @@ class Examples:
     def _dense_weights(self) -> Any:
         return self._weights.astype(np.float32)
 
-    def _fitted(self, digest: str) -> Regression:
+    def _fit(self, digest: str) -> Regression:
         from stratagem.modules.classifying.fitting import fit
 
         # A label's name and its description are examples of it too.
-        named = [(at, _in_words(name)) for at, name in enumerate(self.labels.names)]
+        named = [(at, _split_identifier(name)) for at, name in enumerate(self.labels.names)]
         named += self.descriptions.items()
         rows: list[Texts] = [*self._texts, *((text,) * len(self._inputs) for _, text in named)]
         targets = [*self.targets, *((at,) for at, _ in named)]
@@ -120,25 +120,27 @@ class Examples:
     def _probe(self) -> list[float] | None:
         if not self.embedder:
             return None
-        (vector,) = embed(self.embedder, [_in_words(self.labels.names[0]) or "-"])
+        (vector,) = embed(self.embedder, [_split_identifier(self.labels.names[0]) or "-"])
         sums = [float(vector[start::_PROBE_SIZE].sum()) for start in range(_PROBE_SIZE)]
         return [len(vector), *(round(each, 4) for each in sums)]
 
     def _check_embedder(self) -> None:
-        then, now = self.regression.probe or [], self._probe() or []
-        if len(then) != len(now) or not np.allclose(then, now, rtol=0, atol=_PROBE_TOLERANCE):
+        saved_probe, probe = self.regression.probe or [], self._probe() or []
+        if len(saved_probe) != len(probe) or not np.allclose(
+            saved_probe, probe, rtol=0, atol=_PROBE_TOLERANCE
+        ):
             raise InputError(
                 "This classifier was fitted with another embedder than it has now. "
                 "Give it the same one, or compile it again."
             )
 
 
-def _in_words(name: str) -> str:
-    """`card_arrival` and `CardArrival` become two words."""
+def _split_identifier(name: str) -> str:
+    """Split an identifier such as `card_arrival` or `CardArrival` into words."""
     return re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])", " ", name).strip()
 
 
 def _by_position(descriptions: Mapping[str, str], labels: Labels) -> dict[int, str]:
-    """A label that no example has brought yet is left out."""
+    """Key the descriptions by label index, omitting labels that no example has."""
     positions = {labels.position(name): text for name, text in descriptions.items()}
     return dict(sorted((at, text) for at, text in positions.items() if at is not None))

@@ -1,4 +1,4 @@
-"""Turning inputs into the numbers that the regression works on."""
+"""Feature extraction: embeddings, or TF-IDF over character n-grams."""
 
 import math
 from collections import Counter
@@ -18,13 +18,13 @@ _OTHER_LENGTHS = range(1, 4)  # A Chinese character says about as much as a word
 
 
 def texts_of(inputs: Any, names: Sequence[str]) -> Texts:
-    """An image or another medium gives no text."""
+    """Return the text of each input. Media, such as images, give an empty text."""
     values = [inputs.get(name) for name in names]
-    return tuple("" if value is None or _is_medium(value) else readable(value) for value in values)
+    return tuple("" if value is None or _is_media(value) else readable(value) for value in values)
 
 
 def embeddings(embedder: Embedder, rows: Sequence[Texts]) -> Any:
-    """The vectors of each row's inputs, side by side. An empty text has a vector of zeros."""
+    """Return each row's concatenated input embeddings. An empty text has a zero vector."""
     texts = [text for row in rows for text in row]
     filled = [at for at, text in enumerate(texts) if text.strip()]
     vectors = embed(embedder, [texts[at] for at in filled] or ["-"])
@@ -34,7 +34,7 @@ def embeddings(embedder: Embedder, rows: Sequence[Texts]) -> Any:
 
 
 def ngrams_in(text: str) -> list[str]:
-    """The runs of characters within each word, with a space at either end of the word."""
+    """Return the character n-grams of each word, padded with a space at either end."""
     found: list[str] = []
     for word in fold(text).split():
         padded = f" {word} "
@@ -44,12 +44,12 @@ def ngrams_in(text: str) -> list[str]:
 
 
 class Ngrams:
-    """TF-IDF over fixed n-grams. It is written out so that answering needs no scikit-learn."""
+    """TF-IDF over a fixed vocabulary, implemented here so that inference needs no scikit-learn."""
 
     def __init__(self, frequencies: Sequence[Mapping[str, float]]) -> None:
         self._frequencies = frequencies
         self._columns: list[dict[str, int]] = []
-        self._rarest = [max(ngrams.values(), default=1.0) for ngrams in frequencies]
+        self._max_idf = [max(ngrams.values(), default=1.0) for ngrams in frequencies]
         self.size = 0
         for ngrams in frequencies:
             self._columns.append({ngram: self.size + at for at, ngram in enumerate(ngrams)})
@@ -63,18 +63,18 @@ class Ngrams:
         """
         columns: list[int] = []
         values: list[float] = []
-        inputs = zip(texts, self._frequencies, self._columns, self._rarest, strict=True)
-        for text, inverse, column, rarest in inputs:
+        inputs = zip(texts, self._frequencies, self._columns, self._max_idf, strict=True)
+        for text, idf, column, max_idf in inputs:
             ngrams = ngrams_in(text)
-            counts = Counter(ngram for ngram in ngrams if ngram in inverse)
-            own = [(1 + math.log(count)) * inverse[ngram] for ngram, count in counts.items()]
+            counts = Counter(ngram for ngram in ngrams if ngram in idf)
+            own = [(1 + math.log(count)) * idf[ngram] for ngram, count in counts.items()]
             unknown = len(set(ngrams)) - len(counts) if count_unknown else 0
-            length = math.hypot(*own, rarest * math.sqrt(unknown)) or 1.0
+            length = math.hypot(*own, max_idf * math.sqrt(unknown)) or 1.0
             columns += [column[ngram] for ngram in counts]
             values += [value / length for value in own]
         return columns, values
 
 
-def _is_medium(value: Any) -> bool:
+def _is_media(value: Any) -> bool:
     items = value if isinstance(value, list) else [value]
     return any(isinstance(item, dspy.Type) and not isinstance(item.format(), str) for item in items)

@@ -1,4 +1,4 @@
-"""Fitting the regression. Only this file needs scikit-learn."""
+"""Fitting the logistic regression. Only training needs scikit-learn."""
 
 import math
 import warnings
@@ -17,11 +17,11 @@ from stratagem.modules.classifying.features import Embedder, Ngrams, Texts, embe
 from stratagem.modules.classifying.novelty import fit_novelty
 from stratagem.modules.classifying.state import MAX_WEIGHTS, packed
 
-_MOST_NGRAMS = 20_000
+MAX_NGRAMS = 20_000
 _C_FOR_EMBEDDINGS, _C_FOR_NGRAMS = 10.0, 30.0
-_MOST_ITERATIONS = 100
+MAX_ITERATIONS = 100
 # With more labels, logistic regression takes minutes and gigabytes, so centroids are used.
-_MOST_FOR_LOGISTIC = 300
+MAX_LOGISTIC_LABELS = 300
 _CENTROID_SCALE = 20.0  # Makes a cosine about as spread out as a logit.
 
 
@@ -29,7 +29,7 @@ _thread_pools = ThreadpoolController()
 
 
 def one_thread() -> Any:
-    """A block in which BLAS runs on one thread. On a busy machine, more make small fits crawl."""
+    """Limit BLAS to one thread in a block, since more slow down small fits on a busy machine."""
     return _thread_pools.limit(limits=1)
 
 
@@ -42,7 +42,7 @@ def fit(
     several: bool,
     demos: int,
 ) -> dict[str, Any]:
-    """The fields of a `Regression` over `count` labels, each of which must have a row.
+    """Fit on `count` labels, each of which must have a row. Return a `Regression`'s fields.
 
     Args:
         demos: How many of the leading rows are examples. The rest are names and descriptions.
@@ -50,11 +50,14 @@ def fit(
     if embedder:
         ngrams, table, c = None, embeddings(embedder, rows), _C_FOR_EMBEDDINGS
     else:
-        most = min(_MOST_NGRAMS, MAX_WEIGHTS // count // len(rows[0]))
-        ngrams = [_commonest_ngrams(texts, most) for texts in zip(*rows, strict=True)]
-        table, c = _table_of([*map(Ngrams(ngrams).of, rows)], sum(map(len, ngrams))), _C_FOR_NGRAMS
-    has_label = _table_of([(labels, [1.0] * len(labels)) for labels in targets], count)
-    if count > _MOST_FOR_LOGISTIC or count == 1 or not table.shape[1]:
+        max_features = min(MAX_NGRAMS, MAX_WEIGHTS // count // len(rows[0]))
+        ngrams = [_vocabulary(texts, max_features) for texts in zip(*rows, strict=True)]
+        table, c = (
+            _sparse_matrix([*map(Ngrams(ngrams).of, rows)], sum(map(len, ngrams))),
+            _C_FOR_NGRAMS,
+        )
+    has_label = _sparse_matrix([(labels, [1.0] * len(labels)) for labels in targets], count)
+    if count > MAX_LOGISTIC_LABELS or count == 1 or not table.shape[1]:
         weights, intercepts = _centroids(table, has_label), np.zeros(count)
     elif several:
         each = [_logistic(table, column, c) for column in has_label.toarray().T]
@@ -73,16 +76,16 @@ def fit(
     }
 
 
-def _commonest_ngrams(texts: Sequence[str], most: int) -> dict[str, float]:
-    """Each with its inverse document frequency."""
+def _vocabulary(texts: Sequence[str], max_features: int) -> dict[str, float]:
+    """Return the most common n-grams, each with its inverse document frequency."""
     counts = Counter(ngram for text in texts for ngram in dict.fromkeys(ngrams_in(text)))
     return {
         ngram: round(1 + math.log((1 + len(texts)) / (1 + count)), 3)
-        for ngram, count in sorted(counts.most_common(most))
+        for ngram, count in sorted(counts.most_common(max_features))
     }
 
 
-def _table_of(rows: Sequence[tuple[Sequence[int], Sequence[float]]], width: int) -> Any:
+def _sparse_matrix(rows: Sequence[tuple[Sequence[int], Sequence[float]]], width: int) -> Any:
     columns = np.array([column for own, _ in rows for column in own], dtype=np.int32)
     values = np.array([value for _, own in rows for value in own], dtype=np.float32)
     starts = np.cumsum([0, *(len(own) for own, _ in rows)], dtype=np.int32)
@@ -90,8 +93,8 @@ def _table_of(rows: Sequence[tuple[Sequence[int], Sequence[float]]], width: int)
 
 
 def _logistic(table: Any, labels: Any, c: float) -> tuple[Any, Any]:
-    """A column of weights and an intercept for each label. Rare labels count as much as common."""
-    model = LogisticRegression(C=c, class_weight="balanced", max_iter=_MOST_ITERATIONS)
+    """Fit with balanced class weights. Return a weight column and an intercept for each label."""
+    model = LogisticRegression(C=c, class_weight="balanced", max_iter=MAX_ITERATIONS)
     with warnings.catch_warnings(), one_thread():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")

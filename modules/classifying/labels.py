@@ -34,7 +34,7 @@ class Output:
         container = get_origin(field.annotation)
         container = container if container in (list, set) else None
         label_type = get_args(field.annotation)[0] if container else field.annotation
-        declared = _listed_by(label_type)
+        declared = _declared_labels(label_type)
         if others or declared is None:
             raise InputError(
                 "A Classifier gives one output: a Literal, an Enum, a bool, a str or an int, or a "
@@ -50,15 +50,15 @@ class Output:
 
 
 class Labels:
-    """The labels in a fixed order. Everything else knows a label by its position here.
+    """The labels in a fixed order. Other code refers to a label by its index here.
 
     Attributes:
-        names: Each as text, as prompts and artifacts have it.
+        names: Each label's text, as in prompts and artifacts.
     """
 
     def __init__(self, output: Output, examples: Iterable[Any]) -> None:
         self.output = output
-        self.values: Sequence[Any] = output.declared or _found_in(output, examples)
+        self.values: Sequence[Any] = output.declared or _observed_labels(output, examples)
         self.names = [readable(value) for value in self.values]
         self._positions = {fold(name): at for at, name in enumerate(self.names)}
         self._positions |= {name: at for at, name in enumerate(self.names)}
@@ -68,7 +68,7 @@ class Labels:
 
     @property
     def are_several(self) -> bool:
-        """Whether an answer is a list of labels."""
+        """True if an answer is a list of labels."""
         return self.output.container is not None
 
     def position(self, label: Any) -> int | None:
@@ -87,24 +87,24 @@ class Labels:
         return tuple(sorted(found))
 
     def answer(self, positions: Sequence[int]) -> Any:
-        """The output's value."""
+        """Return the output value for these label indices."""
         values = [self.values[at] for at in positions]
         return self.output.container(values) if self.are_several else values[0]
 
     def narrowed_type(self, positions: Sequence[int]) -> Any:
-        """The output's type, with only these labels."""
+        """Return the output's type, restricted to these labels."""
         values = [self.values[at] for at in positions]
         plain = tuple(value.value if isinstance(value, enum.Enum) else value for value in values)
         one: Any = Literal[plain]
         return list[one] if self.are_several else one
 
 
-def _listed_by(annotation: Any) -> tuple[Any, ...] | None:
-    """Empty for a type that may hold labels but lists none, and None for any other type."""
+def _declared_labels(annotation: Any) -> tuple[Any, ...] | None:
+    """Return a type's labels: empty for an open type such as `str`, None if it is unsupported."""
     if get_origin(annotation) is Literal:
         return get_args(annotation)
     if get_origin(annotation) in (typing.Union, types.UnionType):
-        parts = [_listed_by(part) for part in get_args(annotation)]
+        parts = [_declared_labels(part) for part in get_args(annotation)]
         if None in parts:
             return None
         return tuple(label for part in parts for label in part or ()) if all(parts) else ()
@@ -113,8 +113,8 @@ def _listed_by(annotation: Any) -> tuple[Any, ...] | None:
     return {bool: (False, True), types.NoneType: (None,), str: (), int: ()}.get(annotation)
 
 
-def _found_in(output: Output, examples: Iterable[Any]) -> list[Any]:
-    """Of spellings that differ only in case and spacing, the first is kept."""
+def _observed_labels(output: Output, examples: Iterable[Any]) -> list[Any]:
+    """Return the examples' labels. Of variants in case and spacing, the first is kept."""
     found: dict[str, Any] = {}
     for example in examples:
         for label in output.labels_in(example):
@@ -123,7 +123,7 @@ def _found_in(output: Output, examples: Iterable[Any]) -> list[Any]:
 
 
 def _typed(output: Output, label: Any) -> Any:
-    """A file may hold a number as text, or the reverse."""
+    """Convert a label to the output's type, since a file may hold a number as text."""
     if output.label_type is str:
         return readable(label)
     if output.label_type is not int:

@@ -12,7 +12,7 @@ from stratagem.modules.classifying.examples import Examples
 
 @dataclass(frozen=True)
 class LMPrediction:
-    """What the model made of an input. Labels are given by their positions.
+    """The LM's prediction for one input, with labels as indices.
 
     Attributes:
         probabilities: For each label of the shortlist, if the server gave them.
@@ -24,14 +24,14 @@ class LMPrediction:
 
 
 def shortlist_of(scores: Any, size: int) -> list[int]:
-    """In the labels' own order, so that the prompt doesn't give away the regression's choice."""
+    """Return the top labels in index order, so that the prompt doesn't reveal their ranking."""
     return sorted(np.argsort(-scores, kind="stable")[:size].tolist())
 
 
 async def query_model(
     run: Run, role: Role, examples: Examples, shortlist: list[int], demos: list[Any]
 ) -> LMPrediction:
-    """If the prompt overflows the context window, the farther half of the demos is dropped."""
+    """Ask the LM for a label. On a context overflow, retry with the nearer half of the demos."""
     labels, signature = examples.labels, _signature(role, examples, shortlist)
     name, values = labels.output.name, [labels.values[at] for at in shortlist]
     while True:

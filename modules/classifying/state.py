@@ -1,4 +1,4 @@
-"""What a classifier has learnt, as it is saved."""
+"""A classifier's fitted state, as it is saved."""
 
 import base64
 import zlib
@@ -8,7 +8,7 @@ import pydantic
 
 MAX_WEIGHTS = 50_000_000
 ALWAYS = 1.01  # Every confidence is below this.
-_BYTES_OF_A_WEIGHT = 2
+BYTES_PER_WEIGHT = 2
 
 Accuracy = Annotated[float, pydantic.Field(gt=0, lt=1)]
 
@@ -17,8 +17,8 @@ class _Saved(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     pass
 
 
-def _added_later() -> Any:
-    """A field that is left out where it is None, so that older files are saved as they were."""
+def _optional_field() -> Any:
+    """Return an optional field that is not saved if it is None."""
     return pydantic.Field(default=None, exclude_if=lambda value: value is None)
 
 
@@ -28,7 +28,7 @@ def packed(content: bytes) -> str:
 
 
 def _unpacked(text: str, size: int, what: str) -> bytes:
-    if size > 2 * MAX_WEIGHTS * _BYTES_OF_A_WEIGHT:
+    if size > 2 * MAX_WEIGHTS * BYTES_PER_WEIGHT:
         raise ValueError(f"there are too many {what}")
     try:
         content = zlib.decompressobj().decompress(base64.b64decode(text), size + 1)
@@ -40,7 +40,7 @@ def _unpacked(text: str, size: int, what: str) -> bytes:
 
 
 class Novelty(_Saved, frozen=True):
-    """What tells an input that is unlike any training row.
+    """The state of the novelty detector.
 
     Attributes:
         threshold: An input is novel if its cosine similarity to every prototype is below this.
@@ -62,8 +62,8 @@ class Regression(_Saved, frozen=True):
         fitted_on: A digest of the examples, the labels and their descriptions.
         ngrams: Without an embedder, each input's character n-grams and their inverse document
             frequencies.
-        probe: With an embedder, a few numbers from its vector for the first label's name, by which
-            another embedder is noticed.
+        probe: With an embedder, a fingerprint of its vector for the first label's name, which
+            detects a different embedder.
         features: The number of columns that the n-grams or the embeddings make.
         weights: A row for each feature and a column for each label, as little-endian 16-bit
             floats, compressed by zlib and written in Base64.
@@ -76,10 +76,10 @@ class Regression(_Saved, frozen=True):
     features: pydantic.NonNegativeInt
     intercepts: list[float]
     weights: str
-    novelty: Novelty | None = _added_later()
+    novelty: Novelty | None = _optional_field()
 
     def weight_bytes(self) -> bytes:
-        size = self.features * len(self.intercepts) * _BYTES_OF_A_WEIGHT
+        size = self.features * len(self.intercepts) * BYTES_PER_WEIGHT
         return _unpacked(self.weights, size, "weights")
 
     @pydantic.model_validator(mode="after")
@@ -93,10 +93,10 @@ class Regression(_Saved, frozen=True):
 
 
 class Weights(_Saved, frozen=True):
-    """A label's score is the sum of these, each multiplied by its evidence for that label.
+    """The ensemble's weights. A label's logit is their dot product with its evidence.
 
     Attributes:
-        regression: For the regression's score.
+        regression: For the logistic regression's score.
         frequency: For the logarithm of the label's share among the examples.
         bias: For every label. It matters only where an answer is a list of labels.
         vote: For a label that the model gave.
@@ -112,17 +112,17 @@ class Weights(_Saved, frozen=True):
     probability: float = 0.0
 
 
-class Policy(_Saved, frozen=True):
-    """When the model is asked, and how its reply is weighed. A compile learns these.
+class Policy(_Saved, frozen=True, serialize_by_alias=True, validate_by_name=True):
+    """When the LM is queried, and how its reply is weighted. A compile fits these.
 
     Attributes:
-        ask_below: The model is asked where the regression's confidence is below this.
+        ask_below: The LM is queried if the logistic regression's confidence is below this.
         unsure_below: An answer is marked unsure below this confidence. None is the usual 0.8.
-        shortlist: How many labels the model chooses among: those that the regression ranks first.
+        shortlist: How many of the top-ranked labels the LM chooses among.
         shows_demos: Whether the model is shown the nearest demos.
         alone: The weights where the model is not asked, or its reply can't be used.
-        favourites: By label, the logarithm of the model's mean probability over an even share.
-        min_accuracy: What `unsure_below` was chosen to keep to. A later compile keeps it too.
+        label_priors: By label, the log ratio of the LM's mean probability to a uniform one.
+        min_accuracy: The accuracy that `unsure_below` guarantees. A later compile keeps it.
         untrained: The labels that no training row had. An answer with one has a confidence of 0.
     """
 
@@ -133,13 +133,13 @@ class Policy(_Saved, frozen=True):
     alone: Weights = Weights()
     with_vote: Weights = Weights(vote=3.0)
     with_probabilities: Weights = Weights(vote=1.0, probability=0.5)
-    favourites: dict[str, float] = {}
-    min_accuracy: Accuracy | None = _added_later()
-    untrained: list[str] | None = _added_later()
+    label_priors: dict[str, float] = pydantic.Field(default={}, alias="favourites")
+    min_accuracy: Accuracy | None = _optional_field()
+    untrained: list[str] | None = _optional_field()
 
 
 class Certificate(_Saved, frozen=True):
-    """What a cascade promises of its strong module's answers.
+    """A cascade's accuracy guarantee for the answers of its strong module.
 
     Attributes:
         threshold: They are marked unsure below this confidence. One without any counts as 1.

@@ -1,4 +1,4 @@
-"""Noticing that a loaded program runs on another model than it was compiled for."""
+"""The warning that a loaded program runs on a different model than it was compiled for."""
 
 import logging
 from collections.abc import Iterable
@@ -10,15 +10,15 @@ logger = logging.getLogger(__name__)
 
 
 class CompiledFor:
-    """The roles of one loaded program share this, so each other model is named once."""
+    """Warns once for each different model. The roles of a loaded program share one instance."""
 
     def __init__(self, models: Iterable[str]) -> None:
         self._models = list(models)
-        self._seen = set(map(_bare, self._models))
+        self._seen = set(map(_base_name, self._models))
 
     def check(self, role: dspy.Predict) -> None:
         lm = role.lm or dspy.settings.lm
-        if isinstance(lm, dspy.BaseLM) and (name := _bare(lm.model)) not in self._seen:
+        if isinstance(lm, dspy.BaseLM) and (name := _base_name(lm.model)) not in self._seen:
             self._seen.add(name)
             logger.warning(
                 "This program was compiled for %s and now runs on %s, where its score may not "
@@ -27,9 +27,9 @@ class CompiledFor:
             )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        """A copy is made to be tuned further, maybe for another model."""
+        """Copy as None, since a copy may be tuned for another model."""
 
 
-def _bare(model: str) -> str:
-    """Without a provider or an owner, which differ by the way that a model is reached."""
+def _base_name(model: str) -> str:
+    """Return the model's name without its provider or owner, which vary by endpoint."""
     return model.rpartition("/")[2].casefold()

@@ -1,4 +1,4 @@
-"""A paused run's state: writing it, and reading it for the program that it belongs to."""
+"""Serialization and validation of a paused run's state."""
 
 import json
 import math
@@ -119,7 +119,7 @@ def read_paused(program: dspy.Module, state: str | bytes) -> PausedRun:
 
 
 def _escaped(data: Any) -> Any:
-    """Write what strict JSON or a database refuses, such as NaN, as JSON text of its own."""
+    """Escape the values that strict JSON or a database rejects, such as NaN, as nested JSON."""
     if isinstance(data, list | tuple):
         return list(map(_escaped, data))
     if isinstance(data, dict) and not any(k == _ESCAPE or _UNSTORABLE.search(k) for k in data):
@@ -143,7 +143,7 @@ def _unescaped(data: Any) -> Any:
 
 
 def _checksum(data: Any) -> str:
-    """The same after a database has reordered the keys, or has written 1.0 as 1."""
+    """Return a checksum that survives a database reordering the keys or writing 1.0 as 1."""
 
     def number(text: str) -> float | int:
         return int(value) if (value := float(text)).is_integer() else value
@@ -152,7 +152,7 @@ def _checksum(data: Any) -> str:
 
 
 def _program_digest(program: dspy.Module) -> str:
-    """The same for a program and for the one loaded from its file, on any model."""
+    """Return a digest of the prompts and tools, which survives saving and a change of model."""
     roles = {
         path: [system_message(role.signature), list(role.signature.fields), _demos(role)]
         for path, role in roles_of(program).items()

@@ -1,4 +1,4 @@
-"""What patterns that plan tool calls have in common."""
+"""The base class of patterns that plan their tool calls."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
@@ -53,7 +53,7 @@ class PlanningPattern(Pattern):
         self.solver = Role(self.signature, Solve, answers=True)
 
     def executor(self, run: Run, concurrency: int) -> PlanExecutor:
-        """The object that checks plans and carries them out."""
+        """Return the executor that validates and runs this run's plans."""
 
         async def query_model(request: str) -> Any:
             return (await run.ask(self.llm, request=request)).response
@@ -64,7 +64,7 @@ class PlanningPattern(Pattern):
         return PlanExecutor(run, self._all_tools, concurrency=concurrency, functions=functions)
 
     async def make_plan(self, run: Run, executor: PlanExecutor, history: list[Turn]) -> Plan:
-        """A plan that can be run. A faulty one is sent back, up to `repairs` times."""
+        """Return a valid plan. An invalid one is sent back for repair, up to `repairs` times."""
 
         def objection(reply: dspy.Prediction) -> str | None:
             problems = executor.faults(Plan(steps=reply.plan))
@@ -74,15 +74,15 @@ class PlanningPattern(Pattern):
         return Plan(steps=reply.plan)
 
     def plan_reply(self, plan: Plan) -> dict[str, Any]:
-        """The plan as the planner would have written it."""
+        """Return the planner's reply that would give this plan."""
         return {"plan": as_shown(plan, self._all_tools)}
 
     def evidence_text(self, evidence: Iterable[Evidence]) -> list[str]:
-        """The steps' results as lines for a role, each under its `caption`."""
+        """Return a line for each step's result, labelled by `caption`."""
         return [f"{item.step.id}. {self.caption(item)}: {_outcome(item)}" for item in evidence]
 
     def caption(self, item: Evidence) -> str:
-        """What a step's result is shown under."""
+        """Return the label for a step's result."""
         return item.step.purpose or item.step.tool
 
     def demos_from(self, worked: Worked) -> Iterator[tuple[dspy.Predict, dspy.Example]]:

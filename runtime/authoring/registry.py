@@ -1,4 +1,4 @@
-"""Patterns by name. An artifact names a pattern, never something to import."""
+"""The registry of patterns by name. An artifact names a pattern, never a module to import."""
 
 import importlib
 import re
@@ -44,7 +44,7 @@ def register(name: str, pattern: type) -> None:
 
 
 def pattern_named(name: str) -> Any:
-    """A pattern that is defined, or that an installed package offers under this name."""
+    """Return the pattern with this name, loading a built-in one or an entry point if needed."""
     if name in _BUILT_IN:
         importlib.import_module(f"stratagem.modules.{name.replace('-', '_')}")
     if name not in _patterns:

@@ -33,7 +33,7 @@ def resume(
 
     Args:
         program: The pattern that paused, or one loaded from the same file.
-        state: That of its `ApprovalNeeded`, or of the error that ended an earlier `resume`.
+        state: The `state` of its `ApprovalNeeded`, or of the error from an earlier `resume`.
         approve: True, False, or the reason for refusing, which the model is told. For different
             decisions, a dict with one for each call's id. An error's state needs none.
     """
@@ -44,16 +44,16 @@ def resume(
 async def aresume(
     program: Pattern, state: str, *, approve: Decision | Mapping[str, Decision] | None = None
 ) -> Result:
-    """As `resume`, to be awaited."""
+    """Resume a paused run asynchronously. See `resume`."""
     if not isinstance(program, Pattern):
         raise InputError(f"resume takes the pattern that paused, not a {type(program).__name__}.")
     with callers_values():
         paused = read_paused(program, state)
-        _decide(paused, approve)
+        _apply_decisions(paused, approve)
         journal, started = Journal(paused.journal, Replay(paused.journal)), time.monotonic()
         try:
             with using(current().but(resumed=Resumed(journal, paused.seconds), position=None)):
-                outcome: Result = await program.acall(**_typed(program, paused.inputs))
+                outcome: Result = await program.acall(**_restore_types(program, paused.inputs))
         except ApprovalNeeded:
             raise
         except BaseException as error:
@@ -64,7 +64,7 @@ async def aresume(
     return outcome
 
 
-def _decide(paused: PausedRun, approve: Any) -> None:
+def _apply_decisions(paused: PausedRun, approve: Any) -> None:
     waiting = {call.id: entry for entry, call in waiting_in(paused.journal)}
     decisions = approve if isinstance(approve, Mapping) else dict.fromkeys(waiting, approve)
     if not waiting:  # An error's state. An approval that has not been used can be withdrawn.
@@ -81,8 +81,8 @@ def _decide(paused: PausedRun, approve: Any) -> None:
         waiting[name].call, waiting[name].decision, waiting[name].id = None, decision, name
 
 
-def _typed(program: Pattern, inputs: dict[str, Any]) -> dict[str, Any]:
-    """The inputs with their classes again, where JSON has taken those."""
+def _restore_types(program: Pattern, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Restore the inputs' types, which were lost in JSON."""
     typed = from_data(inputs)
     for name, field in program.signature.input_fields.items():
         if field.annotation in (str, int, float, bool):

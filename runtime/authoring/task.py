@@ -1,4 +1,4 @@
-"""The user's task, as a pattern's constructor and loop need to read it."""
+"""A view of the user's signature, for a pattern's constructor and loop."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -33,34 +33,34 @@ class Task:
 
     @property
     def is_fenced_code(self) -> bool:
-        """Whether its one output is code that is to be written in a fenced block."""
+        """True if the only output is code in a fenced block."""
         first, *others = self.signature.output_fields.values()
         return bool(mark_of(first)) and not others
 
     def with_instructions(self, *, before: str | None = None, after: str | None = None) -> Any:
-        """The signature, with these texts around any instructions that it has."""
+        """Return the signature with these texts before and after its instructions."""
         if not (before or after):
             return self.signature
         parts = (before, own_instructions(self.signature), after)
         return self.signature.with_instructions("\n".join(filter(None, parts)))
 
     def in_words(self) -> str:
-        """What the task asks for and what its fields mean, for a role that doesn't do it itself."""
+        """Describe the task and its fields, for a role that reviews or plans it."""
         inputs = {name: description(field) for name, field in self.signature.input_fields.items()}
-        meanings = [f"Its {name}: {said}" for name, said in inputs.items() if said]
+        meanings = [f"Its {name}: {text}" for name, text in inputs.items() if text]
         return "\n".join([task_in_words(self.signature), *meanings])
 
     def demos(self, examples: Iterable[dspy.Example | Mapping[str, Any]]) -> list[dspy.Example]:
-        """The user's examples with the task's fields alone. One that doesn't fit is refused."""
+        """Return the examples with only the task's fields. Raise InputError if one is invalid."""
         numbered = enumerate(examples, 1)
         return [checked_demo(self.signature, each, f"Demo {number}") for number, each in numbered]
 
     def unused_name(self, name: str, also_taken: Iterable[str] = ()) -> str:
-        """A name for an output of the pattern's own, changed if the task has one of that name."""
+        """Return a name for an extra output, changed if the task already uses it."""
         return unused_name(name, {*self.signature.output_fields, *also_taken})
 
     def answer_key(self, reply: dspy.Prediction, names: Iterable[str]) -> str:
-        """The same for replies whose outputs of these names mean the same.
+        """Return a key that is equal for replies whose named outputs are equivalent.
 
         They may differ in case and spacing, in how a number is written, and in the order of a list
         of closed labels.

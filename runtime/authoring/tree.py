@@ -1,4 +1,4 @@
-"""The tree of a Monte Carlo search: selection by UCT, and backing up rewards."""
+"""The tree of a Monte Carlo search, with UCT selection and backpropagation."""
 
 import math
 from dataclasses import dataclass, field
@@ -9,10 +9,10 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Tree(Generic[T]):
-    """A node, and all below it.
+    """A node and its subtree.
 
     Attributes:
-        value: The mean of its first estimate and of the rewards that came by way of it.
+        value: The mean of its initial estimate and the rewards backpropagated through it.
         closed: Whether it can't be expanded.
     """
 
@@ -25,21 +25,21 @@ class Tree(Generic[T]):
 
     @property
     def path(self) -> list[Self]:
-        """From below the root down to this node."""
+        """The nodes from the root, exclusive, down to this one."""
         return [*self.parent.path, self] if self.parent else []
 
     def add(self, content: T, *, value: float = 0.0, closed: bool = False) -> Self:
-        """Give the node a new child, and return that."""
+        """Add a child and return it."""
         self.children.append(child := type(self)(content, self, value=value, closed=closed))
         return child
 
     @property
     def exhausted(self) -> bool:
-        """Whether nothing here or below can be expanded."""
+        """True if no node in the subtree can be expanded."""
         return all(child.exhausted for child in self.children) if self.children else self.closed
 
     def select(self, exploration: float) -> Self:
-        """Go down level by level to a leaf that can be expanded. There must be one."""
+        """Descend by UCT to a leaf that can be expanded. The tree must not be exhausted."""
         if not self.children:
             return self
 
@@ -50,7 +50,7 @@ class Tree(Generic[T]):
         return best.select(exploration)
 
     def back_up(self, reward: float) -> None:
-        """Count a visit to this node and to each above it, and move their values to the reward."""
+        """Backpropagate a reward: update the visits and value of this node and its ancestors."""
         self.visits += 1
         self.value += (reward - self.value) / self.visits
         if self.parent:

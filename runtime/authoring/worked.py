@@ -1,4 +1,4 @@
-"""Worked examples: a task done with tools, from which any tool pattern can make its demos."""
+"""Worked examples: tasks solved with tools, from which any tool pattern can make its demos."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -51,9 +51,9 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def from_run(cls, run: RunRecord) -> Self:
-        """The calls that succeeded in an earlier run, such as `out.run`."""
+        """Create a worked example from the successful calls of a run, such as `out.run`."""
         if run.outputs is None:
-            raise InputError("That run ended without an answer. Take one that has one.")
+            raise InputError("That run ended without an answer. Use a run that has one.")
         for step in reversed(run.steps):  # Of several attempts, one that gave the answer.
             if (nested := getattr(step, "run", None)) and nested.outputs == run.outputs:
                 return cls.from_run(replace(nested, inputs=run.inputs))
@@ -84,7 +84,7 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @property
     def is_complete(self) -> bool:
-        """Whether it has its outputs and every step's result."""
+        """True if it has its outputs and every step's result."""
         return self.outputs is not None and all("result" in s.model_fields_set for s in self.steps)
 
     @property
@@ -129,7 +129,7 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
         return [c.finding(text_of(s.result)) for c, s in zip(self.calls, self.steps, strict=True)]
 
     def turns(self, blank: str | None) -> list[Turn]:
-        """A turn for each step. `blank` is the thought of one without a purpose."""
+        """Return a turn for each step. `blank` is the thought of a step without a purpose."""
         return [
             Turn(
                 reply=Thought(text=step.purpose or blank, calls=[call]).as_reply(),
@@ -154,7 +154,7 @@ class Worked(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 
 def as_worked(demos: Iterable[Any]) -> list[Worked]:
-    """From `Worked`s, dicts of their fields, run records, or the predictions that hold one."""
+    """Convert dicts, run records and predictions that carry a run to `Worked` examples."""
     found = []
     for number, demo in enumerate(demos, 1):
         demo = demo.run if isinstance(demo, Result) else demo

@@ -7,17 +7,17 @@ from typing import Any
 
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.core.text import jsonable, shorten, text_of, words
-from stratagem.runtime.tools.sandbox.advice import LONGEST_OUTPUT
+from stratagem.runtime.tools.sandbox.advice import MAX_OUTPUT_LENGTH
 
 ANSWER = "final_answer"
 
 
 class WorkedInCode(Worked, frozen=True):
-    """A worked example that knows how its values were reached.
+    """A worked example with the expressions that compute its values.
 
     Attributes:
         expressions: For each step's arguments, and then for the outputs, the code that gives them.
-            A value without any is written out.
+            A value without one is written as a literal.
     """
 
     expressions: list[dict[str, str | None]]
@@ -28,7 +28,7 @@ def result_name(step: int) -> str:
 
 
 def code_of(worked: Worked, names: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Pieces of code, each with what it prints. `names` has each tool's name in Python.
+    """Return each code step with its output. `names` maps tools to their Python names.
 
     A value that comes from an earlier result is written as a reference to it. If it was read out
     of a text, the piece before it ends by printing the results.
@@ -64,7 +64,7 @@ class _Writer:
         if self._unprinted:
             code = "\n".join([*self.lines, f"print({', '.join(self._unprinted)})"])
             printed = " ".join(str(self._results[name]) for name in self._unprinted)
-            self.pieces.append((code, shorten(printed, LONGEST_OUTPUT)))
+            self.pieces.append((code, shorten(printed, MAX_OUTPUT_LENGTH)))
             self.lines, self._unprinted = [], []
 
     def arguments(
@@ -88,7 +88,7 @@ class _Writer:
         return ", ".join(written)
 
     def reference_to(self, value: Any) -> str | None:
-        """The latest result, or part of one, that is this value."""
+        """Return an expression for the latest result, or part of one, that equals this value."""
         parts = (p for name in reversed(self._results) for p in _parts(name, self._results[name]))
         return next((path for path, part in parts if text_of(part) == text_of(value)), None)
 

@@ -1,7 +1,7 @@
-"""The driver's side: it hands runs to workers, and makes their requests to the models.
+"""The driver, which submits runs to workers and makes their model requests.
 
-So the keys, the budget, the pace and the store are in one process, and work as they do without a
-cluster. Only an embedded model runs on the workers, once the driver has admitted its request.
+API keys, the budget, the rate limiter and the response cache thus stay in one process. Only an
+embedded model runs on the workers, once the driver has admitted its request.
 """
 
 import asyncio
@@ -29,25 +29,25 @@ from stratagem.runtime.lm.pipeline import Relayed
 
 T = TypeVar("T")
 
-_SECONDS_FOR_A_WORKER = 60
-_PROGRAMS_KEPT = 32
+WORKER_TIMEOUT = 60
+MAX_CACHED_PROGRAMS = 32
 _STOCK_OPTIONS = ("temperature", "max_tokens", "max_completion_tokens", "seed", "n", "rollout_id")
 _ATTRIBUTES = ("model_type", "embedded", "prices", "server_id", "concurrency")
 
 
 class Cluster:
-    """One search's, evaluation's or batch's use of a Dask client. Close it afterwards."""
+    """A session on a Dask client, for one search, evaluation or batch. Close it after use."""
 
     def __init__(self, client: Any) -> None:
         try:
-            client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
+            client.wait_for_workers(1, timeout=WORKER_TIMEOUT)
         except TimeoutError:
             raise InputError("The cluster has no worker. Start one with: dask worker URL") from None
         self.threads: list[int] = list(client.nthreads().values())
         self.client = client
         self.models: list[dspy.BaseLM] = []
-        self._facts: dict[object, messages.ModelFacts] = {}
-        self._shared: Any = cachetools.LRUCache(_PROGRAMS_KEPT)
+        self._infos: dict[object, messages.ModelInfo] = {}
+        self._shared: Any = cachetools.LRUCache(MAX_CACHED_PROGRAMS)
         self._numbers = itertools.count()
         self._runs: dict[int, Callable[[Any], object]] = {}
         self._lock = threading.Lock()
@@ -62,7 +62,7 @@ class Cluster:
         self._shared.clear()
 
     async def run(self, work: Callable[..., Awaitable[T]], shared: tuple[Any, ...], *own: Any) -> T:
-        """`await work(*shared, *own)` on a worker. What is `shared` is sent to it only once."""
+        """Await `work(*shared, *own)` on a worker. `shared` is sent to the cluster only once."""
         number, context = next(self._numbers), current()
         adapter = chosen_adapter()
         settings = {
@@ -74,23 +74,25 @@ class Cluster:
         task = messages.Task(number, self._inbox.name, work, own, settings, ours)
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Any]()
 
-        def tell(event: Any) -> None:
+        def notify(event: Any) -> None:
             with suppress(RuntimeError):  # Its loop has closed.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        self._runs[number] = tell
+        self._runs[number] = notify
         key = f"stratagem-run-{uuid.uuid4().hex}"
-        future = self.client.submit(worker.run, self.pack(task), self._sent(shared), key=key)
-        in_thread(future.result).add_done_callback(tell)
+        future = self.client.submit(
+            worker.run, self.pack(task), self._shared_future(shared), key=key
+        )
+        in_thread(future.result).add_done_callback(notify)
         attempt = None
         try:
             while isinstance(event := await events.get(), list):
-                queue, question_number, question = event
+                queue, message_number, message = event
                 if attempt is None or attempt.queue_name != queue:
-                    if attempt:  # Dask has begun the run anew, since its worker was lost.
+                    if attempt:  # Dask has restarted the run after losing its worker.
                         await attempt.abandon()
                     attempt = _Attempt(self, queue)
-                attempt.take(question_number, self.unpack(question))
+                attempt.receive(message_number, self.unpack(message))
             result: T = self._result_of(event)
             return result
         finally:
@@ -101,7 +103,7 @@ class Cluster:
 
     def pack(self, value: Any) -> bytes:
         try:
-            return messages.pack(value, self._facts_of)
+            return messages.pack(value, self._model_info)
         except Exception as error:
             raise InputError(
                 f"The program, a tool or the metric can't be sent to a worker: {error}. "
@@ -109,32 +111,32 @@ class Cluster:
             ) from error
 
     def unpack(self, content: bytes) -> Any:
-        return messages.unpack(content, lambda facts: self.models[facts.number])
+        return messages.unpack(content, lambda info: self.models[info.number])
 
     def _result_of(self, done: Any) -> Any:
         try:
             result = self.unpack(done.result())
         except Exception as error:
-            raise StratagemError(f"The cluster failed to make a run: {error!r}") from error
+            raise StratagemError(f"A run failed on the cluster: {error!r}") from error
         if isinstance(result, Exception):
             raise result
         return result
 
-    def _sent(self, shared: tuple[Any, ...]) -> Any:
-        """As a task's result, which Dask makes again if the workers that have it are lost."""
+    def _shared_future(self, shared: tuple[Any, ...]) -> Any:
+        """Return a future of the shared values, which Dask recomputes if its workers are lost."""
         if (key := tuple(map(id, shared))) not in self._shared:
             name = f"stratagem-program-{uuid.uuid4().hex}"
             self._shared[key] = shared, self.client.submit(bytes, self.pack(shared), key=name)
         return self._shared[key][1]
 
-    def _facts_of(self, lm: dspy.BaseLM) -> messages.ModelFacts:
+    def _model_info(self, lm: dspy.BaseLM) -> messages.ModelInfo:
         is_stock = isinstance(lm.engine, str)  # Any other of its options may be a secret.
         options = {k: v for k, v in lm.kwargs.items() if k in _STOCK_OPTIONS or not is_stock}
         # A model's metered copies share its options, and the copies of a program have equal ones.
         key = lm.model, id(lm.engine) if lm.engine else id(lm.history), repr(lm.kwargs), lm.cache
         with self._lock:
-            if key not in self._facts:
-                self._facts[key] = messages.ModelFacts(
+            if key not in self._infos:
+                self._infos[key] = messages.ModelInfo(
                     number=len(self.models),
                     name=lm.model,
                     options=options,
@@ -143,30 +145,30 @@ class Cluster:
                     is_stock=is_stock,
                 )
                 self.models.append(lm)
-            return self._facts[key]
+            return self._infos[key]
 
     def _read(self) -> None:
         while (message := self._inbox.get()) is not None:
-            if tell := self._runs.get(message[0]):
-                tell(list(message[1:]))
+            if notify := self._runs.get(message[0]):
+                notify(list(message[1:]))
 
 
 class _Attempt:
-    """Answers the questions of one worker's attempt at a run, in the caller's context."""
+    """Serves the requests of one worker's attempt at a run, in the caller's context."""
 
     def __init__(self, cluster: Cluster, queue_name: str) -> None:
         self.queue_name = queue_name
         self._cluster = cluster
         self._queue = in_thread(lambda: distributed.Queue(queue_name, client=cluster.client))
-        self._answering: list[asyncio.Task[None]] = []
+        self._handlers: list[asyncio.Task[None]] = []
         self._completing: dict[int, asyncio.Future[Any]] = {}
 
-    def take(self, number: int, question: Any) -> None:
-        if isinstance(question, messages.Completed):
+    def receive(self, number: int, message: Any) -> None:
+        if isinstance(message, messages.Completed):
             if not (waiting := self._completing.pop(number)).done():
-                waiting.set_result(question.outcome)
+                waiting.set_result(message.outcome)
         else:
-            self._answering.append(asyncio.create_task(self._answer(number, question)))
+            self._handlers.append(asyncio.create_task(self._handle(number, message)))
 
     async def abandon(self) -> None:
         await self.close()
@@ -174,9 +176,9 @@ class _Attempt:
             replies.restart()
 
     async def close(self) -> None:
-        for task in self._answering:
+        for task in self._handlers:
             task.cancel()
-        await asyncio.gather(*self._answering, return_exceptions=True)
+        await asyncio.gather(*self._handlers, return_exceptions=True)
         self._queue.add_done_callback(lambda opened: opened.exception() or opened.result().close())
 
     async def complete(self, number: int, lm: Any, request: Any) -> Any:
@@ -186,16 +188,18 @@ class _Attempt:
             raise response
         return response
 
-    async def _answer(self, number: int, question: messages.Call | messages.Build) -> None:
-        lm = self._cluster.models[question.model]
+    async def _handle(self, number: int, message: messages.Call | messages.Build) -> None:
+        lm = self._cluster.models[message.model]
         try:
-            if isinstance(question, messages.Build):
-                answer = self._cluster.pack(build_request(lm, question.prompt, question.options))
+            if isinstance(message, messages.Build):
+                response_bytes = self._cluster.pack(
+                    build_request(lm, message.prompt, message.options)
+                )
             else:
-                answer = self._cluster.pack(await self._call(number, lm, question))
+                response_bytes = self._cluster.pack(await self._call(number, lm, message))
         except Exception as error:
-            answer = self._cluster.pack(error)
-        await self._send(number, answer)
+            response_bytes = self._cluster.pack(error)
+        await self._send(number, response_bytes)
 
     async def _call(self, number: int, lm: Any, call: messages.Call) -> Relayed:
         if getattr(lm, "embedded", False):
@@ -209,5 +213,5 @@ class _Attempt:
                 value = error
         return Relayed(value, ledger.usage, ledger.uncached, ledger.cut_off)
 
-    async def _send(self, number: int, answer: bytes) -> None:
-        await off_loop(lambda: self._queue.result().put([number, answer]))
+    async def _send(self, number: int, response_bytes: bytes) -> None:
+        await off_loop(lambda: self._queue.result().put([number, response_bytes]))

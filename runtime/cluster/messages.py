@@ -1,4 +1,4 @@
-"""What passes between the driver and a worker. Models stay behind, and so do their keys."""
+"""The messages between the driver and a worker. They contain no models or API keys."""
 
 import io
 import pickle
@@ -19,8 +19,8 @@ CAPABILITIES = (
 
 
 @dataclass(frozen=True)
-class ModelFacts:
-    """All that a worker knows of one of the driver's models."""
+class ModelInfo:
+    """A worker's description of one of the driver's models."""
 
     number: int
     name: str
@@ -32,7 +32,7 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class Task:
-    """One run. `settings` are DSPy's, and `context` holds the caller's part of ours."""
+    """One run. `settings` are DSPy's, and `context` has the caller's `Context` fields."""
 
     number: int
     inbox: str
@@ -44,7 +44,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Call:
-    """A worker asks for a call of a model, within the limits of its run."""
+    """A worker's request for a model call, within the limits of its run."""
 
     model: int
     prompt: Any
@@ -54,7 +54,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Build:
-    """A worker asks for the request for a prompt, which a stock model fits to its provider."""
+    """A worker's request to build the provider-specific request for a prompt."""
 
     model: int
     prompt: Any
@@ -63,7 +63,7 @@ class Build:
 
 @dataclass(frozen=True)
 class Complete:
-    """The driver has admitted a request to an embedded model, and the worker is to make it."""
+    """The driver's instruction to run an admitted request on the worker's embedded model."""
 
     opened_with: Mapping[str, Any]
     request: Any
@@ -71,17 +71,17 @@ class Complete:
 
 @dataclass(frozen=True)
 class Completed:
-    """The response to that, or the error."""
+    """The worker's response to `Complete`, or its error."""
 
     outcome: Any
 
 
-def pack(value: Any, facts_of: Callable[[dspy.BaseLM], ModelFacts]) -> bytes:
-    """Wherever a model stands in the value, only the facts about it are written."""
+def pack(value: Any, info_of: Callable[[dspy.BaseLM], ModelInfo]) -> bytes:
+    """Pickle a value, with each model in it replaced by its `ModelInfo`."""
 
     class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, item: Any) -> ModelFacts | None:
-            return facts_of(item) if issubclass(type(item), dspy.BaseLM) else None
+        def persistent_id(self, item: Any) -> ModelInfo | None:
+            return info_of(item) if issubclass(type(item), dspy.BaseLM) else None
 
         def reducer_override(self, item: Any) -> Any:
             if type(item) is TypeAliasType:  # Ours are made at run time, and can't be imported.
@@ -97,15 +97,15 @@ def pack(value: Any, facts_of: Callable[[dspy.BaseLM], ModelFacts]) -> bytes:
 
 
 def _error(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
-    """Without its `__init__`, which may take other arguments than it passed on."""
+    """Rebuild an exception without calling `__init__`, whose parameters may differ from `args`."""
     error = kind.__new__(kind)
     error.args = args
     return error
 
 
-def unpack(content: bytes, model_for: Callable[[ModelFacts], dspy.BaseLM]) -> Any:
+def unpack(content: bytes, model_for: Callable[[ModelInfo], dspy.BaseLM]) -> Any:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, facts: ModelFacts) -> dspy.BaseLM:
-            return model_for(facts)
+        def persistent_load(self, info: ModelInfo) -> dspy.BaseLM:
+            return model_for(info)
 
     return Unpickler(io.BytesIO(content)).load()

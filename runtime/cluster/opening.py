@@ -1,4 +1,4 @@
-"""Opening a cluster, without importing Dask for those who have none."""
+"""Connecting to a Dask cluster. Dask is imported only if one is used."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from stratagem.runtime.core.errors import InputError, missing_extra
 if TYPE_CHECKING:
     from stratagem.runtime.cluster.driver import Cluster
 
-_SECONDS_TO_CONNECT = 10
+CONNECT_TIMEOUT = 10
 
 
 def check_executor(executor: Any) -> None:
@@ -36,6 +36,6 @@ def client_at(address: str) -> Any:
     import distributed
 
     try:
-        return distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+        return distributed.Client(address, timeout=CONNECT_TIMEOUT, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"Can't reach a scheduler at {address}: {error}") from None

@@ -1,4 +1,4 @@
-"""A worker's side: it runs one example, and asks the driver for each reply."""
+"""The worker, which runs one example and sends each model request to the driver."""
 
 import functools
 import itertools
@@ -22,26 +22,29 @@ from stratagem.runtime.lm import pipeline
 from stratagem.runtime.lm.metering import MeteredLM
 from stratagem.runtime.local.local import local
 
-_SECONDS_BETWEEN_LOOKS = 1
+POLL_SECONDS = 1
 
 
 def run(packed_task: bytes, packed_shared: bytes) -> bytes:
-    """What Dask calls. An error is returned, not raised, since Dask would log the arguments."""
+    """Run a task. An error is returned, since Dask would log the arguments if it were raised."""
     try:
         task: messages.Task = _unpack(packed_task)
         shared = _unpack_once(packed_shared)
     except Exception as error:
         problem = f"A worker can't load the program, its tools or the metric: {error!r}."
         return _pack(InputError(f"{problem} Install the same code on every worker."))
-    with closing(_Line(task)) as line, using(Context(**task.context), **task.settings, driver=line):
+    with (
+        closing(_Channel(task)) as channel,
+        using(Context(**task.context), **task.settings, driver=channel),
+    ):
         try:
             return _pack(run_sync(task.work(*shared, *task.arguments)))
         except Exception as error:
             return _pack(error)
 
 
-class _Line:
-    """Two of the scheduler's queues: the driver's for all questions, and one for our answers."""
+class _Channel:
+    """A channel to the driver: its shared queue for requests, and our own for responses."""
 
     def __init__(self, task: messages.Task) -> None:
         self._task = task
@@ -50,59 +53,59 @@ class _Line:
         self._inbox: Any = None
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._answers: dict[int, bytes] = {}
+        self._responses: dict[int, bytes] = {}
 
-    def ask(self, question: Any) -> Any:
+    def ask(self, message: Any) -> Any:
         number = next(self._numbers)
-        while isinstance(answer := self._exchange(number, question), messages.Complete):
+        while isinstance(response := self._exchange(number, message), messages.Complete):
             try:
-                model = _embedded(json.dumps(answer.opened_with))
-                question = messages.Completed(model.engine.complete(answer.request))
+                model = _embedded(json.dumps(response.opened_with))
+                message = messages.Completed(model.engine.complete(response.request))
             except Exception as error:
-                question = messages.Completed(error)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+                message = messages.Completed(error)
+        if isinstance(response, Exception):
+            raise response
+        return response
 
     def close(self) -> None:
         if self._inbox:
             self._inbox.close()
             self._own.close()
 
-    def _exchange(self, number: int, question: Any) -> Any:
-        """A run's branches ask at once. Whichever reads an answer files it for its owner."""
+    def _exchange(self, number: int, message: Any) -> Any:
+        """Send a message and await its response. Any waiting branch may read another's."""
         with _opening:
             if self._inbox is None:
                 self._own = distributed.Queue(client=self._worker.client)
                 self._inbox = distributed.Queue(self._task.inbox, client=self._worker.client)
-        self._inbox.put([self._task.number, self._own.name, number, _pack(question)])
-        while number not in self._answers:
+        self._inbox.put([self._task.number, self._own.name, number, _pack(message)])
+        while number not in self._responses:
             with self._lock:
-                if number not in self._answers:
+                if number not in self._responses:
                     self._read()
-        return _unpack(self._answers.pop(number))
+        return _unpack(self._responses.pop(number))
 
     def _read(self) -> None:
         arrival = in_thread(self._own.get)  # The scheduler would log each timeout as an error.
-        while not wait([arrival], _SECONDS_BETWEEN_LOOKS).done:
+        while not wait([arrival], POLL_SECONDS).done:
             # Dask cancels the tasks of a driver that has died, but can't end their threads.
             task = self._worker.state.tasks.get(self._key)
             if task is None or task.state == "cancelled":
                 self._own.put(None)
-                raise InputError("The driver no longer wants this run.")
-        number, answer = arrival.result()
-        self._answers[number] = answer
+                raise InputError("The driver has cancelled this run.")
+        number, response = arrival.result()
+        self._responses[number] = response
 
 
 class _RemoteModel(MeteredLM):
-    def __init__(self, facts: messages.ModelFacts) -> None:
-        engine = SimpleNamespace(complete=_never, is_stock=facts.is_stock, **facts.capabilities)
-        super().__init__(facts.name, cache=False, engine=engine)
-        self.facts = facts
-        self.kwargs = dict(facts.options)
-        for name, value in facts.attributes.items():
+    def __init__(self, info: messages.ModelInfo) -> None:
+        engine = SimpleNamespace(complete=_unavailable, is_stock=info.is_stock, **info.capabilities)
+        super().__init__(info.name, cache=False, engine=engine)
+        self.info = info
+        self.kwargs = dict(info.options)
+        for name, value in info.attributes.items():
             setattr(self, name, value)
-        if facts.is_stock:
+        if info.is_stock:
             self._build_adapter_request = self._build  # The hook that DSPy has for proxies.
 
     def _intercept(self, call: ModelCall) -> Any:
@@ -112,27 +115,27 @@ class _RemoteModel(MeteredLM):
         return True
 
     def _ask(self, call: ModelCall, limits: Limits) -> pipeline.Relayed:
-        question = messages.Call(
-            self.facts.number, call.prompt, self._changed() | call.options, limits
+        message = messages.Call(
+            self.info.number, call.prompt, self._overrides() | call.options, limits
         )
-        answer: pipeline.Relayed = dspy.settings.driver.ask(question)
-        return answer
+        response: pipeline.Relayed = dspy.settings.driver.ask(message)
+        return response
 
     def _build(self, prompt: Any, options: dict[str, Any] | None) -> Any:
-        return dspy.settings.driver.ask(messages.Build(self.facts.number, prompt, options))
+        return dspy.settings.driver.ask(messages.Build(self.info.number, prompt, options))
 
-    def _changed(self) -> dict[str, Any]:
-        """The options that a program has given to its own copy of the model."""
-        return {k: v for k, v in self.kwargs.items() if v != self.facts.options.get(k)}
+    def _overrides(self) -> dict[str, Any]:
+        """Return the options that the program has overridden on its copy of the model."""
+        return {k: v for k, v in self.kwargs.items() if v != self.info.options.get(k)}
 
 
-def _never(request: Any) -> Any:
+def _unavailable(request: Any) -> Any:
     raise StratagemError("On a worker, call the model itself and not its engine.")
 
 
 def _pack(value: Any) -> bytes:
     try:
-        return messages.pack(value, lambda model: model.facts)
+        return messages.pack(value, lambda model: model.info)
     except Exception as error:
         return _pack(InputError(f"A worker's result can't be sent to the driver: {error!r}."))
 

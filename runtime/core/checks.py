@@ -1,4 +1,4 @@
-"""Refusing an option's value, in words that say what it should be."""
+"""Validation of options, with errors that name the valid values."""
 
 import math
 
@@ -9,13 +9,13 @@ _FACTORIES = (*_METRICS, "local_embedder", "oracle", "unit_tests")
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse an option that isn't a whole number of at least `least`."""
+    """Raise InputError unless the value is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def check_number(name: str, value: object, least: float, most: float = math.inf) -> None:
-    """Refuse an option that isn't a finite number within bounds."""
+    """Raise InputError unless the value is a finite number within the bounds."""
     if isinstance(value, bool) or not (
         isinstance(value, int | float) and math.isfinite(value) and least <= value <= most
     ):
@@ -25,7 +25,7 @@ def check_number(name: str, value: object, least: float, most: float = math.inf)
 
 
 def check_function(name: str, value: object, such_as: str = "") -> None:
-    """Refuse an option that is no function, or is one of ours that only makes the function."""
+    """Raise InputError if the value is not callable, or is an uncalled factory such as `judge`."""
     if not callable(value):
         example = such_as and f" such as {such_as}"
         raise InputError(f"{name} must be a function{example}, not {value!r}.")

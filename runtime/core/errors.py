@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class StratagemError(Exception):
-    """The base of all our errors.
+    """The base class of Stratagem's errors.
 
     Attributes:
         run: The record of the run that it ended, if any.
@@ -104,7 +104,7 @@ class ModelError(StratagemError, dspy.LMError):
     `except dspy.ContextWindowExceededError` work too.
     """
 
-    should_retry: bool | None = None  # If the server has said so.
+    should_retry: bool | None = None  # The server's own advice, if it gave any.
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {**vars(self), "args": self.args}
@@ -114,13 +114,13 @@ class ModelError(StratagemError, dspy.LMError):
 
 
 def model_error(kind: Any, message: str, **details: Any) -> ModelError:
-    """A `ModelError` that is also of DSPy's class `kind`."""
-    error: ModelError = _both(kind)(message=message, **details)
+    """Return a `ModelError` that is also an instance of DSPy's error class `kind`."""
+    error: ModelError = _combined_class(kind)(message=message, **details)
     return error
 
 
 @functools.cache
-def _both(kind: Any) -> Any:
+def _combined_class(kind: Any) -> Any:
     if issubclass(kind, ModelError):
         return kind
     return type("ModelError", (ModelError, kind), {"__module__": __name__, "_dspy_class": kind})
@@ -131,7 +131,7 @@ class ResendError(ModelError):
 
 
 class FlaggedError(ModelError, dspy.LMInvalidRequestError):
-    """The server refuses this one text. Inside a program, that counts as a refusal to reply."""
+    """The server's content filter rejected this text. A program treats that as a refusal."""
 
 
 def missing_extra(extra: str, need: str) -> InputError:
@@ -139,18 +139,18 @@ def missing_extra(extra: str, need: str) -> InputError:
 
 
 def explain(error: pydantic.ValidationError, most: int = 5) -> str:
-    """Pydantic's findings on one line, without its links and without the offending values."""
-    findings = [
+    """Summarize a validation error on one line, without links or the offending values."""
+    problems = [
         ": ".join(filter(None, [".".join(map(str, item["loc"])), item["msg"]]))
         for item in error.errors()[:most]
     ]
-    return "; ".join(findings)
+    return "; ".join(problems)
 
 
 def failed_request(error: BaseException | None) -> dspy.LMError | None:
-    """The failure of the server or the network behind an error, if there is one.
+    """Return the server or network failure that caused an error, or None.
 
-    A prompt that is too long is the program's fault. A budget that retries used up is not.
+    A context overflow is the program's fault. A budget exhausted by retries is not.
     """
     cause = error.__cause__ if isinstance(error, BudgetExceededError) else error
     if isinstance(cause, dspy.LMError) and not isinstance(cause, dspy.ContextWindowExceededError):
@@ -159,7 +159,7 @@ def failed_request(error: BaseException | None) -> dspy.LMError | None:
 
 
 class Note(str):
-    """A sentence for the user. `kind` says what it is about, and stays when the wording changes."""
+    """A message for the user. `kind` identifies it regardless of its wording."""
 
     kind: str
 
@@ -173,7 +173,7 @@ class Note(str):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
-        """A file holds the text alone."""
+        """Serialize only the text."""
         return core_schema.no_info_wrap_validator_function(
             lambda value, text: value if isinstance(value, cls) else cls("", text(value)),
             core_schema.str_schema(),

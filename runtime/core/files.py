@@ -1,4 +1,4 @@
-"""The cache folder, and writing a file atomically without destroying one of the user's."""
+"""File helpers: the cache folder, decoding, and atomic writes that spare the user's files."""
 
 import os
 import re

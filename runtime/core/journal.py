@@ -1,7 +1,7 @@
-"""What a run has done that must not be done again when it is resumed after a pause.
+"""The journal of a run's completed work, which is replayed when the run resumes.
 
-A resumed run starts its loop from the beginning. Each request, tool call and hook that the journal
-knows gives its earlier outcome at once, until the loop is back at the calls that were waiting.
+A resumed run restarts its loop. Each request, tool call and hook in the journal returns its
+recorded outcome, until the loop reaches the calls that were pending.
 """
 
 import itertools
@@ -22,16 +22,16 @@ _clock = itertools.count()
 
 
 class SavedEntry(pydantic.BaseModel, extra="forbid"):
-    """An entry as a paused run's state holds it.
+    """An entry as it is serialized in a paused run's state.
 
     Attributes:
-        key: A digest of what was asked.
+        key: A digest of the request.
         outcome: None if the work had not ended.
-        inner: What unfinished work had done so far, as a sub-agent may have.
-        call: Set while a tool call waits for a person.
-        decision: True if the person approved it, and otherwise the reason why not.
+        inner: The entries of unfinished nested work, such as a sub-agent's.
+        call: Set while a tool call is pending approval.
+        decision: True if it was approved, and otherwise the reason for refusing.
         for_whom: A salted digest of the provided values that the call was to get.
-        id: That of the call that the decision was for.
+        id: The id of the call that was decided.
     """
 
     key: str
@@ -44,11 +44,11 @@ class SavedEntry(pydantic.BaseModel, extra="forbid"):
 
 
 class Entry:
-    """One request, tool call or hook. Most runs never pause, so it becomes data only if one does.
+    """One request, tool call or hook. It is serialized lazily, since most runs never pause.
 
     Attributes:
         earlier: Its outcome before the pause, if it had one.
-        inner: The journal of what it does in turn.
+        inner: The journal of its nested work.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Entry:
         self._outcome, self._ended = outcome, next(_clock)
 
     def wait(self, tool: str, args: dict[str, Any], for_whom: str) -> None:
-        """Its id is new at each pause, so that an old decision fits no later call."""
+        """Mark the call as pending, with a new id so that no earlier decision applies to it."""
         self._call = PendingCall(new_call_id(), tool, args)
         self.for_whom, self.decision = for_whom, None
 
@@ -98,19 +98,19 @@ class Replay:
     """Tracks whether a resumed run is still repeating what it did before it stopped."""
 
     def __init__(self, entries: Sequence[SavedEntry]) -> None:
-        self._left = sum(map(self._is_settled, each_in(entries)))
+        self._remaining = sum(map(self._is_settled, each_in(entries)))
 
     def note(self, saved: SavedEntry | None) -> None:
-        """Note that work begins, of which this is the earlier entry."""
-        if self._left <= 0:
+        """Advance past a saved entry. Raise InputError if the run has diverged from the journal."""
+        if self._remaining <= 0:
             return
         if saved is None:
             raise InputError(
-                "The run can't be resumed, since it now goes another way than before its "
-                "pause. Something that its prompts are made of has changed. Start a new run."
+                "The run can't be resumed, since it has diverged from the run that paused. "
+                "Something that its prompts depend on has changed. Start a new run."
             )
-        is_back = saved.outcome is None and not saved.inner
-        self._left = 0 if is_back else self._left - self._is_settled(saved)
+        is_caught_up = saved.outcome is None and not saved.inner
+        self._remaining = 0 if is_caught_up else self._remaining - self._is_settled(saved)
 
     @staticmethod
     def _is_settled(entry: SavedEntry) -> bool:
@@ -123,7 +123,7 @@ class Journal:
     Args:
         earlier: Its entries at the pause.
         replaying: Set for a resumed run.
-        position: Where the work stands in its run.
+        position: The work's position among the run's branches.
     """
 
     def __init__(
@@ -139,9 +139,9 @@ class Journal:
             self._earlier[entry.key].append(entry)
 
     def begin(self, identity: Callable[[], Any], position: str = "") -> Entry:
-        """Note that work begins. Entries with one identity are matched in their order."""
-        alike = self._earlier[digest(identity())] if self._earlier else None
-        saved = alike.popleft() if alike else None
+        """Add an entry for new work. Saved entries with the same identity are matched in order."""
+        matching = self._earlier[digest(identity())] if self._earlier else None
+        saved = matching.popleft() if matching else None
         if self._replaying:
             self._replaying.note(saved)
         inner = Journal(saved.inner if saved else (), self._replaying, position)
@@ -149,18 +149,18 @@ class Journal:
         return entry
 
     def within(self, position: str | None) -> str | None:
-        """A position, without the part that depends on which tool call started first."""
+        """Return a position relative to this journal, so that task order doesn't affect it."""
         return position and position.removeprefix(self._position)
 
     def saved(self) -> list[SavedEntry]:
-        not_reached = [entry for alike in self._earlier.values() for entry in alike]
+        not_reached = [entry for matching in self._earlier.values() for entry in matching]
         return [entry.saved() for entry in self._entries] + not_reached
 
     def forget_failure(self, *, is_bad_reply: bool) -> None:
         """Forget the requests that ended the run, so that a resumed run sends them again.
 
-        All up to the last tool call is kept, since the run must come by the same way to that call.
-        A call that waits was shown to nobody, so it is left to pause the run again.
+        Entries up to the last tool call are kept, since the replay must reach that call. A pending
+        call was never shown for approval, so it will pause the run again.
         """
         entries = list(self._all())
         last_call = max((each._begun for each in entries if each.is_tool_call), default=-1)

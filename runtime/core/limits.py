@@ -1,4 +1,4 @@
-"""Limits on what is read from files and models. Each lies far above real use."""
+"""Size limits on what is read from files and models. Each is far above normal use."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ LONGEST_PLAN = 1000
 def read_bounded(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
-            # A pipe or a device has no size to go by.
+            # A pipe or a device reports no size.
             content = b"" if (large := path.stat().st_size > limit) else _read(file, limit)
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from None
@@ -31,12 +31,12 @@ def too_large(path: Path, limit: int) -> InputError:
 
 
 def is_deeper(value: Any, limit: int) -> bool:
-    """Whether lists and dicts nest more than so many levels."""
+    """True if lists and dicts are nested more than `limit` levels deep."""
     level = [value]
     for _ in range(limit + 1):
-        if not (holders := [each for each in level if isinstance(each, list | dict)]):
+        if not (nested := [each for each in level if isinstance(each, list | dict)]):
             return False
-        level = [v for each in holders for v in (each.values() if isinstance(each, dict) else each)]
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
     return True
 
 

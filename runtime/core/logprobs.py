@@ -3,16 +3,16 @@
 import re
 
 MOST_ALTERNATIVES = 20
-_FEWER_ALTERNATIVES = 5  # The limit of Azure and DashScope.
+FALLBACK_TOP_LOGPROBS = 5  # The limit of Azure and DashScope.
 
 
-def is_about_logprobs(said: str) -> bool:
-    return bool(re.search(r"log.?prob", said, re.IGNORECASE))
+def is_about_logprobs(message: str) -> bool:
+    return bool(re.search(r"log.?prob", message, re.IGNORECASE))
 
 
-def after_refusal(said: str, asked: int) -> int:
-    """How many alternatives to ask for at each token, now that so many were refused. 0 is none."""
+def after_refusal(message: str, asked: int) -> int:
+    """Return the `top_logprobs` to request after `asked` was rejected. 0 means no logprobs."""
     is_about_the_count = re.search(
-        r"top.logprobs|greater than|less than|range", said, re.IGNORECASE
+        r"top.logprobs|greater than|less than|range", message, re.IGNORECASE
     )
-    return _FEWER_ALTERNATIVES if is_about_the_count and asked > _FEWER_ALTERNATIVES else 0
+    return FALLBACK_TOP_LOGPROBS if is_about_the_count and asked > FALLBACK_TOP_LOGPROBS else 0

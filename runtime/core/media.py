@@ -1,4 +1,4 @@
-"""Images, audio and files among other values: finding them, and writing them as data and back."""
+"""Detection and serialization of images, audio and files in nested values."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -25,7 +25,10 @@ def holds_media(value: Any) -> bool:
 
 
 def with_media_replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """The value itself if it holds no media. Otherwise what holds them becomes lists and dicts."""
+    """Apply `replace` to each media item. A value without any is returned unchanged.
+
+    Containers that hold media become lists and dicts.
+    """
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, dspy.Type):
@@ -38,7 +41,7 @@ def with_media_replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def with_media_named(value: Any, found: list[Any]) -> Any:
-    """The value with a name such as [Image 1] for each of its media, which are added to `found`."""
+    """Replace each media item with a name such as [Image 1], and append the item to `found`."""
 
     def name(item: Any) -> str:
         found.append(item)
@@ -52,12 +55,12 @@ def media_name(item: Any, number: int) -> str:
 
 
 def as_data(value: Any) -> Any:
-    """JSON data, in which media stand as their fields. Nothing is read or fetched for them."""
+    """Return JSON data, with media as dicts of their fields. Nothing is read or fetched."""
     return jsonable(with_media_replaced(value, _as_fields))
 
 
 def data_or_text(value: Any) -> Any:
-    """As `as_data`, but a part that can't be written so stands as its text."""
+    """Return `as_data(value)`, with any part that is not serializable as its text."""
     try:
         return as_data(value)
     except RecursionError:
@@ -69,7 +72,7 @@ def data_or_text(value: Any) -> Any:
 
 
 def is_lossless(value: Any) -> bool:
-    """Return whether its JSON form has all of it: no secret, excluded field or other object."""
+    """True if serializing loses nothing: the value has no secret, excluded field or object."""
 
     def hides_nothing(item: Any) -> bool:
         if isinstance(item, pydantic.BaseModel) and (

@@ -10,7 +10,7 @@ from stratagem.runtime.core.loops import in_background
 
 
 class Once:
-    """One caller works while the others wait. If it fails or gives up, the next one tries."""
+    """Runs work once across threads and tasks. If a caller fails or is cancelled, another tries."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -22,21 +22,21 @@ class Once:
             with self._lock:
                 busy = self._ended if self._ended and not self._ended.done() else None
                 if not busy:
-                    self._ended = mine = Future[None]()
-                    mine.set_running_or_notify_cancel()  # So that no waiter can cancel it.
+                    self._ended = ended = Future[None]()
+                    ended.set_running_or_notify_cancel()  # So that no waiter can cancel it.
             if busy:
                 await asyncio.wrap_future(busy)
             else:
-                await _apart(done, work, mine)
+                await _run_detached(done, work, ended)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Once, ()
 
 
-async def _apart(
+async def _run_detached(
     done: Callable[[], bool], work: Callable[[], Awaitable[None]], ended: Future[None]
 ) -> None:
-    """In a thread of its own, since a synchronous waiter may be blocking the caller's loop."""
+    """Run the work in a thread, since a synchronous waiter may be blocking the caller's loop."""
 
     async def attempt() -> None:
         if not done():

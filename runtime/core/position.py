@@ -4,7 +4,7 @@ import itertools
 
 
 class Position:
-    """Its name, such as ".0.2", doesn't depend on which task ran first."""
+    """A position among a run's branches. Its name, such as ".0.2", is independent of task order."""
 
     def __init__(self, name: str = "") -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""Telling what a server says in an error from what it merely quotes of the prompt."""
+"""Parsing a server's error messages: quotations of the prompt, and rejected logprobs."""
 
 import regex
 from dspy.lm15 import Request
@@ -8,18 +8,18 @@ from stratagem.runtime.core.text import WORD, words
 
 _IN_QUOTATION_MARKS = regex.compile(r"""(?<!\w)["'`“‘「]([^"'`”’」]+)["'`”’」]""")
 _ESCAPE = regex.compile(r"\\+(?:[nrt]|u[0-9a-fA-F]{4})")
-_WORDS_IN_A_ROW = 3
-_LONGEST_MESSAGE = 5000
-# A server that names one of these in quotation marks means its option, whatever the prompt holds.
+MIN_QUOTED_WORDS = 3
+MAX_MESSAGE_LENGTH = 5000
+# These names in quotation marks refer to request options, even if the prompt contains them.
 _OPTIONS = frozenset({"max_tokens", "response_format", "stream", "stream_options", "temperature"})
 
 
 def servers_own_words(message: str, request: Request) -> str:
-    """The message, with blanks where it quotes the request.
+    """Return the error message, with its quotations of the request blanked out.
 
     A quotation is three words in a row from a prompt's text, or fewer in quotation marks.
     """
-    message = _ESCAPE.sub(" ", message[:_LONGEST_MESSAGE])
+    message = _ESCAPE.sub(" ", message[:MAX_MESSAGE_LENGTH])
     prompt = "\n".join(_spaced_words(each.text) for each in messages_of(request))
     spans = [
         marked.span()
@@ -27,7 +27,7 @@ def servers_own_words(message: str, request: Request) -> str:
         if marked[1] not in _OPTIONS and _spaced_words(marked[1]) in prompt
     ]
     found = list(WORD.finditer(message))
-    for first, last in zip(found, found[_WORDS_IN_A_ROW - 1 :], strict=False):
+    for first, last in zip(found, found[MIN_QUOTED_WORDS - 1 :], strict=False):
         if _spaced_words(message[first.start() : last.end()]) in prompt:
             spans.append((first.start(), last.end()))
     characters = list(message)

@@ -1,4 +1,4 @@
-"""A reply as data, and what a request needs of a search's store."""
+"""The interface of the response cache, and the serialization of a cached response."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ from stratagem.runtime.core.text import text_of
 
 @dataclass(frozen=True)
 class StoredReply:
-    """`value` is what the model's call returned, or the failure that it ended in."""
+    """A cached response. `value` is the call's result, or its error."""
 
     value: Any
     usage: Usage
@@ -53,7 +53,7 @@ class StoreEntry(Protocol):
     """One request's entry in the response cache.
 
     Attributes:
-        ledger: The search's, which pays for the request if it is sent.
+        ledger: The search's ledger, which is charged if the request is sent.
     """
 
     ledger: Ledger
@@ -61,10 +61,10 @@ class StoreEntry(Protocol):
     def find(self) -> StoredReply | None: ...
 
     def claim(self) -> bool:
-        """Take on fetching the reply. False while another request is fetching the same one."""
+        """Claim the request. Return False if an identical one is already in flight."""
 
     def release(self) -> None:
-        """End the claim."""
+        """Release the claim."""
 
     def pay(self, usage: Usage) -> None:
         """Record spending, so that it still counts after a restart."""
@@ -76,4 +76,4 @@ class StoredReplies(Protocol):
     def entry_for(self, call: ModelCall) -> StoreEntry: ...
 
     def restart(self) -> None:
-        """The run is about to begin anew, since its worker was lost."""
+        """Prepare for the run to restart, after its worker was lost."""

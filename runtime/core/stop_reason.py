@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class StopReason(StrEnum):
-    """The reasons that the built-in patterns give. A pattern of your own may give any text.
+    """The stop reasons of the built-in patterns. A custom pattern may use any text.
 
     Each is equal to its name in lower case, which is what `run.stop_reason` holds.
     """

@@ -1,4 +1,4 @@
-"""The side effects of one run, with all that is nested in it."""
+"""The log of a run's side effects, including those of nested runs."""
 
 import json
 import threading
@@ -12,32 +12,32 @@ from stratagem.runtime.core.text import text_of
 
 
 class ToolResult(NamedTuple):
-    """A call as it is recorded, and what the tool returned."""
+    """A tool call's recorded step, and its return value."""
 
     step: ToolStep
     value: Any
 
 
 class WriteLog:
-    """Keeps a model that loops or replans from doing the same thing to the world twice.
+    """Prevents a model that loops or replans from repeating a side effect.
 
     Args:
         undone: The log of side effects that have been undone since.
     """
 
     def __init__(self, undone: "WriteLog | None" = None) -> None:
-        # The tools of calls that were given up. They may yet take effect, so nothing undoes them.
+        # The tools of abandoned calls. They may still take effect, so a restore keeps them.
         self.unsettled: list[str] = undone.unsettled if undone else []
-        self._made: dict[str, ToolResult] = {}
+        self._results: dict[str, ToolResult] = {}
         self._undeclared: dict[Hashable, list[Future[ToolResult]]] = {}
         self._uses = Counter[Hashable]()
         self._lock = threading.Lock()
 
     def find(self, key: str) -> ToolResult | None:
-        return self._made.get(key)
+        return self._results.get(key)
 
-    def add(self, key: str, made: ToolResult) -> None:
-        self._made[key] = made
+    def add(self, key: str, result: ToolResult) -> None:
+        self._results[key] = result
 
     def find_or_claim(
         self, key: Hashable, sample: str | None, *, may_claim: bool
@@ -60,6 +60,6 @@ class WriteLog:
 
 
 def call_key(tool: str, args: dict[str, Any]) -> str:
-    """The same for calls that differ only in the order of their arguments, or as 5 and 5.0 do."""
-    whole = {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in args.items()}
-    return json.dumps([tool, sorted((k, isinstance(v, str), text_of(v)) for k, v in whole.items())])
+    """Return a key for a call that ignores argument order, and treats 5 and 5.0 as equal."""
+    args = {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in args.items()}
+    return json.dumps([tool, sorted((k, isinstance(v, str), text_of(v)) for k, v in args.items())])

@@ -27,7 +27,7 @@ def check_approval(rule: Rule, tool: str, parameters: Parameters) -> None:
 
 
 async def needs_approval(rule: Rule, parameters: Parameters, args: Mapping[str, Any]) -> bool:
-    """`args` has the provided values too. One that was left out counts as its default."""
+    """True if the call needs approval. `args` includes provided values, and may omit defaults."""
     if isinstance(rule, bool):
         return rule
     names = [*parameters.schema["properties"], *parameters.provided]
@@ -36,7 +36,7 @@ async def needs_approval(rule: Rule, parameters: Parameters, args: Mapping[str, 
 
 
 def _keywords_for(rule: Callable[..., Any], values: dict[str, Any]) -> dict[str, Any]:
-    """The values that it names. A lone parameter named `args` gets them all as a dict."""
+    """Return the arguments that the rule takes. A lone parameter `args` gets all, as a dict."""
     declared = inspect.signature(rule).parameters
     if any(each.kind is each.VAR_KEYWORD for each in declared.values()):
         return values

@@ -1,4 +1,4 @@
-"""A tool's parameters: their schema, and checking a model's arguments against them."""
+"""A tool's parameters: their JSON Schema, and the validation of a model's arguments."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ _MARKED_REQUIRED = " (Required)"  # How DSPy's conversion of an MCP tool ends a 
 _UNDESCRIBED = "No description provided."
 
 
-class FromCaller(NamedTuple):
+class ProvidedParameter(NamedTuple):
     annotation: Any
     is_required: bool
 
@@ -34,7 +34,7 @@ class Parameters:
     """Parameters with Python types. `check` converts, or raises ValueError.
 
     Attributes:
-        defaults: Those of the optional parameters, where they are known.
+        defaults: The default values of the optional parameters, where known.
         provided: The parameters that the caller gives.
     """
 
@@ -46,26 +46,28 @@ class Parameters:
     ) -> None:
         self.defaults = dict(defaults or {})
         self.provided = {
-            k: FromCaller(v, k not in optional) for k, v in types.items() if is_provided(v)
+            k: ProvidedParameter(v, k not in optional) for k, v in types.items() if is_provided(v)
         }
         own = {name: kind for name, kind in types.items() if name not in self.provided}
         fields = {k: NotRequired[v] if k in optional else v for k, v in own.items()}
-        whole = pydantic.with_config(_CONFIG)(TypedDict("Arguments", fields))  # type: ignore[operator]
-        self._reader: pydantic.TypeAdapter[dict[str, Any]] = pydantic.TypeAdapter(whole)
-        schema = self._reader.json_schema(schema_generator=_WithEnumNames)
+        arguments = pydantic.with_config(_CONFIG)(TypedDict("Arguments", fields))  # type: ignore[operator]
+        self._validator: pydantic.TypeAdapter[dict[str, Any]] = pydantic.TypeAdapter(arguments)
+        schema = self._validator.json_schema(schema_generator=_WithEnumNames)
         if any(IN_A_SCHEMA in node for node in walk(schema)):
             raise InputError("Provided marks a tool's own parameter, and not a field of a record")
         self.schema = tidy(schema)
         for name, node in self.schema["properties"].items():
-            if said := _said_of(own[name]):
-                node["description"] = "; ".join(filter(None, [said, node.get("description")]))
+            if description := _description_of(own[name]):
+                node["description"] = "; ".join(
+                    filter(None, [description, node.get("description")])
+                )
             if self.defaults.get(name) is not None:
-                with suppress(InputError):  # It is no data, so the model isn't told it.
+                with suppress(InputError):  # A default that is not JSON is left out.
                     node["default"] = jsonable(self.defaults[name])
 
     def check(self, args: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            return self._reader.validate_python(without_nulls(dict(args), self.schema))
+            return self._validator.validate_python(without_nulls(dict(args), self.schema))
         except pydantic.ValidationError as error:
             raise ValueError(explain(error)) from None
 
@@ -73,7 +75,9 @@ class Parameters:
 class SchemaParameters(Parameters):
     """Parameters known by their JSON Schema alone."""
 
-    def __init__(self, schema: Schema, provided: Mapping[str, FromCaller] | None = None) -> None:
+    def __init__(
+        self, schema: Schema, provided: Mapping[str, ProvidedParameter] | None = None
+    ) -> None:
         declared = closed(schema if "$schema" in schema else in_latest_draft(schema))
         self._declared = declared | self_contained(declared) if "$ref" not in schema else declared
         self.schema = tidy(declared)
@@ -95,7 +99,7 @@ class SchemaParameters(Parameters):
 
 
 class _WithEnumNames(GenerateJsonSchema):
-    """The numbers of an enum say nothing without their names."""
+    """Adds member names to the schema of a non-string enum, whose values say nothing alone."""
 
     def enum_schema(self, schema: Any) -> Schema:
         node: Schema = super().enum_schema(schema)
@@ -134,14 +138,14 @@ def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
 
 
 def parameters_declared_by(tool: dspy.Tool, own: Parameters) -> Parameters:
-    """Those of its function, unless the tool declares more than the function's annotations do."""
+    """Return the function's parameters, or the tool's if it declares more than they do."""
     declared = {name: dict(node) for name, node in tool.args.items() if name not in own.provided}
     notes, typed = tool.arg_desc or {}, own.schema["properties"]
     for name in declared.keys() & notes.keys():
-        if (said := notes[name].removesuffix(_MARKED_REQUIRED)) != _UNDESCRIBED:
-            declared[name].setdefault("description", said)
-    if any(_is_more_than(node, typed.get(name)) for name, node in declared.items()):
-        # Of an argument that the function takes by **kwargs, only a note can say it is required.
+        if (description := notes[name].removesuffix(_MARKED_REQUIRED)) != _UNDESCRIBED:
+            declared[name].setdefault("description", description)
+    if any(_declares_more(node, typed.get(name)) for name, node in declared.items()):
+        # For an argument taken by **kwargs, only its description can mark it as required.
         required = [
             name
             for name in declared
@@ -150,18 +154,18 @@ def parameters_declared_by(tool: dspy.Tool, own: Parameters) -> Parameters:
         ]
         return SchemaParameters({"properties": declared, "required": required}, own.provided)
     for name, node in typed.items():
-        if said := declared.get(name, {}).get("description"):
-            node["description"] = said
+        if description := declared.get(name, {}).get("description"):
+            node["description"] = description
     return own
 
 
-def _is_more_than(declared: Schema, typed: Schema | None) -> bool:
+def _declares_more(declared: Schema, typed: Schema | None) -> bool:
     notes = {"default", "description"}
     return typed is None or bool(declared.keys() - notes and not typed.keys() - notes)
 
 
 def _types_of(parameters: Iterable[inspect.Parameter], function: Any) -> dict[str, Any]:
-    """Not the return type, which may have been imported for a type checker only."""
+    """Resolve the parameters' annotations. The return type may exist only for a type checker."""
     while isinstance(function, functools.partial):
         function = function.func
     routine = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
@@ -170,10 +174,10 @@ def _types_of(parameters: Iterable[inspect.Parameter], function: Any) -> dict[st
     return get_type_hints(SimpleNamespace(__annotations__=written), names, include_extras=True)
 
 
-def _said_of(annotation: Any) -> str:
-    """The text in `Annotated[str, "what it is"]`, also where that is a part of the type."""
+def _description_of(annotation: Any) -> str:
+    """Return the description in `Annotated[str, "..."]`, also if that is nested in the type."""
     parts = get_args(annotation)
     texts = [part for part in parts if isinstance(part, str)]
     if get_origin(annotation) is Annotated and texts:
         return texts[0]
-    return next(filter(None, map(_said_of, parts)), "")
+    return next(filter(None, map(_description_of, parts)), "")

@@ -9,8 +9,8 @@ from typing import Any
 
 from stratagem.runtime.tools.declaring import read_only
 
-_LONGEST = 1000
-_MOST_DIGITS = 1000
+MAX_EXPRESSION_LENGTH = 1000
+MAX_DIGITS = 1000
 _SPELLINGS = str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**"})
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 
@@ -18,15 +18,15 @@ _CONSTANTS = {"pi": math.pi, "e": math.e}
 @read_only
 def calculator(expression: str) -> float:
     """Works out arithmetic, such as (3 + 4.5) * 2."""
-    if len(expression) > _LONGEST:
-        raise ValueError(f"The expression is longer than {_LONGEST} characters.")
-    # A superscript would turn into a digit: 2² into 22.
+    if len(expression) > MAX_EXPRESSION_LENGTH:
+        raise ValueError(f"The expression is longer than {MAX_EXPRESSION_LENGTH} characters.")
+    # NFKC would turn a superscript into a digit: 2² into 22.
     text = "".join(
         char if unicodedata.category(char) == "No" else unicodedata.normalize("NFKC", char)
         for char in expression
     )
     try:
-        value = _value(ast.parse(" ".join(text.translate(_SPELLINGS).split()), mode="eval").body)
+        value = _evaluate(ast.parse(" ".join(text.translate(_SPELLINGS).split()), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(_ALLOWED) from None
     except OverflowError:
@@ -38,13 +38,13 @@ def calculator(expression: str) -> float:
 
 
 def _power(base: float, exponent: float) -> Any:
-    if base and exponent * math.log10(abs(base)) > _MOST_DIGITS:
+    if base and exponent * math.log10(abs(base)) > MAX_DIGITS:
         raise OverflowError
     return base**exponent
 
 
 def _round(number: float, digits: int = 0) -> float:
-    return round(number, max(-_MOST_DIGITS, digits))
+    return round(number, max(-MAX_DIGITS, digits))
 
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -71,7 +71,7 @@ _ALLOWED = (
 )
 
 
-def _value(node: ast.expr) -> float:
+def _evaluate(node: ast.expr) -> float:
     value: Any
     match node:
         case ast.Constant(value=number) if type(number) in (int, float):
@@ -79,16 +79,16 @@ def _value(node: ast.expr) -> float:
         case ast.Name(id=name) if name in _CONSTANTS:
             value = _CONSTANTS[name]
         case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
-            value = _OPERATORS[type(op)](_value(operand))
+            value = _OPERATORS[type(op)](_evaluate(operand))
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            value = _OPERATORS[type(op)](_value(left), _value(right))
+            value = _OPERATORS[type(op)](_evaluate(left), _evaluate(right))
         case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
-            value = _FUNCTIONS[name](*map(_value, args))
+            value = _FUNCTIONS[name](*map(_evaluate, args))
         case _:
             raise ValueError(_ALLOWED)
     if isinstance(value, complex):
         raise ValueError("The result is not a real number.")
-    if not abs(value) < 10**_MOST_DIGITS:
+    if not abs(value) < 10**MAX_DIGITS:
         raise OverflowError
     result: float = value
     return result

@@ -1,4 +1,4 @@
-"""Making one tool call: once, on time, and only with the approval that it needs."""
+"""Executing one tool call: approval, deduplication, the timeout and the journal."""
 
 import asyncio
 import logging
@@ -27,14 +27,14 @@ from stratagem.signatures.turns import ToolCall
 
 logger = logging.getLogger(__name__)
 
-MAX_UNUSED_CHARS = 20_000  # Of a result that only a model reads, a paused run keeps no more.
+MAX_UNUSED_CHARS = 20_000  # A paused run keeps at most this much of a result only a model reads.
 MAX_ERROR_CHARS = 300
-_SECONDS_TO_CLEAN_UP = 0.05
-_NOBODY_TO_ASK = "Not run. It needs a person's approval, and nobody can be asked now."
+CLEANUP_SECONDS = 0.05
+_UNATTENDED = "Not run. It needs a person's approval, and nobody can be asked now."
 
 
 class CallError(ValueError):
-    """Its message is the whole observation."""
+    """A failed or refused call. The message is the model's whole observation."""
 
 
 class Incomplete(pydantic.RootModel[Any]):
@@ -73,7 +73,7 @@ async def check_approved(tool: Tool, call: ToolCall, args: dict[str, Any], entry
     elif not await needs_approval(tool.approval, tool._parameters, args):
         return
     if current().unattended:
-        raise CallError(_NOBODY_TO_ASK)
+        raise CallError(_UNATTENDED)
     if outer := current().no_pause_in:
         logger.warning(
             "%s was not called. It needs approval, and resuming would run the tool %s again from "
@@ -81,11 +81,13 @@ async def check_approved(tool: Tool, call: ToolCall, args: dict[str, Any], entry
             *(tool.name, outer, outer),
         )
         raise CallError(f"Not run. It needs approval, which can't be asked for inside {outer}.")
-    entry.wait(tool.name, data_or_text(redact(call.args)), _for_whom(tool, secrets.token_hex(16)))
+    entry.wait(
+        tool.name, data_or_text(redact(call.args)), _provided_digest(tool, secrets.token_hex(16))
+    )
     raise ApprovalNeeded
 
 
-def _for_whom(tool: Tool, salt: str) -> str:
+def _provided_digest(tool: Tool, salt: str) -> str:
     """Digest the provided values that the state as a whole is not bound to."""
     bound, values = current().bound, tool._provided().items()
     others = [[k, identity_of(v)] for k, v in values if k not in bound or bound[k] is not v]
@@ -98,7 +100,7 @@ def _is_bound(tool: Tool, for_whom: str) -> bool:
     Format 1 recorded only texts, integers and UUIDs, so of other values it can't be told.
     """
     salt, values = for_whom.partition("/")[0], tool._provided()
-    if for_whom == _for_whom(tool, salt):
+    if for_whom == _provided_digest(tool, salt):
         return True
     recorded = {k: v for k, v in values.items() if isinstance(v, IDENTIFIERS)}
     if for_whom != f"{salt}/{digest(salt, recorded)}":
@@ -106,16 +108,16 @@ def _is_bound(tool: Tool, for_whom: str) -> bool:
     return not any(identity_of(values[name]) for name in values.keys() - recorded.keys())
 
 
-def outcome_of(made: ToolResult, *, written: bool, needs_value: bool) -> Callable[[], Outcome]:
-    """What a resumed run needs of a finished call. Only what may still change is read now."""
-    step, (value, is_whole) = made.step, _as_saved(made.value)
+def outcome_of(result: ToolResult, *, written: bool, needs_value: bool) -> Callable[[], Outcome]:
+    """Return a lazy journal outcome for a finished call. Mutable state is captured now."""
+    step, (value, is_complete) = result.step, _as_saved(result.value)
     unsettled = written and step.error is not None and step.role in write_log().unsettled
 
     def outcome() -> Outcome:
         is_kept = needs_value or step.media or len(text_of(value)) <= MAX_UNUSED_CHARS
         return {
             "value": value if is_kept else step.result,
-            "incomplete": not (is_whole and is_kept),
+            "incomplete": not (is_complete and is_kept),
             "written": written,
             "unsettled": unsettled,
             "usage": asdict(step.usage),
@@ -137,12 +139,12 @@ def after_a_pause(value: Any) -> Any:
 
 def _as_saved(value: Any) -> tuple[Any, bool]:
     shown = redact(value)
-    is_whole = shown is value and not isinstance(value, Incomplete) and is_lossless(value)
-    return data_or_text(shown), is_whole
+    is_complete = shown is value and not isinstance(value, Incomplete) and is_lossless(value)
+    return data_or_text(shown), is_complete
 
 
-def _restored(data: Any, is_whole: bool) -> Any:
-    return from_data(data) if is_whole else Incomplete(from_data(data))
+def _restored(data: Any, is_complete: bool) -> Any:
+    return from_data(data) if is_complete else Incomplete(from_data(data))
 
 
 def holds_incomplete(value: Any) -> bool:
@@ -154,9 +156,9 @@ def holds_incomplete(value: Any) -> bool:
 def shared_outcome(
     tool: Tool, args: dict[str, Any], *, is_replay: bool = False
 ) -> tuple[Future[ToolResult] | None, bool]:
-    """As `WriteLog.find_or_claim`, for a tool that may have side effects but declares none.
+    """Apply `WriteLog.find_or_claim` to a call of an undeclared tool.
 
-    A sub-agent's own tools are checked in their turn, and a person decides on a call to approve.
+    A sub-agent's own tools are checked separately, and a call that needs approval is exempt.
     """
     if tool.read_only or tool.side_effects or tool.approval is True or tool._subagent:
         return None, False
@@ -172,14 +174,14 @@ def shared_outcome(
 
 
 def write_key(tool: Tool, args: dict[str, Any]) -> str:
-    """Ask before the call, which may change its arguments. A provided object is not looked into."""
+    """Return a side effect's key. Compute it before the call, which may mutate its arguments."""
     provided = {k: v if isinstance(v, IDENTIFIERS) else id(v) for k, v in tool._provided().items()}
     defaults = {k: v for k, v in tool._parameters.defaults.items() if is_data(v)}
     return call_key(tool.name, defaults | args | provided)
 
 
 def earlier_write(tool: Tool, key: str) -> ToolResult | None:
-    """The outcome of this same call, if it has been made. Raises if it must not be made now."""
+    """Return this call's earlier result, if any. Raise CallError if it must not be made now."""
     earlier = None if tool.repeatable else write_log().find(key)
     if earlier and earlier.step.error is not None:
         raise CallError(f"Not run again. It failed: {earlier.step.error}")
@@ -209,7 +211,7 @@ async def call_on_time(tool: Tool, args: dict[str, Any], stable_id: str | None =
         if task.cancel():
             if tool.side_effects:
                 write_log().unsettled.append(tool.name)
-            await asyncio.wait([task], timeout=_SECONDS_TO_CLEAN_UP)
+            await asyncio.wait([task], timeout=CLEANUP_SECONDS)
     if not ended:
         raise CallError(given_up(f"No result within {tool.timeout:g} seconds.", tool.side_effects))
     if task.cancelled():

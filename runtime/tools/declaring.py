@@ -1,4 +1,4 @@
-"""The mark that declares a function or a module read-only."""
+"""What a tool may declare: that it is read-only, or that its calls need approval."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""Values that the caller gives a tool, and that no model sees or sets."""
+"""Values that the caller provides to tools, hidden from the model: scope, identity, redaction."""
 
 import asyncio
 import contextlib
@@ -18,15 +18,15 @@ IDENTIFIERS = (str, int, UUID)
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
-class _FromTheCaller:
-    """The mark that `Provided` puts on a type. Within a record, it shows in the schema."""
+class _ProvidedMarker:
+    """The marker that `Provided` puts on a type. Inside a record, it appears in the schema."""
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> Any:
         return handler(core) | {IN_A_SCHEMA: True}
 
 
-Provided: TypeAlias = Annotated[T, _FromTheCaller]
+Provided: TypeAlias = Annotated[T, _ProvidedMarker]
 
 
 def provide(**values: Any) -> AbstractContextManager[None]:
@@ -48,7 +48,7 @@ class _Block:
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
-        self.frame: FrameType | None = None  # That of the `with` statement, while it is open.
+        self.frame: FrameType | None = None  # The frame of the `with` statement, while it is open.
 
     def __enter__(self) -> None:
         frame, context = _with_statement(), current()
@@ -145,10 +145,10 @@ def _current_task() -> object:
 
 
 def is_provided(annotation: Any) -> bool:
-    """Also where the mark is on a part of the type, as in `Provided[str] | None`, or an alias's."""
+    """True if the type is marked `Provided`, also inside a union or an alias."""
     parts, seen = [annotation], list[Any]()
     while parts:
-        if (part := parts.pop()) is _FromTheCaller:
+        if (part := parts.pop()) is _ProvidedMarker:
             return True
         if not any(part is each for each in seen):  # An alias may name itself.
             seen.append(part)

@@ -11,13 +11,13 @@ _MAY_ADD_PROPERTIES = {*_BRANCHES, "$ref", "patternProperties", "if", "dependent
 
 
 def closed(schema: Schema) -> Schema:
-    """The schema with unknown arguments refused, unless another keyword may declare them."""
+    """Return the schema with unknown arguments forbidden, unless a keyword may declare them."""
     is_open = schema.keys() & _MAY_ADD_PROPERTIES
     return schema if is_open else {"additionalProperties": False, **schema}
 
 
 def in_latest_draft(schema: Schema) -> Schema:
-    """Draft 7 writes a tuple as a list in `items`, which later drafts call `prefixItems`."""
+    """Convert Draft 7 tuples, which are lists in `items`, to `prefixItems`."""
 
     def renamed(node: Schema) -> Schema:
         if isinstance(node.get("items"), list):
@@ -28,13 +28,13 @@ def in_latest_draft(schema: Schema) -> Schema:
 
 
 def tidy(schema: Schema) -> Schema:
-    """One object with properties, without references, whichever draft the schema is written in."""
+    """Normalize a schema of any draft to one object with properties and no references."""
     whole = self_contained({"type": "object", **in_latest_draft(schema)})
     return canonical(_as_one_object({"properties": {}, **rewrite(whole, _as_one_object)}))
 
 
 def offered(parameters: Schema) -> Schema:
-    """The parameters as a model is offered them, with their defaults in words.
+    """Return the schema that a model is shown, with defaults in the descriptions.
 
     A strict schema makes the model name every property, so null may stand for an optional one.
     """
@@ -42,7 +42,7 @@ def offered(parameters: Schema) -> Schema:
 
 
 def without_nulls(value: Any, node: Schema) -> Any:
-    """The value less the nulls that stand for a property left out, at any depth."""
+    """Remove the nulls that stand for omitted properties, at any depth."""
     if not isinstance(value, list | dict):
         return value
     options = node.get("anyOf", [node])
@@ -64,7 +64,7 @@ def without_nulls(value: Any, node: Schema) -> Any:
 
 
 def _null_is_a_value(node: Schema) -> bool:
-    """Where the default is something else, as in `limit: int | None = 10`."""
+    """True if null differs from the default, as in `limit: int | None = 10`."""
     return _NULL in node.get("anyOf", ()) and node.get("default") is not None
 
 
@@ -84,7 +84,7 @@ def _with_optional_properties(node: Schema) -> Schema:
 
 
 def _as_one_object(node: Schema) -> Schema:
-    """An object with branches gets their properties. Validation still holds it to the branches."""
+    """Merge the properties of an object's branches into it. Validation still uses the branches."""
     if "properties" not in node or not node.keys() & set(_BRANCHES):
         return node
     properties, required = dict(node["properties"]), list(node.get("required", ()))

@@ -26,11 +26,11 @@ from stratagem.runtime.tools.declaring import is_declared_read_only
 from stratagem.runtime.tools.python import python
 from stratagem.runtime.tools.sandbox.session import require_monty
 
-_MOST_ITEMS = 10_000
+MAX_ITERATOR_ITEMS = 10_000
 _FUNCTION_TIMEOUT = 60.0
 _MODULE_TIMEOUT = 600.0
 _ALIASES = ("_all_tools", "_tools_to_provide_for")  # Where our patterns hold their tools again.
-_CALLS_A_MODULE = ("forward", "aforward", "acall", "__call__")
+_MODULE_METHODS = ("forward", "aforward", "acall", "__call__")
 
 
 class Tool:
@@ -47,7 +47,7 @@ class Tool:
         repeatable: Whether a model may make the same call with side effects twice in a run, as
             for turning a page. Otherwise it is told the first outcome.
         timeout: Seconds for a call. By default 60, or 600 for a module.
-        max_chars: The most of a result that a model is shown. By default 4000.
+        max_chars: The maximum length of a result that a model is shown. By default 4000.
         approval: Whether a call waits for a person, or a function of its arguments that says so.
 
     Attributes:
@@ -117,7 +117,7 @@ class Tool:
         return f"Tool({self.name!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tool":
-        """A copy of a program acts on the same things, not on clones. It has its own sub-agents."""
+        """Share the tool's function and its state with the copy. Only a sub-agent is copied."""
         return self if self._subagent is None else self._on(copy.deepcopy(self._subagent, memo))
 
     @property
@@ -126,7 +126,7 @@ class Tool:
         return self._module if hasattr(type(self._module), "solve") else None
 
     def _on(self, module: dspy.Module) -> "Tool":
-        """The same tool, with another module of the same signature doing the work."""
+        """Return a copy of the tool that calls another module with the same signature."""
         changed = copy.copy(self)
         changed._module = module
         return changed
@@ -135,7 +135,7 @@ class Tool:
         return Tool(self, side_effects=False)
 
     def _provided(self) -> dict[str, Any]:
-        """The caller's values for its arguments."""
+        """Return the provided values for its parameters. Raise InputError if one is missing."""
         values = current().provided
         for name, parameter in self._parameters.provided.items():
             if parameter.is_required and name not in values:
@@ -153,18 +153,20 @@ class Tool:
         def call() -> Any:
             result = self.function(**args | self._provided())
             # An iterator could be read only once, and not on the event loop.
-            return list(islice(result, _MOST_ITEMS)) if isinstance(result, Iterator) else result
+            return (
+                list(islice(result, MAX_ITERATOR_ITEMS)) if isinstance(result, Iterator) else result
+            )
 
         if self._module is not None:
-            return await self._ask(self._module, args)
+            return await self._call_module(self._module, args)
         context = current()
-        has_things_to_hide = context.media or context.answer_stream
-        with using(aside(notes=context.notes)) if has_things_to_hide else nullcontext():
+        needs_isolation = context.media or context.answer_stream
+        with using(aside(notes=context.notes)) if needs_isolation else nullcontext():
             result = call() if inspect.iscoroutinefunction(self.function) else await off_loop(call)
             return await result if inspect.isawaitable(result) else result
 
-    async def _ask(self, module: dspy.Module, args: dict[str, Any]) -> Any:
-        """Its caller's notes are not for it. Only a sub-agent's steps can become demos."""
+    async def _call_module(self, module: dspy.Module, args: dict[str, Any]) -> Any:
+        """Call the module without the caller's notes. Only a sub-agent's steps can become demos."""
         settings: dict[str, Any] = {"trace": []} if self._subagent is None else {}
         with using(aside(), **settings):
             prediction = await call_module(module, args)
@@ -179,7 +181,7 @@ class Tool:
         self.description = inspect.getdoc(named) or ""
         self.function = function
         self.read_only = is_declared_read_only(function)
-        if (module := _module_behind(function)) is not None:
+        if (module := _wrapped_module(function)) is not None:
             self._declare_as(module)
 
         self._parameters = parameters_of(function, name or self.name)
@@ -187,12 +189,12 @@ class Tool:
     def _declare_as(self, module: dspy.Module) -> None:
         """Take the module's declarations. A user's own `forward` is undeclared code."""
         tools = tools_within(module)
-        is_harmless = all(tool.read_only for tool in tools) and all(
+        is_read_only = all(tool.read_only for tool in tools) and all(
             map(_runs_known_code, parts_of(module, dspy.Module).values())
         )
         self.side_effects = any(tool.side_effects for tool in tools)
         is_declared = self.read_only or is_declared_read_only(module)
-        self.read_only = (is_declared or is_harmless) and not self.side_effects
+        self.read_only = (is_declared or is_read_only) and not self.side_effects
 
     def _from_dspy(self, tool: dspy.Tool) -> None:
         self._from_function(tool.func, tool.name)
@@ -241,7 +243,7 @@ def tools_within(module: dspy.Module) -> list[Tool]:
         parts = [p for p in parts_of(modules.pop(0), dspy.Module).values() if id(p) not in seen]
         seen.update(map(id, parts))
         for tool in (tool for part in parts for tool in _tools_held_by(part)):
-            inner = tool._module if tool._module is not None else _module_behind(tool.function)
+            inner = tool._module if tool._module is not None else _wrapped_module(tool.function)
             modules += [] if inner is None else [inner]
             if inner is None or not isinstance(tool, ForeignTool):
                 found.append(tool)
@@ -275,12 +277,12 @@ class Tools(Iterable[Tool]):
     """A collection in which `tools_within` finds tools."""
 
 
-def _module_behind(function: Any) -> dspy.Module | None:
+def _wrapped_module(function: Any) -> dspy.Module | None:
     """Return the module that a callable runs: itself, or the one whose `forward` it is."""
     while isinstance(function, functools.partial):
         function = function.func
     function = inspect.unwrap(function) if inspect.isfunction(function) else function
-    if inspect.ismethod(function) and function.__name__ in _CALLS_A_MODULE:
+    if inspect.ismethod(function) and function.__name__ in _MODULE_METHODS:
         function = function.__self__
     return function if isinstance(function, dspy.Module) else None
 
@@ -296,5 +298,5 @@ def _is_from(function: Any, *packages: str) -> bool:
 
 
 def side_effects_of(module: dspy.Module) -> list[str]:
-    """The names of the tools with side effects, in a module and all within it."""
+    """Return the names of the tools with side effects in a module and its submodules."""
     return list(dict.fromkeys(tool.name for tool in tools_within(module) if tool.side_effects))

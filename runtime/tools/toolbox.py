@@ -100,7 +100,7 @@ class Toolbox(Tools):
         return call.tool not in self or self[call.tool].read_only
 
     def problem(self, call: ToolCall) -> str | None:
-        """What is wrong with a call, if anything."""
+        """Return the validation error of a call, or None."""
         try:
             self._arguments(call)
         except ValueError as error:
@@ -115,7 +115,7 @@ class Toolbox(Tools):
         purpose: str = "",
         function: Callable[..., Awaitable[Any]] | None = None,
     ) -> ToolResult:
-        """Make a call and record it. Return the step, which tells of any failure, and the result.
+        """Make a call and record it. Return the step, which has any error, and the result.
 
         `function` stands in for the tool's own, to let a role of the pattern serve as a tool.
         """
@@ -148,14 +148,14 @@ class Toolbox(Tools):
                 tool = self[call.tool]
                 if function or tool._module is not None:  # A model would read the arguments.
                     args = {name: redact(each) for name, each in args.items()}
-                whole = args | tool._provided()
+                all_args = args | tool._provided()
                 key = write_key(tool, args) if tool.side_effects else None
                 if key and (earlier := earlier_write(tool, key)):
                     value = earlier.value
                     step = replace(step, result=f"Not run again. It gave: {earlier.step.result}")
                 else:
                     written = key
-                    await check_approved(tool, call, whole, entry)
+                    await check_approved(tool, call, all_args, entry)
                     shared, is_first = shared_outcome(tool, args)
                     if shared and not is_first:
                         step, value = _repeated(run, step, await asyncio.wrap_future(shared), tool)
@@ -172,28 +172,28 @@ class Toolbox(Tools):
                 if isinstance(error, BudgetExceededError) and ledger.outer_refusal:
                     run.stop_reason = error.reason
                 ledger.note_survived(error)
-                step = replace(step, error=self._told_of(error, call))
+                step = replace(step, error=self._error_observation(error, call))
                 traced.fail(error)
             finally:
                 usage = Usage() if function else ledger.usage  # A role's steps record their own.
                 step = replace(step, usage=usage, seconds=time.monotonic() - started)
-                made = ToolResult(step, value)
+                recorded = ToolResult(step, value)
                 if shared and is_first and has_paused:
                     shared.set_exception(ApprovalNeeded())
                 elif shared and is_first:
-                    shared.set_result(made)
+                    shared.set_result(recorded)
                 if not has_paused:
-                    # A role or a sub-agent is gone through again, on its own journal's replies.
+                    # A role or a sub-agent is replayed from its own journal.
                     if step.error or not (function or self[call.tool]._subagent):
                         is_written = written is not None
-                        entry.end(outcome_of(made, written=is_written, needs_value=needs_value))
-                    self._end(run, made, written)
-                said = {"arguments": step.args, "result": step.observation}
-                traced.set_content(lambda: {f"gen_ai.tool.call.{k}": v for k, v in said.items()})
+                        entry.end(outcome_of(recorded, written=is_written, needs_value=needs_value))
+                    self._end(run, recorded, written)
+                content = {"arguments": step.args, "result": step.observation}
+                traced.set_content(lambda: {f"gen_ai.tool.call.{k}": v for k, v in content.items()})
         return ToolResult(step, value)
 
     async def ask_ahead(self, call: ToolCall) -> None:
-        """The run is pausing before this call's turn. If it needs approval too, ask now."""
+        """Request approval for a later call now, since the run is about to pause anyway."""
         if call.tool in self and self[call.tool].approval:
             with suppress(ApprovalNeeded, ValueError):
                 tool = self[call.tool]
@@ -206,15 +206,15 @@ class Toolbox(Tools):
         tools += tools_within(tools[0]._module) if tools and tools[0]._module else []
         return any(tool.approval for tool in tools)
 
-    def _end(self, run: Run, made: ToolResult, written: str | None) -> None:
-        run.record(made.step)
+    def _end(self, run: Run, recorded: ToolResult, written: str | None) -> None:
+        run.record(recorded.step)
         if written is not None:
-            write_log().add(written, made)
+            write_log().add(written, recorded)
 
     def _replay(self, run: Run, call: ToolCall, step: ToolStep, outcome: Outcome) -> ToolResult:
-        """A call that ended before the run paused is recorded and charged, but not made."""
+        """Record and charge a call that finished before the pause, without making it again."""
         step, value = from_outcome(step, outcome)
-        made = ToolResult(replace(step, media=_named_media(run, value)[1]), value)
+        recorded = ToolResult(replace(step, media=_named_media(run, value)[1]), value)
         Ledger(current().ledger).charge_again(step.usage)
         if outcome["unsettled"]:
             write_log().unsettled.append(call.tool)
@@ -224,21 +224,21 @@ class Toolbox(Tools):
             written = write_key(tool, args) if outcome["written"] else None
             shared, is_first = shared_outcome(tool, args, is_replay=True)
             if shared and is_first:
-                shared.set_result(made)
-        self._end(run, made, written)
-        return made
+                shared.set_result(recorded)
+        self._end(run, recorded, written)
+        return recorded
 
     async def call_all(
         self, run: Run, thought: Thought, findings: dict[str, None] | None = None
     ) -> list[ToolStep]:
-        """Make a turn's calls: reads together, and one with side effects alone, in its place.
+        """Make a turn's calls in order: reads concurrently, and each side effect alone.
 
         `findings` gets a key for each call with its result, also if a limit cuts the turn short.
         """
-        begun: list[ToolCall] = []
+        started_calls: list[ToolCall] = []
 
         async def make(call: ToolCall) -> ToolStep:
-            begun.append(call)
+            started_calls.append(call)
             purpose = (thought.text or "") if call is thought.calls[0] else ""
             result = self.cut_short(call)
             try:
@@ -259,8 +259,8 @@ class Toolbox(Tools):
                     else await run.gather(*map(make, calls))
                 )
         except ApprovalNeeded:
-            seen = set(map(self.key, thought.calls[: len(begun)]))
-            for call in thought.calls[len(begun) :]:
+            seen = set(map(self.key, thought.calls[: len(started_calls)]))
+            for call in thought.calls[len(started_calls) :]:
                 if self.key(call) not in seen:
                     seen.add(self.key(call))
                     await self.ask_ahead(call)
@@ -269,17 +269,17 @@ class Toolbox(Tools):
 
     @staticmethod
     def response(steps: Iterable[ToolStep]) -> str:
-        """What a model is told after a turn's calls."""
+        """Return the observation for a turn's calls."""
         return observed([step.observation for step in steps])
 
     @staticmethod
     def key(call: ToolCall) -> str:
-        """A text that is the same for two calls if they would do the same."""
+        """Return a key that is equal for equivalent calls."""
         return call_key(call.tool, call.args)
 
     @staticmethod
     def side_effects_in(module: dspy.Module) -> list[str]:
-        """The names of the tools with side effects, in a module and all within it."""
+        """Return the names of the tools with side effects in a module and its submodules."""
         return side_effects_of(module)
 
     @staticmethod
@@ -304,11 +304,11 @@ class Toolbox(Tools):
             yield refused
 
     def cut_short(self, call: ToolCall) -> str:
-        """What a model is told of a call that had begun when the run reached its limit."""
+        """Return the observation for a call that was interrupted by a budget limit."""
         return given_up("The run reached its limit first.", self.has_side_effects(call))
 
-    def _told_of(self, error: Exception, call: ToolCall) -> str:
-        """The sandbox words its errors for the model, with the code's own lines and output."""
+    def _error_observation(self, error: Exception, call: ToolCall) -> str:
+        """Return the observation for an error. The sandbox's messages are used as they are."""
         if isinstance(error, CodeError) and call.tool in self:
             return shorten(redact_error(str(error)), self[call.tool].max_chars)
         return brief(error)
@@ -331,9 +331,9 @@ def call_schema(tool: Tool, args: Schema) -> Schema:
     return schema | ({"description": tool.description} if tool.description else {})
 
 
-def _with_result(run: Run, step: ToolStep, value: Any, most: int) -> ToolStep:
+def _with_result(run: Run, step: ToolStep, value: Any, max_chars: int) -> ToolStep:
     shown, media = _named_media(run, value)
-    return replace(step, result=shorten(text_of(redact(shown)), most), media=media)
+    return replace(step, result=shorten(text_of(redact(shown)), max_chars), media=media)
 
 
 def _repeated(run: Run, step: ToolStep, first: ToolResult, tool: Tool) -> ToolResult:
@@ -347,7 +347,7 @@ def _repeated(run: Run, step: ToolStep, first: ToolResult, tool: Tool) -> ToolRe
 
 
 def _named_media(run: Run, value: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The value with a name for each of its media, and those. The run shows them to its roles."""
+    """Replace the value's media with names. Return it and the media, which the run keeps."""
     known = len(run._media)
     with suppress(RecursionError):  # It holds itself, and is shown as its text.
         value = with_media_named(value, run._media)

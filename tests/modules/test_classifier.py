@@ -30,14 +30,14 @@ def fitted():
     return sg.Classifier(TASK, demos=rows(60))
 
 
-def test_a_sure_regression_makes_no_call(fitted):
+def test_a_confident_logistic_regression_makes_no_call(fitted):
     out = ask(fitted, ScriptedModel([]), text="about mango")
     assert (out.label, out.run.usage.calls, out.run.unsure) == ("fruit", 0, False)
     assert next(iter(out.run.probabilities.items())) == ("fruit", out.run.confidence)
     assert sum(out.run.probabilities.values()) == pytest.approx(1)
 
 
-def test_an_unsure_one_asks_with_the_nearest_demos(fitted):
+def test_low_confidence_queries_the_lm_with_the_nearest_demos(fitted):
     out = ask(fitted, lm := ScriptedModel([{"label": "bird"}]), text=UNSEEN)
     assert (out.label, len(lm.calls[0].messages)) == ("bird", 1 + 2 * 4 + 1)
 
@@ -46,7 +46,7 @@ def test_without_a_model_the_regression_answers_and_is_unsure(fitted):
     assert fitted(text=UNSEEN).run.unsure
 
 
-def test_the_regression_answers_where_the_reply_is_unusable_or_unpaid(fitted):
+def test_an_invalid_or_over_budget_reply_falls_back_to_the_regression(fitted):
     out = ask(fitted, ScriptedModel(lambda call: "No idea."), text=UNSEEN)
     assert (out.run.stop_reason, out.run.unsure) == ("bad_reply", True)
     limited = sg.Classifier(TASK, demos=rows(12), budget=sg.Budget(calls=0))
@@ -65,7 +65,7 @@ def test_an_overflow_drops_the_farther_demos(fitted):
     assert [len(call.messages) // 2 - 1 for call in lm.calls] == [4, 2, 1]
 
 
-def test_of_many_labels_the_model_sees_a_shortlist_with_its_descriptions():
+def test_many_labels_are_shortlisted_with_their_descriptions():
     names = [f"kind{number:03}x" for number in range(400)]
     demos = [example(text=f"{name} thing", label=name) for name in names]
     described = {names[7]: "Lucky.", names[399]: "Last."}
@@ -127,19 +127,19 @@ def test_a_list_of_labels():
         (TASK, {"embedder": "all-MiniLM-L6-v2"}, "local_embedder"),
     ],
 )
-def test_what_it_refuses(task, options, said):
+def test_invalid_signatures_and_options_are_rejected(task, options, said):
     with pytest.raises(sg.InputError, match=said):
         sg.Classifier(task, **options)
 
 
-def test_new_demos_are_fitted_on():
+def test_new_demos_trigger_a_refit():
     program = sg.Classifier("text -> label", demos=rows(12))
     assert program(text="trout").label in LABELS
     program.predict.demos.append(example(text="trout", label="fish"))
     assert program(text="trout").label == "fish"
 
 
-def test_a_loaded_one_answers_alike_without_scikit_learn(fitted, tmp_path):
+def test_a_loaded_classifier_predicts_the_same_without_scikit_learn(fitted, tmp_path):
     sg.save(fitted, file := tmp_path / "program.json")
     script = (
         "import sys, stratagem as sg; out = sg.load(sys.argv[1])(text='a heron');"
@@ -177,7 +177,7 @@ def test_a_file_may_name_only_a_listed_embedder(tmp_path):
         sg.load(file)
 
 
-def test_the_models_probabilities_count(fitted, server):
+def test_the_lms_probabilities_enter_the_ensemble(fitted, server):
     lm = sg.connect("m", base_url=server.url)
     confidences = []
     for chance in (0.4, 0.98):
@@ -198,7 +198,9 @@ def test_the_models_probabilities_count(fitted, server):
         (403, "You are not allowed to request logprobs from this model", 0, [20, None, None]),
     ],
 )
-def test_a_refusal_of_probabilities_is_learnt(status, said, most, sent, stock, fitted, server):
+def test_logprobs_are_not_requested_again_once_rejected(
+    status, said, most, sent, stock, fitted, server
+):
     def reply(body):
         return failure(status, said) if body.get("top_logprobs", 0) > most else {"label": "tool"}
 

@@ -32,7 +32,7 @@ def test_an_answer_of_the_wrong_type_is_sent_back():
     assert "which takes (answer)" in lm.calls[2].last
 
 
-def test_the_users_types_go_in_as_data_and_come_out_as_themselves():
+def test_user_types_round_trip_through_the_sandbox():
     class Line(pydantic.BaseModel):
         item: str
 
@@ -60,7 +60,7 @@ def test_a_side_effect_is_not_made_twice():
     assert (made, out.answer) == ([5], 7)
 
 
-def test_names_that_python_would_refuse_or_hide_are_changed():
+def test_invalid_or_shadowing_tool_names_are_renamed():
     tools = [sg.Tool(add, name=name) for name in ("maths/add-up", "sum", "question")]
     code = "final_answer(sum([maths_add_up(1, 1), sum_(1, 1), question_(1, 1)]))"
     out, lm = run(code, tools=tools)
@@ -120,7 +120,7 @@ def test_a_pattern_search_tries_it_only_when_asked(options, is_tried):
     ) == is_tried
 
 
-def test_an_answer_may_be_assigned_and_the_function_is_not_lost_by_it():
+def test_assigning_to_final_answer_submits_and_keeps_the_function():
     assert run("final_answer = 6 * 7")[0].answer == 42
     out, lm = run("final_answer = 'many'", "final_answer = 1\n1 / 0", "final_answer(3)")
     assert out.answer == 3
@@ -131,7 +131,7 @@ def test_an_answer_may_be_assigned_and_the_function_is_not_lost_by_it():
 @pytest.mark.parametrize(
     "first", ["def final_answer(x): return x", "add = add(1, 1)", "if False:\n    final_answer = 1"]
 )
-def test_a_function_is_not_lost_to_a_variable(first):
+def test_a_tool_survives_being_shadowed_by_a_variable(first):
     out, lm = run(first, "final_answer(add(1, 2))", tools=[add])
     assert (out.answer, len(lm.calls)) == (3, 2)
     assert "Error" not in lm.calls[1].last

@@ -46,7 +46,7 @@ def connect(server, **options):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_a_passing_fault_costs_no_answer(name, server):
+def test_a_transient_failure_loses_no_answer(name, server):
     """Each request fails at first. Only a refusal is taken as final."""
     program = PATTERNS[name].make()
     for fault in FAULTS.keys() - {"refusal"}:
@@ -70,7 +70,7 @@ def test_a_passing_fault_costs_no_answer(name, server):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_a_lasting_fault_is_a_typed_error_without_the_key(name, server, caplog):
+def test_a_persistent_failure_is_a_typed_error_without_the_key(name, server, caplog):
     caplog.set_level(logging.DEBUG)
     program = PATTERNS[name].make()
     for fault, kind in FAULTS.values():
@@ -95,7 +95,7 @@ def test_a_stall_ends_at_the_deadline_or_is_retried(name, server):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_cancelling_hangs_up(name, server):
+def test_cancelling_closes_the_connection(name, server):
     arrived, hung_up = threading.Event(), threading.Event()
 
     def stall(body):
@@ -139,7 +139,7 @@ def test_cancelling_reaches_async_tools(name, server):
     assert asyncio.run(cancel()) == (True, True)
 
 
-def test_a_bad_reply_is_not_cached_for_good():
+def test_a_bad_reply_is_not_cached_permanently():
     lm = ScriptedModel(["?", "?", "?", {"answer": 42}], cache=True, model="bad at first")
     with pytest.raises(sg.ReplyError):
         ask(sg.ZeroShot(TASK), lm)

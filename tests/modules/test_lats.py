@@ -115,7 +115,7 @@ def test_at_a_limit_the_best_answer_is_returned():
     assert (out.answer, out.run.stop_reason) == ("0.6", "call_limit")
 
 
-def test_side_effects_need_hooks_and_each_branch_has_its_own_world(tmp_path):
+def test_side_effects_need_hooks_and_each_branch_has_its_own_environment(tmp_path):
     world = []
 
     def write(text: str):

@@ -49,7 +49,7 @@ def test_the_same_step_again_stops_it_for_lack_of_progress():
     assert "a clue" in calls[-1].last
 
 
-def test_going_round_in_a_circle_stops_it_too():
+def test_a_cycle_of_steps_stops_the_loop():
     circle = [did("a"), {"decision": ["B"]}, did("b"), {"decision": ["A"]}]
     assert (
         run([{"plan": ["A"]}, *circle, *circle, {"answer": "x"}])[0].run.stop_reason

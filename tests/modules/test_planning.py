@@ -49,7 +49,7 @@ def go(pattern, script, tools=(add, echo, fail, total), **options):
         ([step(1, "echo", text="a"), step(2, "add", a=ref(1))], "add takes the arguments a, b"),
     ],
 )
-def test_a_fault_is_named_for_a_bounded_repair(run, steps, fault):
+def test_plan_errors_are_reported_and_repairs_are_bounded(run, steps, fault):
     with dspy.context(trace=(trace := [])):
         out, calls = run(plan(*steps), plan(step(5, "echo", text="fine")), ANSWER)
     assert out.answer == "done"
@@ -106,7 +106,7 @@ def test_results_reach_each_step_whole_and_none_is_no_result(run):
     ]
 
 
-def test_a_failure_takes_down_only_its_dependants_and_the_solver_is_told(run):
+def test_a_failure_skips_only_its_dependants_and_the_solver_sees_it(run):
     _, calls = run(
         plan(step(1, "fail"), step(2, "echo", text=ref(1)), step(3, "echo", text="fine")), ANSWER
     )
@@ -114,7 +114,7 @@ def test_a_failure_takes_down_only_its_dependants_and_the_solver_is_told(run):
         assert told in calls[1].last
 
 
-def test_a_plan_cut_off_is_not_taken_whole(run):
+def test_a_truncated_plan_is_not_accepted_as_complete(run):
     log = []
     tool = sg.Tool(lambda: log.append(1), name="send", side_effects=True)
     with pytest.raises(sg.ReplyError, match="cut off"):
@@ -127,7 +127,7 @@ def test_an_empty_plan_is_legal(run):
     assert (out.answer, results(out)) == ("done", [])
 
 
-def test_at_the_deadline_the_solver_gets_what_there_is(run):
+def test_at_the_deadline_the_solver_gets_the_partial_results(run):
     async def hang():
         await asyncio.Event().wait()
 
@@ -175,7 +175,7 @@ def test_a_request_to_replan_is_never_the_answer():
     assert calls[-1].outputs == ["answer"]
 
 
-def test_a_replan_beyond_repair_answers_from_the_results():
+def test_an_unrepairable_replan_falls_back_to_the_results():
     script = [plan(step(1, "add", a=1, b=2)), REPLAN, plan(step(1, "add", a=1, b=2)), ANSWER]
     assert go(sg.LLMCompiler, script, repairs=0)[0].run.stop_reason == "bad_reply"
 

@@ -25,7 +25,7 @@ def test_each_request_extends_the_last():
     assert (calls[1].last, calls[2].last) == ("Result: 3", "Result: 三")
 
 
-def test_tools_stand_in_the_prompt_and_as_a_strict_union_in_the_schema():
+def test_tools_appear_in_the_prompt_and_as_a_strict_union_in_the_schema():
     _, (first,) = run([finish("x")], tools=[add, fail])
     assert (
         '- {"tool": "add", "args": {"a": integer, "b": integer}} (Adds two numbers.)' in first.text
@@ -43,7 +43,7 @@ def test_at_the_cap_it_answers_from_the_history():
     assert "the fact" in calls[-1].last
 
 
-def test_an_unusable_reply_does_not_cost_what_was_found():
+def test_an_invalid_reply_keeps_the_findings():
     out, _ = run([act(call("add", a=1, b=2)), *["junk"] * 3, {"answer": "3"}])
     assert (out.answer, out.run.stop_reason) == ("3", "bad_reply")
 
@@ -69,7 +69,7 @@ def test_only_the_real_result_is_used():
     assert "99" not in calls[1].text
 
 
-def test_faults_become_short_observations():
+def test_tool_errors_become_short_observations():
     out, _ = run([act(call("fail"), call("nonesuch"), call("add", a="x", b=1)), finish("x")])
     assert sorted(results(out)) == [
         "Error: Bad arguments for add: a: Input should be a valid integer, "

@@ -25,7 +25,7 @@ def test_it_stops_once_the_outcome_cannot_change():
     assert (out.answer.strip(" .").lower(), out.agreement, len(calls)) == ("paris", 1, 3)
 
 
-def test_it_goes_on_while_it_can_and_reports_the_tally():
+def test_it_samples_until_the_vote_is_decided_and_reports_the_tally():
     out, calls = vote(["a", "b", "c", "b", "b"])
     assert (out.answer, out.agreement, len(calls)) == ("b", 0.6, 5)
     assert out.run.steps[-1].tally[0] == ({"answer": "b"}, 3)

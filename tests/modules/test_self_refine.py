@@ -70,7 +70,7 @@ def test_generic_feedback_is_an_impression_and_a_mark():
     assert "Dull." in lm.calls[2].last
 
 
-def test_without_feedback_nothing_is_told_and_the_last_draft_stands():
+def test_without_feedback_the_last_draft_is_returned():
     out = ask(sg.SelfRefine(TASK, feedback="none", max_rounds=2), ScriptedModel(map(draft, "abc")))
     assert (out.answer, out.run.stop_reason, out.run.verdict) == ("c", "finished", None)
     lm = ScriptedModel(map(draft, "ab"))
@@ -79,7 +79,7 @@ def test_without_feedback_nothing_is_told_and_the_last_draft_stands():
     assert "On a" not in lm.calls[1].text
 
 
-def test_fixed_rounds_go_on_after_a_pass():
+def test_fixed_rounds_continue_after_a_pass():
     lm = ScriptedModel([draft("a"), checks(True), draft("b"), checks(False)])
     out = ask(sg.SelfRefine(TASK, max_rounds=1, fixed_rounds=True), lm)
     assert (out.answer, out.run.stop_reason, len(lm.calls)) == ("a", "finished", 4)
@@ -97,7 +97,7 @@ def test_an_evaluator_adds_to_the_critic():
     assert (out.answer, out.run.verdict.passed) == ("b", True)
 
 
-def test_a_stronger_critic_solves_unseen_and_checks_facts():
+def test_a_stronger_critic_solves_independently_and_checks_facts():
     facts = {"thought": "Done.", "action": {"facts": "The sum is 3."}}
     own = {"reasoning": "One and two.", "answer": "three"}
     strong = ScriptedModel([own, act(call("add", a=1, b=2)), facts, checks(True)])

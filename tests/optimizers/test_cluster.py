@@ -49,14 +49,14 @@ def artifact(lm, folder, calls=100, **options):
     return json.loads((folder / "a.json").read_text())
 
 
-def test_a_search_gives_the_artifact_of_one_process(client, server, lm, tmp_path):
+def test_a_distributed_search_matches_a_local_one(client, server, lm, tmp_path):
     alone = artifact(lm, tmp_path)
     server.bodies.clear()
     assert artifact(lm, tmp_path, executor=client) == alone
     assert len(server.bodies) == alone["report"]["usage"]["calls"] <= 100
 
 
-def test_a_classifier_does_too(client):
+def test_a_distributed_classifier_fit_matches_a_local_one(client):
     def report(**options):
         student, rows = sg.Classifier(sorting.TASK), sorting.rows(60, plain=0.5)
         return sorting.compiled(student, rows, sorting.knowing, calls=60, **options).report
@@ -101,14 +101,14 @@ def test_an_evaluation_keeps_its_budget(client, server, lm):
 
 
 @pytest.mark.parametrize(("status", "kind"), [(401, dspy.LMAuthError), (500, dspy.LMServerError)])
-def test_a_failing_server_ends_it(client, server, lm, status, kind):
+def test_a_failing_server_ends_the_evaluation(client, server, lm, status, kind):
     server.reply = [failure(status, "No.")]
     with dspy.context(lm=lm), pytest.raises(kind):
         sg.evaluate(sg.ZeroShot(SIGNATURE), examples(), metric=METRIC, executor=client)
     assert len(server.bodies) < 60
 
 
-def test_what_cannot_be_sent_is_named(client, lm):
+def test_an_unpicklable_object_gives_a_clear_error(client, lm):
     lock = threading.Lock()
     with dspy.context(lm=lm), pytest.raises(sg.InputError, match=r"can't be sent.*lock"):
         sg.evaluate(sg.ZeroShot(SIGNATURE), examples(), metric=lambda *_: lock, executor=client)
@@ -126,7 +126,7 @@ def test_a_model_that_a_worker_opens_is_refused(client, server, lm):
         sg.evaluate(sg.ZeroShot(SIGNATURE), examples(1), metric=metric, executor=client)
 
 
-def test_a_loaded_programs_types_and_a_users_errors_survive_the_way(client, tmp_path):
+def test_loaded_types_and_user_errors_survive_serialization(client, tmp_path):
     class Total(pydantic.BaseModel):
         value: int
 
@@ -170,7 +170,7 @@ def test_eval_and_run_take_a_scheduler(client, server, lm, tmp_path, monkeypatch
     assert [line["outputs"]["label"] for line in lines] == [row.label for row in examples()]
 
 
-def test_a_killed_driver_goes_on_from_its_store(client, server, tmp_path):
+def test_a_killed_driver_resumes_from_its_store(client, server, tmp_path):
     def reply(body):
         if len(server.bodies) == 30:
             first.kill()

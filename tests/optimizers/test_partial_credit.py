@@ -90,7 +90,7 @@ def test_an_absent_slot_earns_nothing(answer, f1):
     assert score(metrics.fields(), gold, {"slots": answer}) == pytest.approx(f1)
 
 
-def test_mistakes_in_asking_for_fields_are_named():
+def test_invalid_field_metrics_give_clear_errors():
     with pytest.raises(sg.InputError, match="names 'totl'"):
         score(metrics.fields(totl=metrics.numeric), {"total": 1}, {"total": 1})
     misspelt = metrics.fields(a=metrics.fields(cty=metrics.token_f1))

@@ -12,10 +12,10 @@ def test_the_bound_is_the_binomial_one():
 def test_too_few_rows_say_how_many_are_needed():
     promise = certify([Rated(0.9, True)] * 30, 0.95)
     assert promise.threshold is None
-    assert "at least 45 sure rows" in str(promise)
+    assert "at least 45 " in str(promise)
 
 
-def test_the_promise_holds_nine_times_in_ten():
+def test_the_guarantee_holds_with_90_percent_confidence():
     """An answer is right as often as its confidence, so above t the accuracy is (1 + t) / 2."""
     rng, thresholds = random.Random(0), []
     for _ in range(100):

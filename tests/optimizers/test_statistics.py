@@ -45,7 +45,7 @@ def test_the_same_gain_on_every_row_is_clear(before, after):
     assert compare([before] * 2, [after] * 2).within_noise
 
 
-def test_a_gain_within_noise_is_called_that():
+def test_a_gain_within_noise_is_reported_as_such():
     assert str(compare([0, 0, 1, 1] * 5, [1, 0, 1, 1] + [0, 0, 1, 1] * 4)).endswith("within noise")
     assert not compare([0] * 20, [1] * 12 + [0] * 8).within_noise
 
@@ -82,7 +82,7 @@ def test_missing_pairs_cannot_make_a_gain():
     assert not compare([0] * 30, [1] * 29 + [None]).within_noise
 
 
-def test_nothing_measured_is_no_score():
+def test_no_measured_example_raises_an_error():
     with pytest.raises(ValueError, match="2"):
         summarize([None, None])
     with pytest.raises(ValueError, match="2"):

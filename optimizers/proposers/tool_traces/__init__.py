@@ -1,1 +1,1 @@
-"""Finding, with no model, chains of tool calls that lead from a question to its answer."""
+"""Search, without a model, for chains of tool calls that lead from a question to its answer."""

@@ -13,17 +13,17 @@ from stratagem.runtime.lm.adapter.schema import Schema, resolve
 from stratagem.runtime.tools.tool import Tool
 
 DEPTH = 3
-_MOST_LISTED = 12  # Of a longer enumeration, only the values that the question names are tried.
-_MOST_ITEMS, _MOST_PARTS, _MOST_READ = 3, 64, 4
-_MOST_TERMS_A_LEVEL = 60
-_MOST_COMBINATIONS = 400  # For one tool on one level.
-_WORDS_OF_A_VALUE = 8  # A longer text is no argument itself, though a phrase of it may be.
+MAX_ENUM_VALUES = 12  # Beyond this, only enum values that the question names are tried.
+MAX_LIST_ITEMS, MAX_PARTS, MAX_PHRASES_PER_RESULT = 3, 64, 4
+MAX_TERMS_PER_LEVEL = 60
+MAX_COMBINATIONS = 400  # For one tool on one level.
+MAX_ARGUMENT_WORDS = 8  # A longer text is not used as an argument, but its phrases may be.
 _AMOUNT = re.compile(r"[$€£¥￥]?-?[\d.,]+[%€元块]?")
 _NUMBER = re.compile(r"-?(\d{1,3}(,\d{3}){1,5}|0|[1-9]\d{0,17})(\.\d{1,12})?")
 
 
 def number_in(value: Any) -> int | float | None:
-    """The number that a value is, or that a text is nothing but."""
+    """Return the value as a number, or None if it is neither a number nor a numeric string."""
     if isinstance(value, str) and _NUMBER.fullmatch(value):
         return (float if "." in value else int)(value.replace(",", ""))
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
@@ -31,8 +31,8 @@ def number_in(value: Any) -> int | float | None:
 
 
 def argument_for(term: Term, tool: Tool, name: str) -> Any:
-    """The term's value in the parameter's type. None if it has no such form."""
-    value, kinds = term.value, {node.get("type") for node in _options(tool, name)}
+    """Convert the term's value to the parameter's type. Return None if that is not possible."""
+    value, kinds = term.value, {node.get("type") for node in _schema_options(tool, name)}
     if isinstance(term, Constant):
         return value
     if not isinstance(value, str | int | float) or isinstance(value, bool):
@@ -43,16 +43,17 @@ def argument_for(term: Term, tool: Tool, name: str) -> Any:
 
 
 async def explore(
-    prober: Prober, question: str, phrases: Sequence[Phrase], *, most_calls: int
+    prober: Prober, question: str, phrases: Sequence[Phrase], *, max_calls: int
 ) -> list[Term]:
-    """All the results, and their parts, that are within `DEPTH` calls of these phrases."""
+    """Return all results, and their parts, within `DEPTH` calls of these phrases."""
     older, newest, found = list[Term](), list[Term](phrases), list[Term]()
     for level in range(DEPTH):
-        # Each level has its share of the calls, and what the levels before it left.
-        allowed = prober.calls + max(most_calls // (DEPTH - level), 1)
+        # Each level gets an equal share of the remaining calls.
+        allowed = prober.calls + max(max_calls // (DEPTH - level), 1)
         before, reached = prober.calls, list[Term]()
         each = [
-            _calls_of(tool, question, older, newest, is_first=not level) for tool in prober.tools
+            _candidate_calls(tool, question, older, newest, is_first=not level)
+            for tool in prober.tools
         ]
         for tool, args in filter(None, itertools.chain(*itertools.zip_longest(*each))):
             values = {name: argument_for(term, tool, name) for name, term in args.items()}
@@ -60,24 +61,24 @@ async def explore(
             if result is not None:
                 call = Call(result, tool.name, args)
                 parts = _parts(call, result, (), prober.sentences)
-                reached += [call, *itertools.islice(parts, _MOST_PARTS)]
-        most_calls -= prober.calls - before
+                reached += [call, *itertools.islice(parts, MAX_PARTS)]
+        max_calls -= prober.calls - before
         found += reached
         older, newest = (
             older + newest,
-            list(filter(_may_be_argument, reached))[:_MOST_TERMS_A_LEVEL],
+            list(filter(_may_be_argument, reached))[:MAX_TERMS_PER_LEVEL],
         )
     return found
 
 
-def _calls_of(
+def _candidate_calls(
     tool: Tool, question: str, older: list[Term], newest: list[Term], *, is_first: bool
 ) -> Iterator[tuple[Tool, dict[str, Term]]]:
-    """Calls that use one of the newest values. Optional parameters are mostly left out."""
+    """Yield the calls that use one of the newest values. Most optional parameters are omitted."""
     required, properties = tool.parameters.get("required", []), tool.parameters["properties"]
     choices: dict[str, list[Term | None]] = {}
     for name in properties:
-        options, listed = _options(tool, name), _listed(tool, name, question)
+        options, listed = _schema_options(tool, name), _constants(tool, name, question)
         allowed = [value for node in options for value in node.get("enum", ())]
         terms = [t for t in [*newest, *older] if argument_for(t, tool, name) is not None]
         if allowed:
@@ -88,14 +89,14 @@ def _calls_of(
             choices[name] = [None, *(constant for constant in listed if constant.is_named)]
         else:
             choices[name] = [None, *terms]
-    for chosen in itertools.islice(itertools.product(*choices.values()), _MOST_COMBINATIONS):
+    for chosen in itertools.islice(itertools.product(*choices.values()), MAX_COMBINATIONS):
         args = {name: term for name, term in zip(choices, chosen, strict=True) if term is not None}
         is_new = is_first or any(term in newest for term in args.values())
         if is_new and len({text_of(term.value) for term in args.values()}) == len(args):
             yield tool, args
 
 
-def _options(tool: Tool, name: str) -> list[Schema]:
+def _schema_options(tool: Tool, name: str) -> list[Schema]:
     def resolved(node: Schema) -> Schema:
         return resolve(node, tool.parameters) if "$ref" in node else node
 
@@ -103,10 +104,10 @@ def _options(tool: Tool, name: str) -> list[Schema]:
     return [resolved(option) for option in node.get("anyOf", [node])]
 
 
-def _listed(tool: Tool, name: str, question: str) -> list[Constant]:
-    """The values that the parameter's type lists, or else that a description quotes."""
+def _constants(tool: Tool, name: str, question: str) -> list[Constant]:
+    """Return the parameter's enum values, or else the values that its description quotes."""
     values: list[Any] = []
-    for node in _options(tool, name):
+    for node in _schema_options(tool, name):
         values += [True, False] if node.get("type") == "boolean" else node.get("enum", [])
         values += [node["const"]] if "const" in node else []
     if not values and len(tool.parameters["properties"]) > 1:
@@ -114,7 +115,7 @@ def _listed(tool: Tool, name: str, question: str) -> list[Constant]:
         values = re.findall(r"""\B["'`](\w+)["'`]\B""", said)
     asked = f" {' '.join(words(question))} "
     constants = [Constant(v, f" {' '.join(words(text_of(v)))} " in asked) for v in values]
-    return [each for each in constants if each.is_named or len(constants) <= _MOST_LISTED]
+    return [each for each in constants if each.is_named or len(constants) <= MAX_ENUM_VALUES]
 
 
 def _parts(
@@ -126,20 +127,20 @@ def _parts(
     elif isinstance(value, list):
         yield Part(len(value), call, (*path, Part.COUNT))
         last = [-1] if len(value) > 1 else []
-        for at in [*range(min(len(value), _MOST_ITEMS)), *last]:
+        for at in [*range(min(len(value), MAX_LIST_ITEMS)), *last]:
             yield from _parts(call, value[at], (*path, at), sentences)
     elif value is not None:
         if path:
             yield Part(value, call, path)
         if isinstance(value, str):
-            for phrase in _phrases_in(value, call, path, sentences)[:_MOST_READ]:
+            for phrase in _phrases_in(value, call, path, sentences)[:MAX_PHRASES_PER_RESULT]:
                 yield Part(phrase, call, (*path, Part.IN_TEXT))
 
 
 def _phrases_in(
     text: str, call: Call, path: tuple[str | int, ...], sentences: Sentences
 ) -> list[str]:
-    """What a sentence or an amount tells, beyond the call's own arguments."""
+    """Return the values in a sentence or an amount, excluding the call's own arguments."""
     if not (" " in text or len(words(text)) > 3 or _AMOUNT.fullmatch(text)):
         return []
     arguments = [text_of(term.value) for term in call.args.values()]
@@ -150,7 +151,7 @@ def _phrases_in(
 
 
 def _may_be_argument(term: Term) -> bool:
-    """A text that repeats the call's own argument is most likely an error message."""
+    """True if the term can be an argument. A text that echoes its call is likely an error."""
     if not isinstance(term.value, str):
         is_count = isinstance(term, Part) and term.path[-1] == Part.COUNT
         return not is_count and number_in(term.value) is not None
@@ -159,4 +160,4 @@ def _may_be_argument(term: Term) -> bool:
     is_echo = any(
         text == term.value or (text in term.value and " " in term.value) for text in given
     )
-    return len(words(term.value)) <= _WORDS_OF_A_VALUE and not is_echo
+    return len(words(term.value)) <= MAX_ARGUMENT_WORDS and not is_echo

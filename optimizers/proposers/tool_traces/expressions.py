@@ -10,7 +10,7 @@ from stratagem.runtime.authoring.worked_code import result_name
 
 
 def expression_for(term: Term, wanted: Any, steps: Mapping[Term, int]) -> str | None:
-    """Code that gives the wanted value from the results. None if it has to be written out.
+    """Return code that computes `wanted` from the results, or None if it needs a literal.
 
     Args:
         steps: The number of each call's step.

@@ -19,9 +19,9 @@ from stratagem.optimizers.proposers.tool_traces.terms import (
 )
 from stratagem.runtime.core.text import answer_key, text_of, words
 
-_MOST_OPERANDS = 80
-_MOST_WAYS_TO_ONE_OF_SEVERAL = 6
-_DECIMALS = 2  # Answers that are sums of money are rounded.
+MAX_OPERANDS = 80
+MAX_TERMS_PER_OUTPUT = 6
+_DECIMALS = 2  # Monetary answers are rounded.
 _SMALL = 0.1  # Below it, two significant digits are kept.
 _YES_OR_NO = {
     answer_key(word): answer_key(truth)
@@ -31,10 +31,10 @@ _YES_OR_NO = {
 
 
 class Matcher:
-    """All that was reached for one question.
+    """Finds the chains that lead to an answer, among the terms reached for one question.
 
     Args:
-        numbers: The question's own, which arithmetic may use.
+        numbers: The numbers in the question, which arithmetic may use.
     """
 
     def __init__(self, question: str, reached: Sequence[Term], numbers: Sequence[Phrase]) -> None:
@@ -44,34 +44,38 @@ class Matcher:
         for term in reached:
             self._by_key[_key(term.value)].append(term)
         self._texts = [(t, _spaced(t.value)) for t in reached if isinstance(t.value, str)]
-        results = [term for term in reached if number_in(term.value)][:_MOST_OPERANDS]
+        results = [term for term in reached if number_in(term.value)][:MAX_OPERANDS]
         given = [phrase for phrase in numbers if number_in(phrase.value)]
         # As in "3 kettles and 2 toasters", where each price is first multiplied by its count.
         products = [_combined("*", count, result) for count in given for result in results]
-        self._operands = [*results, *given, *products[:_MOST_OPERANDS]]
-        self._sums = defaultdict[Any, list[tuple[str, Term, Term]]](list)
+        self._operands = [*results, *given, *products[:MAX_OPERANDS]]
+        self._arithmetic = defaultdict[Any, list[tuple[str, Term, Term]]](list)
         values = [number_in(term.value) for term in self._operands]
         for (i, left), (j, right) in itertools.permutations(enumerate(self._operands), 2):
             if not (isinstance(left, Phrase) and isinstance(right, Phrase)):
                 for sign, function in OPERATORS.items():
                     if i < j or sign in "-/":
-                        self._sums[_key(function(values[i], values[j]))].append((sign, left, right))
+                        self._arithmetic[_key(function(values[i], values[j]))].append(
+                            (sign, left, right)
+                        )
 
     def chains_to(self, outputs: Sequence[Any]) -> dict[str, Chain]:
-        """By shape, the first of each."""
-        ways = [sorted(self._ways_to(output), key=lambda term: term.size) for output in outputs]
-        if len(ways) > 1:
-            ways = [own[:_MOST_WAYS_TO_ONE_OF_SEVERAL] for own in ways]
+        """Return the first chain of each shape that gives these outputs."""
+        candidates = [
+            sorted(self._terms_for(output), key=lambda term: term.size) for output in outputs
+        ]
+        if len(candidates) > 1:
+            candidates = [own[:MAX_TERMS_PER_OUTPUT] for own in candidates]
         chains: dict[str, Chain] = {}
-        for ends in itertools.product(*ways):
+        for ends in itertools.product(*candidates):
             chain = Chain(None, ends)
             chains.setdefault(chain.shape, chain)
         return chains
 
-    def _ways_to(self, output: Any) -> Iterator[Term]:
+    def _terms_for(self, output: Any) -> Iterator[Term]:
         key, answer = _key(output), _spaced(text_of(output))
         yield from self._by_key.get(key, ())
-        yield from (_combined(*each) for each in self._sums.get(key, ()))
+        yield from (_combined(*each) for each in self._arithmetic.get(key, ()))
         if not answer.strip():
             return
         for term, text in self._texts:
@@ -79,7 +83,7 @@ class Matcher:
                 call, path = (term.call, term.path) if isinstance(term, Part) else (term, ())
                 if isinstance(call, Call) and Part.IN_TEXT not in path:
                     yield Part(output, call, (*path, Part.IN_TEXT))
-        if isinstance(output, str):  # An answer in a whole sentence holds the value that it tells.
+        if isinstance(output, str):  # A full-sentence answer contains the value.
             for terms in self._by_key.values():
                 text = _spaced(text_of(terms[0].value))
                 if (
@@ -99,7 +103,7 @@ def _combined(sign: str, left: Term, right: Term) -> Arithmetic:
 
 
 def _repeats_the_question(term: Term) -> bool:
-    """A record that holds its own name would seem to answer "Who is older, Ann or Bob?"."""
+    """True if the value is its own input, as a record's name is in "Is Ann or Bob older?"."""
     return any(isinstance(p, Phrase) and _key(p.value) == _key(term.value) for p in term.walk())
 
 
@@ -111,5 +115,5 @@ def _key(value: Any) -> Any:
 
 
 def _spaced(text: str) -> str:
-    """So that one text is in another only as whole words, and with the same sign."""
+    """Normalize a text so that substring tests match only whole words and equal signs."""
     return f" {' '.join(words(re.sub(MINUS, ' minus', text)))} "

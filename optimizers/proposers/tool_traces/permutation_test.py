@@ -9,76 +9,78 @@ from stratagem.optimizers.proposers.tool_traces.matching import Matcher
 from stratagem.optimizers.proposers.tool_traces.terms import Arithmetic, Chain
 
 _SHUFFLES = 20
-_MAY_DO_AS_WELL = 1  # Of the shuffles.
-_FEWEST_EXAMPLES = 2
+MAX_EXCEEDANCES = 1  # How many shuffles may match or beat a significant shape.
+MIN_EXAMPLES = 2
 
 
-def trusted_chains(
+def significant_chains(
     matchers: Mapping[int, Matcher], answers: Sequence[Sequence[Any]], seed: int
 ) -> dict[int, Chain]:
-    """A chain for each example that a trusted shape explains, by the example's number.
+    """Return a chain for each example that a significant shape explains, by example index.
 
-    A shape is trusted if it explains more examples than luck does. Luck is measured by handing
-    the answers out to the wrong questions, and seeing how well the best shape does then (a
-    permutation test). Shapes are compared with those of as much arithmetic, which is luckier.
+    This is a permutation test: the null distribution is the best result of any shape when the
+    answers are shuffled. Shapes with more arithmetic match by chance more often, so each is
+    compared only with shapes that have as many operations.
     """
     found = {at: matcher.chains_to(answers[at]) for at, matcher in matchers.items()}
     hits = Counter(shape for chains in found.values() for shape in chains)
-    if max(hits.values(), default=0) < _FEWEST_EXAMPLES:
+    if max(hits.values(), default=0) < MIN_EXAMPLES:
         return {}
     operations = {s: _operations_in(chain) for own in found.values() for s, chain in own.items()}
     shuffles, rng = [Counter[str]() for _ in range(_SHUFFLES)], random.Random(seed)
-    for lucky_hits in shuffles:
-        for shape, chain in _chains_by_luck(matchers, answers, rng):
-            lucky_hits[shape] += 1
+    for null_hits in shuffles:
+        for shape, chain in _shuffled_chains(matchers, answers, rng):
+            null_hits[shape] += 1
             if shape not in operations:
                 operations[shape] = _operations_in(chain)
     all_hits = sum(shuffles, hits)
 
-    def above_usual(counts: Counter[str]) -> dict[str, float]:
-        """How many more examples each shape explains than it does on average."""
+    def excess_hits(counts: Counter[str]) -> dict[str, float]:
+        """Return how many more examples each shape explains than its mean over all permutations."""
         return {shape: n - all_hits[shape] / (_SHUFFLES + 1) for shape, n in counts.items()}
 
-    # For each number of operations, the best that any shape did in each shuffle.
-    best_by_luck = defaultdict[int, list[float]](lambda: [0.0] * _SHUFFLES)
-    for number, lucky_hits in enumerate(shuffles):
-        for shape, excess in above_usual(lucky_hits).items():
-            best = best_by_luck[operations[shape]]
+    # The maximum excess in each shuffle, by the number of operations.
+    null_maxima = defaultdict[int, list[float]](lambda: [0.0] * _SHUFFLES)
+    for number, null_hits in enumerate(shuffles):
+        for shape, excess in excess_hits(null_hits).items():
+            best = null_maxima[operations[shape]]
             best[number] = max(best[number], excess)
-    trusted = {
+    significant = {
         shape
-        for shape, excess in above_usual(hits).items()
-        if sum(luck >= excess for luck in best_by_luck[operations[shape]]) <= _MAY_DO_AS_WELL
+        for shape, excess in excess_hits(hits).items()
+        if sum(null >= excess for null in null_maxima[operations[shape]]) <= MAX_EXCEEDANCES
     }
-    return _covering(found, trusted)
+    return _greedy_cover(found, significant)
 
 
-def _chains_by_luck(
+def _shuffled_chains(
     matchers: Mapping[int, Matcher], answers: Sequence[Sequence[Any]], rng: random.Random
 ) -> Iterator[tuple[str, Chain]]:
-    """Those that lead from each question to the answer of another."""
+    """Yield the chains that lead from each question to another question's answer."""
     order = rng.sample(range(len(answers)), len(answers))
     for at, matcher in matchers.items():
         if order[at] != at:
             yield from matcher.chains_to(answers[order[at]]).items()
 
 
-def _covering(found: Mapping[int, Mapping[str, Chain]], trusted: set[str]) -> dict[int, Chain]:
-    """The shape that explains the most examples takes them, and so on with those that are left."""
+def _greedy_cover(
+    found: Mapping[int, Mapping[str, Chain]], significant: set[str]
+) -> dict[int, Chain]:
+    """Cover the examples greedily, starting with the shape that explains the most."""
     chosen: dict[int, Chain] = {}
     while True:
         by_shape = defaultdict[str, dict[int, Chain]](dict)
         for at in sorted(found.keys() - chosen.keys()):
             for shape, chain in found[at].items():
-                if shape in trusted:
+                if shape in significant:
                     by_shape[shape][at] = chain
-        best = max(by_shape.values(), key=_worth, default={})
-        if len(best) < _FEWEST_EXAMPLES:
+        best = max(by_shape.values(), key=_coverage_rank, default={})
+        if len(best) < MIN_EXAMPLES:
             return dict(sorted(chosen.items()))
         chosen |= best
 
 
-def _worth(chains: Mapping[int, Chain]) -> tuple[int, int]:
+def _coverage_rank(chains: Mapping[int, Chain]) -> tuple[int, int]:
     return len(chains), -next(iter(chains.values())).size
 
 

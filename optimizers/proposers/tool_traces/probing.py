@@ -17,18 +17,20 @@ from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-_MOST_TIMEOUTS = 2
-_MISSES_OF_A_FORM = 12
+MAX_TIMEOUTS = 2
+MAX_MISSES_PER_FORM = 12
 
 
 class Prober:
-    """Args:
-        results: By call, from earlier searches for chains in the same compile. It is added to.
+    """Calls read-only tools for the search, with a cache and a limit on the number of calls.
+
+    Args:
+        results: The compile's cache of tool results, which is updated in place.
 
     Attributes:
-        tools: Those whose results are explored.
-        operators: For each operator that a tool can work out, that tool.
-        sentences: What is known of the wording of their results.
+        tools: The tools whose results are explored.
+        operators: The tool that computes each arithmetic operator.
+        sentences: The templates learnt from the tools' text results.
     """
 
     def __init__(self, tools: Toolbox, cap: int, results: dict[str, Any]) -> None:
@@ -41,37 +43,37 @@ class Prober:
         self.operators: dict[str, Tool] = {}
         self.sentences = Sentences()
         self._cap, self._results = cap, results
-        self._asked: set[str] = set()
+        self._called: set[str] = set()
         self._timeouts = Counter[str]()
-        self._taken = defaultdict[tuple[str, str], set[str]](set)
-        self._refused = defaultdict[tuple[str, str, str], set[str]](set)
+        self._accepted = defaultdict[tuple[str, str], set[str]](set)
+        self._rejected = defaultdict[tuple[str, str, str], set[str]](set)
 
     @property
     def calls(self) -> int:
-        return len(self._asked)
+        return len(self._called)
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         return self.calls >= self._cap
 
     async def find_operators(self) -> None:
-        """Set apart the tools that only do arithmetic. Their results are known without a call."""
+        """Move arithmetic tools from `tools` to `operators`, since their results need no call."""
         for tool in list(self.tools):
             if signs := await self._operators_of(tool):
                 self.tools.remove(tool)
                 self.operators = dict.fromkeys(signs, tool) | self.operators
 
     async def result(self, tool: Tool, args: dict[str, Any], *, may_call: bool = True) -> Any:
-        """As JSON data. None if the call failed or found nothing, or was not worth making."""
+        """Return the result as JSON data, or None if the call failed, was empty or was skipped."""
         key = call_key(tool.name, args)
-        if key not in self._asked:
-            if not may_call or self.is_spent or self._is_hopeless(tool, args):
+        if key not in self._called:
+            if not may_call or self.is_exhausted or self._should_skip(tool, args):
                 return None
             try:
                 checked = tool._check(args)
             except ValueError:
                 return None
-            self._asked.add(key)
+            self._called.add(key)
             if key not in self._results:
                 self._results[key] = await self._call(tool, checked)
             self._learn(tool, args, self._results[key])
@@ -94,7 +96,7 @@ class Prober:
         started = time.monotonic()
         try:
             result = await call_on_time(tool, args)
-        except Exception:  # Most of the guesses are wrong, and the tool says so.
+        except Exception:  # Most guessed arguments are invalid.
             self._timeouts[tool.name] += time.monotonic() - started >= tool.timeout
             return None
         try:
@@ -107,23 +109,23 @@ class Prober:
     def _learn(self, tool: Tool, args: dict[str, Any], result: Any) -> None:
         for name, value in args.items():
             if result is None:
-                self._refused[tool.name, name, _form(value)].add(text_of(value))
+                self._rejected[tool.name, name, _form(value)].add(text_of(value))
             else:
-                self._taken[tool.name, name].add(_form(value))
+                self._accepted[tool.name, name].add(_form(value))
 
-    def _is_hopeless(self, tool: Tool, args: dict[str, Any]) -> bool:
-        """A parameter that takes ids such as A-17, and has refused many names, takes no name."""
+    def _should_skip(self, tool: Tool, args: dict[str, Any]) -> bool:
+        """True if the tool keeps timing out, or has only ever rejected values of this form."""
         for name, value in args.items():
-            taken, refused = (
-                self._taken[tool.name, name],
-                self._refused[tool.name, name, _form(value)],
+            accepted, rejected = (
+                self._accepted[tool.name, name],
+                self._rejected[tool.name, name, _form(value)],
             )
-            if taken and _form(value) not in taken and len(refused) >= _MISSES_OF_A_FORM:
+            if accepted and _form(value) not in accepted and len(rejected) >= MAX_MISSES_PER_FORM:
                 return True
-        return self._timeouts[tool.name] >= _MOST_TIMEOUTS
+        return self._timeouts[tool.name] >= MAX_TIMEOUTS
 
 
 def _form(value: Any) -> str:
-    """Which kinds of character it has."""
+    """Return the character classes that occur in the value."""
     kinds = (r"\d", r"\p{Lu}", r"\p{Ll}", r"\p{Lo}", r"[^\w ]")
     return "".join(kind for kind in kinds if regex.search(kind, text_of(value)))

@@ -1,7 +1,6 @@
-"""Values, each with the way in which it was reached.
+"""Terms: values with their derivation from the inputs and from tool calls.
 
-A term's `shape` is that way without the particular values, so that the same method has the same
-shape in different examples.
+A term's `shape` is its derivation without the values, so one method has one shape in all examples.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,19 +22,19 @@ class Term:
         raise NotImplementedError
 
     def walk(self) -> Iterator["Term"]:
-        """Each term that it rests on, and then itself."""
+        """Yield the terms that it depends on, and then itself."""
         for source in self.sources:
             yield from source.walk()
         yield self
 
     @cached_property
     def size(self) -> int:
-        """How many calls and sums it takes."""
+        """The number of its tool calls and arithmetic operations."""
         return len({term for term in self.walk() if isinstance(term, Call | Arithmetic)})
 
     @cached_property
     def position(self) -> int:
-        """Where in the inputs it begins."""
+        """The offset of its earliest phrase in the inputs."""
         return min((term.start for term in self.walk() if isinstance(term, Phrase)), default=0)
 
 
@@ -54,7 +53,7 @@ class Phrase(Term):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Term):
-    """A value that a tool lists. One that the inputs name may differ from example to example."""
+    """An enum value of a tool. One that the inputs name may differ between examples."""
 
     is_named: bool
 
@@ -79,7 +78,7 @@ class Call(Term):
 
 @dataclass(frozen=True, eq=False)
 class Part(Term):
-    """Something that is read out of a result.
+    """A value extracted from a tool's result.
 
     Attributes:
         path: Its keys and indexes. `COUNT` stands for a list's length, and `IN_TEXT` for a phrase.

@@ -1,4 +1,4 @@
-"""Demos for a tool pattern out of the chains of calls that were found for it."""
+"""The search for chains of tool calls, and the demos that it gives a tool pattern."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -9,7 +9,7 @@ import dspy
 
 from stratagem.optimizers.proposers.demo_sets import Demo, DemoSet, occurrence_numbers
 from stratagem.optimizers.proposers.demo_sources import demos_from_worked, find_tool_pattern
-from stratagem.optimizers.proposers.tool_traces.finding import Found, find_chains
+from stratagem.optimizers.proposers.tool_traces.finding import FoundChains, find_chains
 from stratagem.optimizers.proposers.tool_traces.wording import PartNeededError, Wording, Writer
 from stratagem.optimizers.study import Study
 from stratagem.runtime.authoring.interpreter import Interpreter
@@ -19,8 +19,8 @@ from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.tools.toolbox import Toolbox
 
-_FEWEST_SHOWN, _MOST_SHOWN = 4, 8
-_ENOUGH_EXPLAINED = 0.5  # Of the examples. With more, no model calls are spent on finding demos.
+MIN_DEMOS, MAX_DEMOS = 4, 8
+SUFFICIENT_COVERAGE = 0.5  # If chains explain this fraction of the examples, none is bootstrapped.
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ChainDemos:
     """The found chains in one wording.
 
     Attributes:
-        worked: The shapes take turns, so that any leading part shows as many of them as it can.
+        worked: The examples, round-robin by shape, so that any prefix covers the most shapes.
         by_shape: The same examples, the longest shape first.
     """
 
@@ -37,17 +37,17 @@ class ChainDemos:
     by_shape: list[list[Worked]]
     are_enough: bool
 
-    def one_of_each(self, most: int) -> list[Worked]:
-        """The longest first, since a small model imitates the last."""
-        count = min(max(len(self.by_shape), _FEWEST_SHOWN), _MOST_SHOWN, most)
+    def one_of_each(self, max_demos: int) -> list[Worked]:
+        """Return an example of each shape, the longest first, as small models imitate the last."""
+        count = min(max(len(self.by_shape), MIN_DEMOS), MAX_DEMOS, max_demos)
         return sorted(self.worked[:count], key=lambda each: -len(each.steps))
 
-    def sets_for(self, program: dspy.Module, most: int) -> dict[str, DemoSet]:
-        """Every role is shown the same examples."""
-        demos = demos_from_worked(program, self.one_of_each(most))
+    def sets_for(self, program: dspy.Module, max_demos: int) -> dict[str, DemoSet]:
+        """Return a demo set for each role, all from the same examples."""
+        demos = demos_from_worked(program, self.one_of_each(max_demos))
         free = dict(program.named_predictors())
         return {
-            role: DemoSet([Demo("", demo) for demo in own[:most]])
+            role: DemoSet([Demo("", demo) for demo in own[:max_demos]])
             for role, own in demos.items()
             if role in free
         }
@@ -62,7 +62,7 @@ def chain_demos(
     if pattern is None or not isinstance(tools, Toolbox):
         return []
     found = find_chains(study, pattern.signature, tools, cap, results)
-    worded = worded_for(pattern, tools, found)
+    worded = _demos_by_wording(pattern, tools, found)
     kept = len(worded[0].worked) if worded else 0
     if kept < len(found.chains):
         advice = ""
@@ -76,7 +76,7 @@ def chain_demos(
     return worded
 
 
-def worded_for(pattern: Pattern, tools: Toolbox, found: Found) -> list[ChainDemos]:
+def _demos_by_wording(pattern: Pattern, tools: Toolbox, found: FoundChains) -> list[ChainDemos]:
     plans_ahead = isinstance(pattern, PlanningPattern)
     model_tool = MODEL_TOOL if plans_ahead and pattern.llm else None
     writes_code = any(isinstance(each, Interpreter) for each in vars(pattern).values())
@@ -88,13 +88,13 @@ def worded_for(pattern: Pattern, tools: Toolbox, found: Found) -> list[ChainDemo
         for example, chain in found.chains:
             with suppress(PartNeededError, InputError):
                 worked = writer.worked(example, chain, wording)
-                list(pattern.demos_from(worked))  # It refuses one that doesn't fit.
+                list(pattern.demos_from(worked))  # Raises InputError if the example doesn't fit.
                 by_shape[chain.shape].append(worked)
         listed = [worked for own in by_shape.values() for worked in own]
         turns = occurrence_numbers(shape for shape, own in by_shape.items() for _ in own)
-        in_turns = [listed[at] for at in sorted(range(len(listed)), key=turns.__getitem__)]
+        interleaved = [listed[at] for at in sorted(range(len(listed)), key=turns.__getitem__)]
         share = found.share * len(listed) / max(len(found.chains), 1)
-        if in_turns and all(in_turns != other.worked for other in worded):
+        if interleaved and all(interleaved != other.worked for other in worded):
             groups = sorted(by_shape.values(), key=lambda own: -len(own[0].steps))
-            worded.append(ChainDemos(wording, in_turns, groups, share >= _ENOUGH_EXPLAINED))
+            worded.append(ChainDemos(wording, interleaved, groups, share >= SUFFICIENT_COVERAGE))
     return worded

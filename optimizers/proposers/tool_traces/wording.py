@@ -1,4 +1,4 @@
-"""A chain as a worked example, whose purposes say what is needed next."""
+"""Rendering a chain as a worked example, with a purpose for each step and optionally code."""
 
 import re
 from collections.abc import Mapping
@@ -26,24 +26,12 @@ from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
 # Words in a tool's name that say nothing of what it gives.
-_FILLERS = {
-    "get",
-    "find",
-    "fetch",
-    "look",
-    "up",
-    "lookup",
-    "search",
-    "query",
-    "read",
-    "check",
-    "of",
-}
-_LONGEST_SUBJECT = 80
+_FILLERS = re.compile("get|find|fetch|look|up|lookup|search|query|read|check|of")
+MAX_SUBJECT_LENGTH = 80
 
 
 class Wording(StrEnum):
-    """How a purpose speaks of an earlier result."""
+    """How a step's purpose refers to an earlier result."""
 
     SHORT = "short purposes"  # Find the population of that capital.
     FULL = "full purposes"  # Find the population of the capital of Corvay.
@@ -86,9 +74,9 @@ class Writer:
     """Writes chains for one pattern.
 
     Attributes:
-        operators: For each operator that a tool can work out, that tool. The model does the others.
+        operators: The tool that computes each operator. The model computes the others.
         plans_ahead: Whether the pattern writes its calls before it has seen any result.
-        model_tool: The name under which such a pattern has the model as a tool, if it has.
+        model_tool: The name of such a pattern's model tool, if it has one.
         writes_code: Whether the pattern calls its tools from code.
     """
 
@@ -131,15 +119,15 @@ class _Steps:
     def add(self, term: Term) -> Any:
         """Add the steps that the term needs. Return a reference to it, or None to write it out."""
         if term not in self._references:
-            self._references[term] = self._added(term)
+            self._references[term] = self._add_steps(term)
         return self._references[term]
 
-    def _added(self, term: Term) -> Any:
+    def _add_steps(self, term: Term) -> Any:
         writer, language = self._writer, self._language
         if isinstance(term, Call):
             tool = writer.tools[term.tool]
             args = {k: self.add(v) or argument_for(v, tool, k) for k, v in term.args.items()}
-            return self._step(language.find.format(self._in_words(term)), tool.name, args, term)
+            return self._step(language.find.format(self._describe(term)), tool.name, args, term)
         if isinstance(term, Part):
             whole = self.add(term.call)
             if not writer.plans_ahead:
@@ -153,7 +141,7 @@ class _Steps:
 
     def _arithmetic(self, term: Arithmetic) -> Any:
         if (tool := self._writer.operators.get(term.operator)) is None:
-            for source in term.sources:  # The model works it out from their results.
+            for source in term.sources:  # The model computes it from their results.
                 self.add(source.call if isinstance(source, Part) else source)
             return None
         left, right = (self.add(source) or number_in(source.value) for source in term.sources)
@@ -171,8 +159,8 @@ class _Steps:
         self.numbers[term] = len(self.steps)
         return {"result_of": len(self.steps)}
 
-    def _in_words(self, term: Call | Part) -> str:
-        """Such as "the capital of Corvay"."""
+    def _describe(self, term: Call | Part) -> str:
+        """Return a noun phrase for the term, such as "the capital of Corvay"."""
         call = term.call if isinstance(term, Part) else term
         subjects = [s for s in call.sources if not isinstance(s, Constant)]
         subject = self._language.both.join(map(self._subject, subjects))
@@ -182,17 +170,17 @@ class _Steps:
 
     def _subject(self, term: Term) -> str:
         if not isinstance(term, Call | Part):
-            return shorten(text_of(term.value), _LONGEST_SUBJECT)
+            return shorten(text_of(term.value), MAX_SUBJECT_LENGTH)
         if self._wording is Wording.FULL:
-            return self._in_words(term)
+            return self._describe(term)
         return self._language.that.format(self._noun(term))
 
     def _noun(self, term: Call | Part) -> str:
-        """What a call is made for: the keys that are read, its listed values, or its name."""
+        """Return what a call looks up: the keys that are read, its enum values, or its name."""
         call = term.call if isinstance(term, Part) else term
         parts = [term] if isinstance(term, Part) else [p for p in self._parts if p.call is call]
         chosen = [s.value for s in call.sources if isinstance(s, Constant)]
-        name = [word for word in _words(call.tool) if word not in _FILLERS]
+        name = [word for word in _words(call.tool) if not _FILLERS.fullmatch(word)]
         whole = " ".join(_words(" ".join(v for v in chosen if isinstance(v, str))) or name)
         nouns = []
         for part in parts:

@@ -1,4 +1,4 @@
-"""What a plan may be: the planner's schema, and the faults that are named to it."""
+"""A plan's schema and validation, and the references between its steps."""
 
 from collections.abc import Collection
 from typing import Annotated, Any, NotRequired
@@ -15,14 +15,14 @@ from stratagem.signatures.turns import ToolCall
 
 
 def step_type(tools: Toolbox) -> Any:
-    """A `PlanStep` as a planner writes it: a union over the tools, with references throughout."""
+    """Return the planner's step type: a union over the tools, with references allowed in it."""
 
     class _Union:
         def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> Schema:
             ref, join = handler(pydantic.TypeAdapter(Ref | Join).core_schema)["anyOf"]
             return {
                 "anyOf": [
-                    call_schema(tool, _within(offered(tool.parameters), ref, join))
+                    call_schema(tool, _allow_references(offered(tool.parameters), ref, join))
                     for tool in tools
                 ]
             }
@@ -36,13 +36,16 @@ def step_type(tools: Toolbox) -> Any:
 
 
 def as_shown(plan: Plan, tools: Toolbox) -> list[dict[str, Any]]:
-    """The plan as the planner would have written it."""
+    """Return the plan's steps as the planner would have written them."""
     hidden = set() if any(tool.side_effects for tool in tools) else {"after"}
     return [step.model_dump(exclude=hidden) for step in plan.steps]
 
 
 def faults(plan: Plan, tools: Toolbox, earlier: Collection[int] = ()) -> list[str]:
-    """`earlier` are the ids of past rounds. A step may cite only backwards, so no cycle passes."""
+    """Return the plan's errors. `earlier` has the step ids of previous rounds.
+
+    A step may cite only earlier steps, which rules out cycles.
+    """
     found, known = [], set(earlier)
     planned = {step.id for step in plan.steps}
     for step in plan.steps:
@@ -73,11 +76,11 @@ def _call_problem(step: PlanStep, tools: Toolbox, *, cites: bool) -> str | None:
     return None
 
 
-def _within(node: Schema, ref: Schema, join: Schema) -> Schema:
-    """The node with a reference allowed in place of each value inside it."""
+def _allow_references(node: Schema, ref: Schema, join: Schema) -> Schema:
+    """Return the schema with a reference allowed in place of each value inside it."""
 
     def value(child: Schema) -> Schema:
-        options = [_within(option, ref, join) for option in child.get("anyOf", [child])]
+        options = [_allow_references(option, ref, join) for option in child.get("anyOf", [child])]
         if not any(option.keys() & {"type", "enum", "const"} for option in options):
             return child  # It takes anything already.
         is_text = any(option.get("type") == "string" and "enum" not in option for option in options)

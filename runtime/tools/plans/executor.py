@@ -1,4 +1,4 @@
-"""Carrying out plans: each step starts as soon as its own inputs are ready."""
+"""The plan executor, which starts each step as soon as its dependencies are ready."""
 
 import asyncio
 import contextvars
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Made:
+class _CallResult:
     """A finished call, and the branch that it ran in."""
 
     step: ToolStep
@@ -37,12 +37,12 @@ class _Made:
     branch: Branch
 
 
-_Call = asyncio.Task[_Made]
+_Call = asyncio.Task[_CallResult]
 
 
 @dataclass
 class _Pass:
-    """One go through a plan, or through the part of one that has been written so far."""
+    """One pass over a plan, or over the part that has been streamed so far."""
 
     steps: dict[int, asyncio.Task[Evidence]] = field(default_factory=dict)
     uses: Counter[str] = field(default_factory=Counter)
@@ -52,18 +52,18 @@ class _Pass:
 
 
 class PlanExecutor:
-    """Carries out the plans of one run. Leaving its `async with` block cancels what is left.
+    """Executes the plans of one run. Leaving its `async with` block cancels unfinished steps.
 
-    A step that fails takes down only the steps that need it. A step with side effects waits for
+    A failed step skips only the steps that depend on it. A step with side effects waits for
     all before it, and all after it wait for it. A later plan repeats no read that succeeded,
     unless something has been written since.
 
     Args:
-        concurrency: The most calls at once. With 1, steps run in the plan's order.
+        concurrency: The maximum number of concurrent calls. With 1, steps run in the plan's order.
         functions: Stand-ins for some tools' functions, as in `Toolbox.call`.
 
     Attributes:
-        evidence: How each step of each plan went, in the plans' order.
+        evidence: The outcome of each step of each plan, in order.
     """
 
     def __init__(
@@ -95,11 +95,11 @@ class PlanExecutor:
         await self._cancel_all()
 
     def faults(self, plan: Plan) -> list[str]:
-        """Why the plan can't be run, in words for the planner."""
+        """Return the plan's errors, as messages for the planner."""
         return faults(plan, self._tools, [item.step.id for item in self.evidence])
 
     def start_early(self, index: int, written: Any) -> None:
-        """Start a step of a plan that is still being written, if that can do no harm.
+        """Start a step of a plan that is still streaming, if the step is read-only and valid.
 
         Index 0 begins a new draft. The calls are found again by `execute`, also after a repair.
         """
@@ -113,10 +113,10 @@ class PlanExecutor:
         except pydantic.ValidationError:
             return
         earlier = [each.id for each in (*(item.step for item in self.evidence), *self._drafted)]
-        if not (
-            not self._tools.is_read_only(step.call)
-            or self._tools.may_pause(step.call)
-            or faults(Plan(steps=[step]), self._tools, earlier)
+        if (
+            self._tools.is_read_only(step.call)
+            and not self._tools.may_pause(step.call)
+            and not faults(Plan(steps=[step]), self._tools, earlier)
         ):
             self._drafted.append(step)
             self._schedule(step, self._draft)
@@ -151,9 +151,7 @@ class PlanExecutor:
                 evidence.append(Evidence(step=step, status="skipped", text="It was never started."))
         self.evidence += evidence
         self._run.keep(*(current.branches[e.step.id] for e in evidence if e.status == "done"))
-        self._run.record(
-            PlanRecord(role="executor", evidence=tuple(map(_for_the_record, evidence)))
-        )
+        self._run.record(PlanRecord(role="executor", evidence=tuple(map(_recordable, evidence))))
         self._calls = {  # A later plan may try a failed read again.
             key: call
             for key, call in self._calls.items()
@@ -219,8 +217,8 @@ class PlanExecutor:
                     await self._tools.ask_ahead(self._filled(step, known))
                 raise ApprovalNeeded
         failed = [other for other in needs if known[other].status != "done"]
-        if lacking := failed or [other for other in citations if known[other].value is None]:
-            text = f"It needs step {lacking[0]}, which gave no result."
+        if missing := failed or [other for other in citations if known[other].value is None]:
+            text = f"It needs step {missing[0]}, which gave no result."
             return Evidence(step=step, status="skipped", text=text)
         call = self._filled(step, known)
         current.begun.add(step.id)
@@ -231,24 +229,24 @@ class PlanExecutor:
         return Evidence(step=step, status="done", text=made.step.observation, value=made.value)
 
     def _filled(self, step: PlanStep, known: Mapping[int, Evidence]) -> ToolCall:
-        args = fill(step.args, lambda other: _own_copy(known[other].value))
+        args = fill(step.args, lambda other: _copy_data(known[other].value))
         return ToolCall(tool=step.tool, args=as_declared(args, self._tools[step.tool].parameters))
 
     def _call(self, call: ToolCall, step: PlanStep, current: _Pass) -> _Call:
-        """The task that makes this call, which may have been started before."""
+        """Return the task that makes this call, reusing one that has already started."""
 
-        async def make() -> _Made:
+        async def make() -> _CallResult:
             async with self._slots:
                 with self._run.branch() as branch:
                     made = await self._tools._call(
                         self._run, call, step.purpose, self._functions.get(call.tool)
                     )
-            return _Made(made.step, made.value, branch)
+            return _CallResult(made.step, made.value, branch)
 
         if self._tools.has_side_effects(call):
             self._calls.clear()  # What was read before may have changed.
             return self._spawn(make())
-        # Counted, since a plan that asks for the same twice, as for two dice, means twice.
+        # Repeats are numbered, since a plan may need the same call twice, as for two dice.
         text = call_key(call.tool, call.args)
         key = f"{text} #{current.uses[text]}"
         current.uses[text] += 1
@@ -262,7 +260,7 @@ class PlanExecutor:
         return task
 
     def _drop_draft(self) -> None:
-        """Stop the draft's waiting steps. The calls that it has begun go on."""
+        """Cancel the draft's waiting steps. Calls that have already started continue."""
         for task in self._draft.steps.values() if self._draft else ():
             task.cancel()
         self._draft = None
@@ -274,12 +272,12 @@ class PlanExecutor:
         self._tasks.clear()
 
 
-def _own_copy(value: Any) -> Any:
-    """So that a tool that changes a list in place doesn't change it for other steps."""
+def _copy_data(value: Any) -> Any:
+    """Copy plain data, so that a tool that mutates it doesn't affect other steps."""
     return copy.deepcopy(value) if is_data(value) else value
 
 
-def _for_the_record(item: Evidence) -> Evidence:
-    """With the value only if it is plain data and no larger than the text."""
+def _recordable(item: Evidence) -> Evidence:
+    """Return the evidence to record, which keeps its value only if that is small, plain data."""
     is_small = is_data(item.value) and text_of(item.value) == item.text
     return item if is_small else item.model_copy(update={"value": item.text})

@@ -9,19 +9,19 @@ from stratagem.signatures.plans import PlanStep
 
 
 def cited(step: PlanStep) -> list[int]:
-    """The steps whose results its arguments use."""
+    """Return the ids of the steps whose results its arguments use."""
     found: list[int] = []
     fill(step.args, lambda number: found.append(number))
     return found
 
 
 def needed(step: PlanStep, citations: list[int]) -> list[int]:
-    """The steps that it waits for, given those that it cites."""
+    """Return the ids of a step's dependencies: those that it cites, and those in `after`."""
     return list(dict.fromkeys([*citations, *step.after]))
 
 
 def fill(args: dict[str, Any], result_of: Callable[[int], Any]) -> dict[str, Any]:
-    """The arguments with each reference replaced, in one pass. A result is never looked into."""
+    """Return the arguments with each reference replaced by its result, which is not searched."""
 
     def filled(value: Any) -> Any:
         match value:
@@ -39,7 +39,7 @@ def fill(args: dict[str, Any], result_of: Callable[[int], Any]) -> dict[str, Any
 
 
 def as_declared(value: Any, node: Schema) -> Any:
-    """The value with text in each place where its schema takes nothing else."""
+    """Convert values to text wherever the schema allows only a string."""
     options = [one for one in node.get("anyOf", [node]) if one.get("type") != "null"]
     if value is None or len(options) != 1:
         return value

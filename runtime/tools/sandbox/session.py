@@ -57,9 +57,9 @@ class Execution:
         is_bare = self.value is None or isinstance(self.value, str)
         shown = (self.value or "") if is_bare else repr(self.value)
         text = text_of("\n".join(filter(None, [self.printed.rstrip("\n"), shown])))
-        if len(text) <= advice.LONGEST_OUTPUT:
+        if len(text) <= advice.MAX_OUTPUT_LENGTH:
             return text
-        length = advice.LONGEST_OUTPUT - len(advice.PRINT_LESS) - 1
+        length = advice.MAX_OUTPUT_LENGTH - len(advice.PRINT_LESS) - 1
         return f"{shorten(text, length)} {advice.PRINT_LESS}"
 
 
@@ -136,7 +136,7 @@ class Session:
         return Execution(self.printed, error=fatal, was_reset=True)
 
     def _collect(self, _stream: str, text: str) -> None:
-        self.printed += text[: max(advice.LONGEST_OUTPUT + 2 - len(self.printed), 0)]
+        self.printed += text[: max(advice.MAX_OUTPUT_LENGTH + 2 - len(self.printed), 0)]
 
     def _read_module(self, *, name: str, args: tuple[Any, ...], **_: Any) -> Any:
         if name == "Path.read_text" and str(args[0]) in self._files:

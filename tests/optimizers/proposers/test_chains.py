@@ -183,7 +183,7 @@ def test_an_answer_within_a_text_and_a_value_within_an_answer(chains):
     assert tools_of(chains(sg.ReAct(TASK, tools=[profile, code]), told)) == {("code",)}
 
 
-def test_a_shape_that_explains_many_beats_a_shorter_one_that_is_right_by_luck(chains):
+def test_a_significant_shape_beats_a_shorter_chance_match(chains):
     @sg.read_only
     def owner(pet: str) -> str:
         return f"Owner{pet[3:]}"
@@ -210,11 +210,11 @@ def test_answers_that_the_tools_do_not_hold_get_no_chain(chains, seed, most):
     rng = random.Random(seed)
     rows = examples((f"What of Thing{n} and 4 more?", rng.randrange(most)) for n in range(40))
     assert chains(sg.ReAct(TASK, tools=[measure, sg.calculator]), rows) == []
-    assert "No chain explained more examples than luck would." in chains.notes[-1]
+    assert "No chain explained more examples than chance." in chains.notes[-1]
 
 
 @pytest.mark.parametrize("cap", [0, 25, 1000])
-def test_it_keeps_to_its_cap_and_to_tools_without_side_effects(chains, cap):
+def test_the_search_respects_its_call_limit_and_uses_only_read_only_tools(chains, cap):
     made = Counter()
 
     @sg.read_only
@@ -249,7 +249,7 @@ def test_it_keeps_to_its_cap_and_to_tools_without_side_effects(chains, cap):
         ("What is Corvay's area?", "Corvay"),
     ],
 )
-def test_the_likeliest_phrase(question, wanted):
+def test_the_likeliest_argument_ranks_first(question, wanted):
     others = ["Is it far from here?", "Where is it?", "What is it?", "Who wrote it then?"]
     assert Phrases([question, *others]).ranked(question)[0].value == wanted
 
@@ -270,7 +270,7 @@ def needs_a_demo(world):
     return reply
 
 
-def test_a_compile_starts_from_nothing_and_says_what_it_spent(tmp_path):
+def test_a_cold_start_compile_reports_its_tool_calls(tmp_path):
     world = atlas()
     tools, task = [world.look_up, sg.calculator], "question -> answer: int"
     search = sg.DemoSearch(sg.metrics.exact_match, budget=sg.Budget(calls=300))
@@ -355,7 +355,7 @@ def test_an_unmarked_name_is_read_out_of_a_sentence(chains, names, sentence, que
         (lambda n: {"name": NAMES[n], "age": 20}, lambda n: NAMES[n], False),
     ],
 )
-def test_what_a_result_explains(chains, result, answer, is_explained):
+def test_results_are_matched_to_answers(chains, result, answer, is_explained):
     @sg.read_only
     def look(name: str):
         return result(NAMES.index(name))

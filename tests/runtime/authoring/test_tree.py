@@ -26,7 +26,7 @@ def test_a_value_is_the_running_mean(rewards):
     assert leaf.visits == root.visits == len(rewards) + 1
 
 
-def test_selection_passes_over_what_is_exhausted():
+def test_selection_skips_exhausted_subtrees():
     root = Tree("root")
     best, other = root.add("best", value=1.0), root.add("other", value=0.1)
     end = best.add("end", closed=True)

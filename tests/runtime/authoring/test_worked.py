@@ -23,7 +23,7 @@ def prompts(program):
     return [call.messages for call in lm.calls]
 
 
-def test_react_shows_it_as_the_turns_of_a_run():
+def test_react_renders_a_worked_example_as_turns():
     (messages,) = prompts(sg.ReAct(TASK, tools=[add], demos=[WORKED]))
     assert [text for _, text in messages[1:]] == [
         "1+2+4?",
@@ -63,12 +63,12 @@ def test_a_bare_plan_serves_a_planner_only():
         ({"outputs": {"answer": "seven"}}, "'answer' of it is not valid"),
     ],
 )
-def test_it_is_checked_against_the_task_and_the_tools(change, message):
+def test_a_worked_example_is_validated_against_the_task_and_the_tools(change, message):
     with pytest.raises(sg.InputError, match=message):
         sg.ReWOO(TASK, tools=[add], demos=[WORKED | change])
 
 
-def test_an_earlier_run_gives_one_without_its_failures():
+def test_from_run_omits_failed_calls():
     steps = plan(step(2, "fail"), step(5, "add", a=1, b=2), step(9, "add", a=ref(5), b=4))
     planned = ask(sg.ReWOO(TASK, tools=[add, fail]), ScriptedModel([steps, {"answer": 7}]))
     assert [s.args for s in sg.Worked.from_run(planned.run).steps] == [s["args"] for s in STEPS]
@@ -90,7 +90,7 @@ def test_a_vote_gives_one_winning_sample_with_typed_results():
     ]
 
 
-def test_they_are_a_pool_for_a_search_and_never_tested_on():
+def test_worked_examples_are_training_data_and_never_test_data():
     world = atlas()
 
     def script(call):  # Knows the answers, but only once it has seen a demo.

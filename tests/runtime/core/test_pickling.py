@@ -34,7 +34,7 @@ def assert_survives(error):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_every_patterns_result_and_errors(name):
+def test_every_patterns_result_and_errors_can_be_pickled(name):
     entry = PATTERNS[name]
     out = ask(entry.make(), ScriptedModel(reply_to))
     assert (copied(out), repr(copied(out).run)) == (out, repr(out.run))
@@ -44,7 +44,7 @@ def test_every_patterns_result_and_errors(name):
 
 
 @pytest.mark.parametrize("kind", [sg.StratagemError, sg.InputError, sg.ModelError, sg.ReplyError])
-def test_an_error_made_by_a_user(kind):
+def test_a_user_made_error_can_be_pickled(kind):
     assert_survives(kind("It went wrong."))
 
 

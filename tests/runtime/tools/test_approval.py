@@ -66,7 +66,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("kind", SCRIPTS)
-def test_a_loaded_program_goes_on_where_the_run_paused(kind, tmp_path):
+def test_a_loaded_program_resumes_where_the_run_paused(kind, tmp_path):
     (before, after), shop, later = SCRIPTS[kind], Shop(), Shop(approval=False)
     sg.save(agent := kind(TASK, tools=shop.tools), tmp_path / "agent.json")
     pause = pickle.loads(pickle.dumps(paused(agent, ScriptedModel(before))))
@@ -135,13 +135,13 @@ def test_what_was_spent_still_counts(server):
 
 
 @pytest.mark.parametrize("rule", [lambda amount: amount > 4, lambda args: args["amount"] > 4])
-def test_a_function_says_when_and_sees_defaults(rule):
+def test_an_approval_function_decides_and_sees_defaults(rule):
     agent = sg.ReAct(TASK, tools=(shop := Shop(rule)).tools)
     pause = paused(agent, ScriptedModel([refunding(4), act(call("refund"))]))
     assert (shop.made, pause.calls[0].args) == (["refund 4"], {})
 
 
-def test_a_function_that_does_not_fit_or_fails_lets_nothing_through():
+def test_an_invalid_or_failing_approval_function_blocks_the_call():
     with pytest.raises(sg.InputError, match="any of these by name: amount"):
         Shop(lambda price: True)
     agent = sg.ReAct(TASK, tools=(shop := Shop(lambda: 1 / 0)).tools)
@@ -180,7 +180,7 @@ def test_another_program_or_customer_or_a_vague_decision_is_refused():
         resumed(agent, state, [])
 
 
-def test_a_run_whose_prompts_have_changed_is_not_begun_anew():
+def test_a_run_whose_prompts_have_changed_is_not_restarted():
     memory = []
     agent = sg.Reflexion(TASK, tools=Shop().tools, evaluator=lambda *_: True, memory=memory)
     state = paused(agent, ScriptedModel([refunding(1)])).state
@@ -213,7 +213,7 @@ class Complaint(dspy.Signature):
     answer: str = dspy.OutputField()
 
 
-def test_inputs_have_their_types_again_and_the_conversation_goes_on():
+def test_resuming_restores_input_types_and_the_conversation():
     agent, ticket = sg.ReAct(Complaint, tools=Shop().tools), Ticket(opened=date(2020, 1, 2))
     history = dspy.History(messages=[{"role": "assistant", "content": "Hello."}])
     pause = paused(agent, ScriptedModel([refunding(1)]), ticket=ticket, history=history)
@@ -222,7 +222,7 @@ def test_inputs_have_their_types_again_and_the_conversation_goes_on():
     assert run.history.messages[1]["_tool_results"][0]["result"] == "Refunded."
 
 
-def test_a_search_never_makes_such_a_call(caplog):
+def test_a_search_never_makes_a_call_that_needs_approval(caplog):
     shop = Shop()
     agent = sg.ReAct(TASK, tools=[sg.Tool(shop.refund, approval=True)])
     rows = [

@@ -111,7 +111,7 @@ def test_an_error_after_the_call_has_a_state_that_does_not_repeat_it(name, failu
     assert shop.log == [("price", "A1"), ("refund", 30, "alice")]
 
 
-def test_so_has_the_crash_of_a_hook_and_the_call_keeps_its_id():
+def test_a_hooks_crash_has_a_resumable_state_and_the_call_keeps_its_id():
     ids, verdicts = [], iter([None, 1])
 
     def refund():
@@ -166,7 +166,7 @@ def test_a_step_gets_the_same_arguments_after_a_pause(value, kind):
 @pytest.mark.parametrize(
     ("value", "kind"), [(Model(id="a", token="t"), Model), (Record("a"), Any), (Plain("a"), Any)]
 )
-def test_or_the_run_refuses_to_pause(value, kind):
+def test_a_run_refuses_to_pause_if_arguments_would_change(value, kind):
     agent, script, got = passing_on(value, kind)
     with pytest.raises(sg.InputError, match="can't pause"):
         ask(agent, ScriptedModel(script))

@@ -87,7 +87,7 @@ def test_dspys_mcp_conversion_keeps_what_is_required():
         assert called(each, street="A", flat=None) == '{"street": "A"}'
 
 
-def test_draft_7_is_read_as_such():
+def test_draft_7_schemas_are_supported():
     pair = {"type": "array", "items": [TEXT, {"type": "integer"}]}
     schema = {"properties": {"pair": pair, "a": TEXT, "b": TEXT}, "dependencies": {"a": ["b"]}}
     tool = with_schema(schema | {"$schema": "http://json-schema.org/draft-07/schema#"})

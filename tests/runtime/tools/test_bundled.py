@@ -36,7 +36,7 @@ def test_the_calculator_calculates(expression, value):
     ],
     ids=lambda text: text[:20],
 )
-def test_the_calculator_refuses(expression):
+def test_the_calculator_rejects_invalid_expressions(expression):
     with pytest.raises(ValueError):
         sg.calculator(expression)
 

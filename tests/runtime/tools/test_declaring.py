@@ -68,7 +68,7 @@ def test_methods_partials_and_bundled_tools_keep_the_declaration():
     assert all(sg.Tool(each).read_only for each in declared + bundled)
 
 
-def test_side_effects_win():
+def test_declared_side_effects_override_read_only():
     tool = sg.Tool(sg.read_only(status), side_effects=True)
     assert (tool.read_only, tool.side_effects) == (False, True)
     assert not sg.Tool(sg.read_only(sg.ReAct(TASK, tools=[CANCEL]))).read_only

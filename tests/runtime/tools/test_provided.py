@@ -26,7 +26,7 @@ def look_then_answer(request):
 
 
 @pytest.mark.parametrize("tool", [orders, dspy.Tool(orders)])
-def test_it_is_in_no_prompt_or_file_and_a_model_cannot_set_it(tool, tmp_path):
+def test_a_provided_value_is_in_no_prompt_or_file_and_a_model_cannot_set_it(tool, tmp_path):
     sg.save(sg.ReAct(TASK, tools=[tool]), file := tmp_path / "agent.json")
     forged = act(call("orders", status="open", user_id="user 2"), call("orders", status="open"))
     with sg.provide(user_id="user 1"):
@@ -43,7 +43,7 @@ def test_it_is_in_no_prompt_or_file_and_a_model_cannot_set_it(tool, tmp_path):
         assert "shop" not in text
 
 
-def test_concurrent_runs_have_their_own():
+def test_concurrent_runs_have_their_own_provided_values():
     agent = sg.ReAct(TASK, tools=[sg.Tool(orders, side_effects=True)])
 
     async def one(number):
@@ -57,7 +57,7 @@ def test_concurrent_runs_have_their_own():
         assert asyncio.run(together()) == [f"Result: open of {n} in s" for n in range(9)]
 
 
-def test_a_missing_one_is_an_error_before_any_request_also_in_a_search():
+def test_a_missing_provided_value_fails_before_any_request():
     agent, lm = sg.SelfConsistency(sg.ReAct(TASK, tools=[orders])), ScriptedModel([])
     examples = [
         dspy.Example(question=f"{n}?", answer="x").with_inputs("question") for n in range(12)
@@ -91,7 +91,7 @@ def test_the_mark_is_seen_behind_an_alias_and_refused_inside_a_record():
         sg.Tool(nested)
 
 
-def test_a_write_is_known_again_whatever_it_does_to_its_arguments():
+def test_a_write_is_deduplicated_even_if_it_mutates_its_arguments():
     def mail(to: list[str], sent: sg.Provided[list], lines: sg.Provided[object], copies: int = 1):
         to.append("audit")
         sent.append(next(lines))
@@ -102,7 +102,7 @@ def test_a_write_is_known_again_whatever_it_does_to_its_arguments():
     assert sent == ["x"]
 
 
-def test_no_number_slips_past_an_approval_rule():
+def test_no_number_bypasses_an_approval_rule():
     def refund(amount: float):
         raise AssertionError
 

@@ -42,14 +42,14 @@ def compiled():
 
 
 @pytest.mark.parametrize("tools", [[clerk()], [add]], ids=["given", "made again"])
-def test_it_is_tuned_saved_and_loaded(compiled, tools, tmp_path):
+def test_a_subagent_is_tuned_saved_and_loaded(compiled, tools, tmp_path):
     sg.save(compiled, file := tmp_path / "agent.json")
     for program in (compiled, sg.load(file, tools=tools)):
         assert ask(program, ScriptedModel(reply), question="hard").answer == "right"
     assert json.loads(file.read_bytes())["roles"][ROLE]["demos"]
 
 
-def test_a_file_from_before_leaves_it_as_it_is_given(tmp_path):
+def test_an_older_file_leaves_the_subagent_unchanged(tmp_path):
     sg.save(agent := sg.ReAct(TASK, tools=[clerk()]), file := tmp_path / "agent.json")
     data = json.loads(file.read_bytes())
     for key in ("patterns", "roles"):

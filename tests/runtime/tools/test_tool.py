@@ -85,7 +85,7 @@ class Counter:
         ),
     ],
 )
-def test_what_the_model_is_shown(tool, args, result):
+def test_the_model_sees_each_tools_name_description_and_schema(tool, args, result):
     assert observe(tool, **args) == result
 
 
@@ -123,7 +123,7 @@ def test_a_hung_tool_blocks_neither_the_run_nor_the_exit():
     assert out == "No result within 0.05 seconds.\n"
 
 
-def test_a_tool_that_ignores_its_cancellation_is_left_behind():
+def test_a_tool_that_ignores_its_cancellation_is_abandoned():
     released = threading.Event()
 
     async def stubborn():

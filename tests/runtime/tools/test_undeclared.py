@@ -64,12 +64,12 @@ def test_a_model_may_itself_ask_twice(cancel):
     assert cancel.made == [1, 1]
 
 
-def test_a_tree_search_abandons_no_such_call(cancel):
+def test_a_tree_search_abandons_no_undeclared_call(cancel):
     ask(sg.LATS(TASK, tools=[cancel], evaluator=lambda *_: False), cancelling(itertools.count()))
     assert len(cancel.made) == 1
 
 
-def test_calls_that_nothing_can_hold_back_are_refused(cancel):
+def test_undeclared_foreign_tools_are_refused(cancel):
     with pytest.raises(sg.InputError, match="cancel"):
         sg.SelfConsistency(dspy.ReAct(TASK, tools=[cancel]))
     with pytest.raises(sg.InputError, match="cancel"):

@@ -27,7 +27,7 @@ def graphs(draw):
 
 
 @given(graphs(), st.sampled_from([1, 2, 16]), st.booleans())
-def test_any_graph_gives_what_running_it_in_order_would(nodes, concurrency, stream):
+def test_concurrent_execution_matches_sequential_execution(nodes, concurrency, stream):
     events = []
 
     async def work(me: int, inputs: list[int]) -> int:

@@ -69,7 +69,7 @@ def test_a_failure_is_an_observation_that_says_what_to_do(code, told):
     assert told in observation
 
 
-def test_output_is_cut():
+def test_output_is_truncated():
     observation = observed("for n in range(5000): print(n)")
     assert len(observation) <= 4000
     assert observation.endswith("[… cut] Print less.")
