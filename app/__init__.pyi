@@ -31,7 +31,7 @@ from .report.page import write_report
 from .runtime.authoring.judging import Evaluator
 from .runtime.authoring.pattern import Pattern
 from .runtime.authoring.planning import PlanningPattern
-from .runtime.authoring.resuming import aresume, resume
+from .runtime.authoring.resumption import aresume, resume
 from .runtime.authoring.tuned import Tunable
 from .runtime.authoring.unit_tests import unit_tests
 from .runtime.authoring.worked import Worked
@@ -66,13 +66,12 @@ from .runtime.retrieval.documents import Documents
 from .runtime.run.role import Role
 from .runtime.run.run import Run
 from .runtime.run.watching import stream, watch
-from .runtime.tools.calculator import calculator
-from .runtime.tools.calling import call_id
-from .runtime.tools.declaring import read_only
+from .runtime.tools.builtin import calculator, python
+from .runtime.tools.declarations import read_only
 from .runtime.tools.documents import document_search
+from .runtime.tools.execution import call_id
 from .runtime.tools.mcp import mcp_tools
 from .runtime.tools.provided import Provided, provide
-from .runtime.tools.python import python
 from .runtime.tools.tool import Tool
 from .runtime.tools.toolbox import Toolbox
 from .signatures.rag import Passage

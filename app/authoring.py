@@ -9,7 +9,7 @@ from stratagem.runtime.authoring.judging import Evaluator
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.planning import PlanningPattern
 from stratagem.runtime.authoring.retriever import Retrieval, Retriever
-from stratagem.runtime.authoring.task import Task
+from stratagem.runtime.authoring.task_view import Task
 from stratagem.runtime.authoring.tree import Tree
 from stratagem.runtime.authoring.tuned import Tunable, Tuned
 from stratagem.runtime.authoring.worked import Worked
@@ -21,7 +21,7 @@ from stratagem.runtime.core.errors import (
     InputError,
     ReplyError,
 )
-from stratagem.runtime.core.once import Once
+from stratagem.runtime.core.loops import Once
 from stratagem.runtime.core.record import (
     CodeStep,
     Node,

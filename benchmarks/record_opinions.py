@@ -5,7 +5,7 @@ from compiling import labels_for
 from shared.common import GRANITE, Journal, banking, classifying, examples_of, open_model, parser
 
 import stratagem as sg
-from stratagem.modules.classifying.lm_prediction import query_model, shortlist_of
+from stratagem.modules.classifying.ensemble import query_model, shortlist_of
 
 LABELS, RECORDED = 16, 200
 DEMOS, SHORTLISTS = (0, 2, 6), (3, 8)

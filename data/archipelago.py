@@ -10,7 +10,7 @@ from typing import Any, Literal
 import dspy
 
 from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.tools.declaring import read_only
+from stratagem.runtime.tools.declarations import read_only
 
 Fact = Literal["capital", "area", "population", "founded", "ferry_to"]
 

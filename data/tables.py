@@ -14,8 +14,8 @@ from stratagem.data import formats
 from stratagem.data.columns import ColumnSpec, MissingValueError, Table, title_key
 from stratagem.data.formats import FORMULA_WITHOUT_RESULT, Grid, GridRow
 from stratagem.data.records import ANNOTATION_ID, record_table, unwrap_annotation
-from stratagem.runtime.core.encoding import decode
 from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.files import decode
 from stratagem.runtime.core.limits import LARGEST_DATA_FILE, read_bounded
 
 logger = logging.getLogger(__name__)

@@ -19,11 +19,10 @@ from stratagem.authoring import (
     Tuned,
     readable,
 )
-from stratagem.modules.classifying.ensemble import judge
+from stratagem.modules.classifying.ensemble import LMPrediction, judge, query_model, shortlist_of
 from stratagem.modules.classifying.examples import Examples
 from stratagem.modules.classifying.features import embeddings, texts_of
 from stratagem.modules.classifying.labels import Labels, Output
-from stratagem.modules.classifying.lm_prediction import LMPrediction, query_model, shortlist_of
 from stratagem.modules.classifying.state import Policy, Regression
 from stratagem.modules.few_shot import FewShot
 

@@ -26,7 +26,7 @@ from stratagem.optimizers.outcome import (
 from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.budget import Budget, check_budget, spending
-from stratagem.runtime.cluster.opening import open_cluster
+from stratagem.runtime.cluster.client import open_cluster
 from stratagem.runtime.core.display import rows_table, tag, view
 from stratagem.runtime.core.errors import InputError, Note
 from stratagem.runtime.core.loops import off_loop

@@ -22,7 +22,7 @@ from stratagem.optimizers.report import SearchReport
 from stratagem.optimizers.runner import ModelChanged, Runner
 from stratagem.optimizers.study import Proposer, Setup, Study
 from stratagem.runtime.budget import Budget, check_budget, spending
-from stratagem.runtime.cluster.opening import check_executor, open_cluster
+from stratagem.runtime.cluster.client import check_executor, open_cluster
 from stratagem.runtime.core.checks import check_count, check_number
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import BudgetExceededError, InputError

@@ -10,7 +10,7 @@ from stratagem.artifact.format import Artifact
 from stratagem.runtime.core.parts import SUBAGENTS, roles_of
 from stratagem.runtime.core.task import own_instructions
 from stratagem.runtime.lm.adapter.schema import Schema
-from stratagem.runtime.tools.arguments import SchemaParameters
+from stratagem.runtime.tools.parameters import SchemaParameters
 from stratagem.runtime.tools.tool import Tool
 
 

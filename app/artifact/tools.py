@@ -7,7 +7,7 @@ from stratagem.artifact.migrate import tool_parameters
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.lm.adapter.schema import outline
 from stratagem.runtime.lm.adapter.shape import describe
-from stratagem.runtime.tools.schemas import offered, tidy
+from stratagem.runtime.tools.parameters import offered, tidy
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 

@@ -11,7 +11,7 @@ from stratagem.cli import models, options
 from stratagem.cli.documents import DocumentsPath, tell_sources
 from stratagem.cli.output import printable, tell
 from stratagem.cli.run import input_values
-from stratagem.runtime.authoring.resuming import resume
+from stratagem.runtime.authoring.resumption import resume
 from stratagem.runtime.core.calling import run_work
 from stratagem.runtime.core.errors import ApprovalNeeded, InputError, StratagemError
 from stratagem.runtime.core.history import history_inputs

@@ -20,7 +20,7 @@ from stratagem.cli.user_code import (
     tools_in_file,
 )
 from stratagem.data.reading import read_examples
-from stratagem.runtime.cluster.opening import client_at
+from stratagem.runtime.cluster.client import client_at
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.task import signature_of
 from stratagem.runtime.lm.adapter.names import adapter_name, stock_adapter

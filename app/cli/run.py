@@ -17,7 +17,7 @@ from stratagem.cli.trace import print_step, print_summary
 from stratagem.cli.user_code import source_digests
 from stratagem.data.cells import habits_of, typed
 from stratagem.data.reading import read_rows
-from stratagem.runtime.cluster.opening import open_cluster
+from stratagem.runtime.cluster.client import open_cluster
 from stratagem.runtime.core.calling import run_work
 from stratagem.runtime.core.errors import InputError, StratagemError
 from stratagem.runtime.core.media import data_or_text

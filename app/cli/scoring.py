@@ -12,7 +12,7 @@ from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file
 from stratagem.optimizers import metrics
 from stratagem.optimizers.metrics.judging import Judge
-from stratagem.optimizers.metrics.records import Fields
+from stratagem.optimizers.metrics.partial_credit import Fields
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.core.citations import Quote
 from stratagem.runtime.core.errors import InputError

@@ -20,7 +20,7 @@ from stratagem.runtime.core.record import (
     Verdict,
 )
 from stratagem.runtime.core.text import shorten, text_of
-from stratagem.runtime.tools.plans.references import cited, needed
+from stratagem.runtime.tools.plan_validation import cited, needed
 
 MAX_LINE_LENGTH = 400
 _MARKS = {"done": "✓", "failed": "✗", "skipped": "-"}

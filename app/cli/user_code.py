@@ -16,9 +16,8 @@ from stratagem.cli.output import tell
 from stratagem.runtime.authoring.registry import pattern_named
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.task import as_signature
-from stratagem.runtime.tools.calculator import calculator
-from stratagem.runtime.tools.declaring import is_declared_read_only
-from stratagem.runtime.tools.python import python
+from stratagem.runtime.tools.builtin import calculator, python
+from stratagem.runtime.tools.declarations import is_declared_read_only
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 

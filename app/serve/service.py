@@ -15,7 +15,7 @@ from starlette.requests import Request
 
 from stratagem.data.run_log import RUNS, Row, RunLog, row_of
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.authoring.resuming import aresume
+from stratagem.runtime.authoring.resumption import aresume
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import (
@@ -30,8 +30,7 @@ from stratagem.runtime.core.recorder import task_outputs
 from stratagem.runtime.core.task import checked_inputs, signature_of
 from stratagem.runtime.core.text import digest
 from stratagem.runtime.run.program import run_program, version_of
-from stratagem.runtime.tools.identity import identity_of
-from stratagem.runtime.tools.provided import provide
+from stratagem.runtime.tools.provided import identity_of, provide
 from stratagem.runtime.tools.tool import tools_within
 from stratagem.serve.guard import ApiError, api_error
 

@@ -7,7 +7,7 @@ from typing import Any
 import dspy
 
 from stratagem.modules.react import ReAct
-from stratagem.runtime.authoring.resuming import resume
+from stratagem.runtime.authoring.resumption import resume
 from stratagem.runtime.core.errors import ApprovalNeeded, InputError
 from stratagem.runtime.core.text import text_of
 from stratagem.runtime.lm.deltas import Delta

@@ -7,8 +7,8 @@ import numpy as np
 from shared.common import RESULTS, rows
 
 from stratagem import Usage
+from stratagem.modules.classifying.ensemble import LMPrediction
 from stratagem.modules.classifying.labels import Labels, Output
-from stratagem.modules.classifying.lm_prediction import LMPrediction
 from stratagem.optimizers.outcome import Outcome
 from stratagem.optimizers.proposers.classifier.policies import Learner
 from stratagem.optimizers.proposers.classifier.rows import Row

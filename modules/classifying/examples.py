@@ -106,7 +106,7 @@ class Examples:
         return self._weights.astype(np.float32)
 
     def _fit(self, digest: str) -> Regression:
-        from stratagem.modules.classifying.fitting import fit
+        from stratagem.modules.classifying.training import fit
 
         # A label's name and its description are examples of it too.
         named = [(at, _split_identifier(name)) for at, name in enumerate(self.labels.names)]

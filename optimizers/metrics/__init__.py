@@ -9,7 +9,7 @@ from stratagem.optimizers.metrics.answers import (
     token_f1,
 )
 from stratagem.optimizers.metrics.judging import Judge, judge
-from stratagem.optimizers.metrics.records import Fields, fields, set_f1
+from stratagem.optimizers.metrics.partial_credit import Fields, fields, set_f1
 from stratagem.optimizers.metrics.retrieval import answer_f1, answer_match, source_recall
 
 __all__ = [

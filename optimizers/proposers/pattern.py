@@ -31,7 +31,7 @@ from stratagem.runtime.core.errors import (
 )
 from stratagem.runtime.core.task import signature_of
 from stratagem.runtime.retrieval.vectors import Embedder
-from stratagem.runtime.tools.python import python
+from stratagem.runtime.tools.builtin import python
 from stratagem.runtime.tools.toolbox import Toolbox
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,7 @@ from typing import Any
 import dspy
 import pydantic
 
-from stratagem.runtime.authoring.worked import Worked
-from stratagem.runtime.authoring.worked_code import ANSWER, code_of
+from stratagem.runtime.authoring.worked import ANSWER, Worked, code_of
 from stratagem.runtime.core.errors import InputError, explain
 from stratagem.runtime.core.media import holds_media
 from stratagem.runtime.core.record import CodeStep

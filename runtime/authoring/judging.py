@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 
 import dspy
 
-from stratagem.runtime.authoring.task import Task
+from stratagem.runtime.authoring.task_view import Task
 from stratagem.runtime.authoring.unit_tests import UnitTests
 from stratagem.runtime.budget import spending
 from stratagem.runtime.core.checks import check_number

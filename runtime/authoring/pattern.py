@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import dspy
 
 from stratagem.runtime.authoring.options import Arguments, records_arguments, set_option
-from stratagem.runtime.authoring.paused import pause
+from stratagem.runtime.authoring.paused_state import pause
 from stratagem.runtime.authoring.registry import register
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.bridge.retention import add_to_trace

@@ -14,8 +14,8 @@ from stratagem.runtime.core.limits import LONGEST_PLAN
 from stratagem.runtime.core.task import SignatureLike
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.plans.checking import as_shown, step_type
-from stratagem.runtime.tools.plans.executor import PlanExecutor
+from stratagem.runtime.tools.plan_executor import PlanExecutor
+from stratagem.runtime.tools.plan_validation import as_shown, step_type
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.plans import Evidence, Plan

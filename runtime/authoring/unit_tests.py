@@ -13,7 +13,7 @@ from stratagem.runtime.core.loops import run_sync
 from stratagem.runtime.core.task import signature_of
 from stratagem.runtime.lm.adapter.fenced import fenced_by_default, unfenced
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.sandbox.runner import Failure, run_tests
+from stratagem.runtime.tools.sandbox.instrumentation import Failure, run_tests
 from stratagem.runtime.tools.sandbox.session import require_monty
 from stratagem.runtime.tools.sandbox.suite import Suite, parse_suite
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stratagem.runtime.core.encoding import decode
 from stratagem.runtime.core.errors import InputError, missing_extra
+from stratagem.runtime.core.files import decode
 
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Mapping[str, str]
 Span = tuple[int, int, str]  # The start, the end and the heading of a part of a text.

@@ -6,7 +6,7 @@ from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.retrieval.documents import Documents
 from stratagem.runtime.retrieval.loaders import Source
 from stratagem.runtime.retrieval.vectors import Embedder
-from stratagem.runtime.tools.declaring import read_only
+from stratagem.runtime.tools.declarations import read_only
 from stratagem.runtime.tools.tool import Tool
 
 _LABEL_SIZE = 200  # Characters allowed for a passage's title and heading.

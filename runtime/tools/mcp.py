@@ -16,7 +16,7 @@ import dspy
 
 from stratagem.runtime.core.errors import InputError, missing_extra
 from stratagem.runtime.core.loops import on_io_loop
-from stratagem.runtime.tools.arguments import SchemaParameters
+from stratagem.runtime.tools.parameters import SchemaParameters
 from stratagem.runtime.tools.tool import Tool
 
 _SECONDS_TO_CLOSE = 10

@@ -20,10 +20,9 @@ from stratagem.runtime.core.parts import may_be_part, parts_of
 from stratagem.runtime.core.task import is_optional, own_instructions, signature_of
 from stratagem.runtime.lm.adapter.schema import Schema
 from stratagem.runtime.run.branches import aside
-from stratagem.runtime.tools.approval import check_approval
-from stratagem.runtime.tools.arguments import Parameters, parameters_declared_by, parameters_of
-from stratagem.runtime.tools.declaring import is_declared_read_only
-from stratagem.runtime.tools.python import python
+from stratagem.runtime.tools.builtin import python
+from stratagem.runtime.tools.declarations import check_approval, is_declared_read_only
+from stratagem.runtime.tools.parameters import Parameters, parameters_declared_by, parameters_of
 from stratagem.runtime.tools.sandbox.session import require_monty
 
 MAX_ITERATOR_ITEMS = 10_000

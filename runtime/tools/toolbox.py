@@ -25,7 +25,8 @@ from stratagem.runtime.lm.adapter.schema import Schema
 from stratagem.runtime.lm.telemetry import span
 from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.calling import (
+from stratagem.runtime.tools.builtin import CodeError
+from stratagem.runtime.tools.execution import (
     CallError,
     Incomplete,
     brief,
@@ -40,9 +41,8 @@ from stratagem.runtime.tools.calling import (
     shared_outcome,
     write_key,
 )
-from stratagem.runtime.tools.identity import redact, redact_error
-from stratagem.runtime.tools.python import CodeError
-from stratagem.runtime.tools.schemas import offered
+from stratagem.runtime.tools.parameters import offered
+from stratagem.runtime.tools.provided import redact, redact_error
 from stratagem.runtime.tools.tool import ForeignTool, Tool, Tools, side_effects_of, tools_within
 from stratagem.signatures.react import Thought
 from stratagem.signatures.turns import ToolCall

@@ -158,7 +158,7 @@ class Learner:
         """Return the MAP estimate of the weights, and the log likelihood of the rows' labels."""
         from scipy.optimize import minimize
 
-        from stratagem.modules.classifying.fitting import one_thread
+        from stratagem.modules.classifying.training import one_thread
 
         labels, several = self.labels, self.labels.are_several
         rows = rows[: max(MAX_CELLS // len(labels), 1)]

@@ -9,8 +9,8 @@ import dspy
 import numpy as np
 
 from stratagem.modules.classifier import Classifier
+from stratagem.modules.classifying.ensemble import LMPrediction, query_model, shortlist_of
 from stratagem.modules.classifying.examples import Examples
-from stratagem.modules.classifying.lm_prediction import LMPrediction, query_model, shortlist_of
 from stratagem.modules.classifying.state import Policy
 from stratagem.optimizers.outcome import Outcome
 from stratagem.optimizers.proposers.classifier.policies import MIN_EVIDENCE, Learner

@@ -9,9 +9,9 @@ import dspy
 from stratagem.data.labels import closed_set
 from stratagem.data.splitting import groups_to_hold_out
 from stratagem.modules.classifier import Classifier
+from stratagem.modules.classifying.ensemble import LMPrediction
 from stratagem.modules.classifying.examples import Examples
 from stratagem.modules.classifying.labels import Output
-from stratagem.modules.classifying.lm_prediction import LMPrediction
 from stratagem.optimizers.outcome import Outcome
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.task import is_optional

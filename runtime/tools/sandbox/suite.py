@@ -9,7 +9,7 @@ from typing import Any
 
 from stratagem.runtime.core.text import shorten
 
-HARNESS, PRINTED = "_harness", "_printed"  # Names that the runner defines for the tests.
+HARNESS, PRINTED = "_harness", "_printed"  # Names that the test runner defines for the tests.
 ENTRY_POINT = "_entry_point"
 MAX_TEST_LENGTH = 300
 MAX_DROPPED_LINES = 100

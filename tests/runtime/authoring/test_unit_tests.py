@@ -2,7 +2,7 @@ import dspy
 import pytest
 
 import stratagem as sg
-from stratagem.runtime.tools.sandbox import runner
+from stratagem.runtime.tools.sandbox import instrumentation
 from stratagem.testing import ScriptedModel
 
 WRONG, RIGHT = "def double(n):\n    return n + 2", "def double(n):\n    return n * 2"
@@ -68,7 +68,7 @@ def test_code_that_does_not_run_fails_every_test():
 
 
 def test_a_test_that_hangs_or_raises_costs_only_itself(monkeypatch):
-    monkeypatch.setattr(runner, "MAX_SECONDS_PER_TEST", 0.2)
+    monkeypatch.setattr(instrumentation, "MAX_SECONDS_PER_TEST", 0.2)
     code = "def f(n):\n    while n < 0: pass\n    return 4 // n"
     verdict = judged(code, "k = 2\nassert f(-1)\nassert f(0)\nassert f(k) == 2\nassert f(4) == 1")
     assert verdict.score == 0.5

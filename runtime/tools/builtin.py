@@ -1,4 +1,4 @@
-"""A calculator that walks a syntax tree, and runs nothing."""
+"""The built-in tools: the Python sandbox, and a calculator that executes no code."""
 
 import ast
 import math
@@ -7,12 +7,34 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from stratagem.runtime.tools.declaring import read_only
+from stratagem.runtime.core.loops import run_sync
+from stratagem.runtime.lm.adapter.fenced import unfenced
+from stratagem.runtime.tools.declarations import read_only
+from stratagem.runtime.tools.sandbox.session import Execution, Session
 
 MAX_EXPRESSION_LENGTH = 1000
 MAX_DIGITS = 1000
 _SPELLINGS = str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**"})
 _CONSTANTS = {"pi": math.pi, "e": math.e}
+
+
+class CodeError(ValueError):
+    """The code failed. The message is written for the model."""
+
+
+@read_only
+def python(code: str) -> str:
+    """Runs Python in a sandbox, and gives what it prints. Each call starts afresh."""
+
+    async def run() -> Execution:
+        async with Session() as session:
+            return await session.run(unfenced(code))
+
+    execution = run_sync(run())
+    if execution.error is not None:
+        before = f"\nBefore that it printed: {execution.output}" if execution.output else ""
+        raise CodeError(execution.error + before)
+    return execution.output or "It printed nothing. Use print() to see a value."
 
 
 @read_only

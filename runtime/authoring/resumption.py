@@ -9,7 +9,7 @@ import pydantic
 from dspy.utils.exceptions import AdapterParseError
 
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.authoring.paused import PausedRun, read_paused, write_state
+from stratagem.runtime.authoring.paused_state import PausedRun, read_paused, write_state
 from stratagem.runtime.core.context import Resumed, current, using
 from stratagem.runtime.core.errors import ApprovalNeeded, InputError
 from stratagem.runtime.core.journal import Journal, Replay, each_in, waiting_in

@@ -18,9 +18,8 @@ from stratagem.runtime.core.text import is_data, text_of
 from stratagem.runtime.core.writes import call_key
 from stratagem.runtime.run.branches import Branch
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.calling import after_a_pause, holds_incomplete
-from stratagem.runtime.tools.plans.checking import faults
-from stratagem.runtime.tools.plans.references import as_declared, cited, fill, needed
+from stratagem.runtime.tools.execution import after_a_pause, holds_incomplete
+from stratagem.runtime.tools.plan_validation import as_declared, cited, faults, fill, needed
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.plans import Evidence, Plan, PlanStep
 from stratagem.signatures.turns import ToolCall

@@ -19,9 +19,8 @@ from stratagem.runtime.core.text import digest, is_data, shorten, text_of
 from stratagem.runtime.core.writes import ToolResult, call_key
 from stratagem.runtime.run.branches import write_log
 from stratagem.runtime.run.watching import inside
-from stratagem.runtime.tools.approval import needs_approval
-from stratagem.runtime.tools.identity import identity_of, redact, redact_error
-from stratagem.runtime.tools.provided import IDENTIFIERS
+from stratagem.runtime.tools.declarations import needs_approval
+from stratagem.runtime.tools.provided import IDENTIFIERS, identity_of, redact, redact_error
 from stratagem.runtime.tools.tool import Tool
 from stratagem.signatures.turns import ToolCall
 

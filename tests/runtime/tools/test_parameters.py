@@ -11,7 +11,7 @@ import pytest
 from dspy.adapters.types.tool import convert_input_schema_to_tool_args
 
 import stratagem as sg
-from stratagem.runtime.tools.arguments import SchemaParameters
+from stratagem.runtime.tools.parameters import SchemaParameters
 from stratagem.testing import ScriptedModel
 from support.agents import act, call, finish, plan, results, step
 from support.tasks import ask

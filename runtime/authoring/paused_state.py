@@ -17,8 +17,7 @@ from stratagem.runtime.core.media import as_data, data_or_text
 from stratagem.runtime.core.parts import parts_of, roles_of
 from stratagem.runtime.core.text import digest, is_data
 from stratagem.runtime.lm.adapter.prompt import system_message
-from stratagem.runtime.tools.identity import identity_of
-from stratagem.runtime.tools.provided import IDENTIFIERS
+from stratagem.runtime.tools.provided import IDENTIFIERS, identity_of
 from stratagem.runtime.tools.tool import ForeignTool, tools_within
 
 FORMAT = 2

@@ -1,1 +1,0 @@
-"""Validation and execution of plans of tool calls."""
