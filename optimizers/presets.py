@@ -90,14 +90,20 @@ class InstructionSearch(_Preset):
 class StructureSearch(_Preset):
     """Chooses the reasoning modules of a `SelfDiscover`, or of each one within a program.
 
-    It starts from the model's own selection, and returns plain chain of thought if that wins. It
-    takes the options of `Optimizer`.
+    It starts from the model's own selection, and tries both forms of the reply. The best structure
+    and plain chain of thought each get demos of their own, and it returns whichever wins. It takes
+    the options of `Optimizer`, and this.
+
+    Args:
+        max_demos: The most that one prompt shows. With 0, no demos are made.
     """
 
     default_calls: ClassVar[int] = 300
 
+    max_demos: int = MAX_DEMOS
+
     def _proposers_for(self, student: Any) -> Sequence[Proposer]:
-        structures = StructureProposer()
+        structures = StructureProposer(max_demos=self.max_demos)
         if isinstance(student, dspy.Module) and not structures.applies(student):
             raise InputError(
                 "StructureSearch tunes a SelfDiscover without per_input, and the program has none."
