@@ -108,7 +108,7 @@ def _request(program: Any, arguments: list[str]) -> dict[str, Any]:
         if isinstance(program, Pattern):  # It checks inputs by this one, and prompts by its role's.
             untyped = f"{', '.join(fields)} -> {', '.join(task.output_fields)}"
             object.__setattr__(program, "signature", dspy.Signature(untyped))
-    capture = _Capture()
+    capture: Any = _Capture()
     lm = on_endpoint("exported", capture, identity=None, retries=0, cache=False, temperature=0.0)
     with dspy.context(lm=lm, warn_on_type_mismatch=False), suppress(ModelError):
         program(**values)

@@ -65,7 +65,7 @@ def label_next_command(
         inputs = [row.cells for row in rows]
         chosen = label_next(program, inputs, count, budget=Budget(calls=max_calls))
     if not chosen:
-        raise InputError(f"{data} holds no input that the program has not been compiled from.")
+        raise InputError("There is no input that the program has not been compiled from.")
     # The outputs stay blank, since a model's answer that nobody read would pass for a label.
     blank = dict.fromkeys(task.output_fields)
     lines = [jsonable(row) | blank | {RANK_COLUMN: rank} for rank, row in enumerate(chosen, 1)]

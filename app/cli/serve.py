@@ -22,6 +22,7 @@ from stratagem.runtime.core.history import history_inputs
 from stratagem.runtime.core.task import signature_of
 
 _SECONDS_TO_START_A_WORKER = 120
+_SECONDS_TO_SEND_A_REPLY = 10
 
 
 def _flag(said: str, *names: str, **more: Any) -> Any:
@@ -117,7 +118,7 @@ def serve_command(
             tell(f"Review runs at {url}/review{f'#{operator_key}' if operator_key else ''}")
         if workers > 1:
             del app
-        _run(factory if workers > 1 else app, listener, workers)
+        _run(factory if workers > 1 else app, listener, workers, timeout)
 
 
 def _create_app(
@@ -151,7 +152,7 @@ def _create_app(
         )
 
 
-def _run(app: Any, listener: socket.socket, workers: int) -> None:
+def _run(app: Any, listener: socket.socket, workers: int, timeout: float) -> None:
     import uvicorn
     from uvicorn.config import LOGGING_CONFIG
     from uvicorn.supervisors import Multiprocess
@@ -164,6 +165,7 @@ def _run(app: Any, listener: socket.socket, workers: int) -> None:
         log_config=LOGGING_CONFIG | {"loggers": LOGGING_CONFIG["loggers"] | errors},
         log_level="warning",
         access_log=False,
+        timeout_graceful_shutdown=round(timeout) + _SECONDS_TO_SEND_A_REPLY,
         timeout_worker_healthcheck=_SECONDS_TO_START_A_WORKER,
     )
     if workers > 1:
