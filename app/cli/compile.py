@@ -153,7 +153,7 @@ def compile_command(
     module = own_student(own, signature) if own else None
     if not (module or signature or start):
         raise InputError('Give the task as --signature "text -> label", --program or --start.')
-    task = module.signature if module else signature and signature_from(signature)
+    task: Any = module.signature if module else signature and signature_from(signature)
     files, names = [data, *filter(None, [test])], pattern or []
     code = options.code_files(signature, metric, evaluator, own, *names)
     code += [Path(storage)] if storage else []
