@@ -96,7 +96,7 @@ def peers_python():
 
 @contextmanager
 def started(name, server, python=None):
-    """The seconds that its imports took, and a function that gives a run's CPU and wall time."""
+    """Yield a contender's import time, and a function that gives a run's CPU and wall time."""
     command = [
         python or (sys.executable if name in OURS else peers_python()),
         HERE / "agent.py",

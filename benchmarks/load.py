@@ -32,7 +32,7 @@ def add(a: int, b: int) -> int:
 
 
 def reply_to(messages):
-    """A call that adds a million to the question's number, and then its result as the answer."""
+    """Return a call that adds a million to the question's number, and later its result."""
     last = messages[-1]["content"]
     number = int(last.split()[-1])
     call = {"tool": "add", "args": {"a": number, "b": 1_000_000}}
@@ -41,7 +41,7 @@ def reply_to(messages):
 
 
 def content_of(body):
-    """The type and the content of a good response."""
+    """Return the type and the content of a good response."""
     text = reply_to(body["messages"])
     if not body.get("stream"):
         choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}

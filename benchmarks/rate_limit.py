@@ -1,6 +1,9 @@
-"""A compile and a batch against a server that admits two requests in any second."""
+"""A compile and a batch against a server that admits two requests in any second, and a batch
+against one that refuses half of all requests at any rate."""
 
 import json
+import random
+import statistics
 import tempfile
 import threading
 import time
@@ -69,7 +72,29 @@ def measure(with_headers):
     }
 
 
+def slowdown(seed):
+    """Return how many times as long a batch takes when half of all requests are refused."""
+    server, rng = ScriptedServer(), random.Random(seed)
+
+    def seconds(share):
+        def script(body):
+            if rng.random() < share:
+                raise TooManyRequests({})
+            return {"content": '{"label": "a"}'}, 0.1
+
+        server.script, started = script, time.monotonic()
+        with dspy.context(lm=sg.connect("m", base_url=server.url)):
+            result = sg.evaluate(sg.ZeroShot(TASK), ROWS * 3, metric=sg.metrics.exact_match)
+        assert not any(outcome.error for outcome in result.outcomes)
+        return time.monotonic() - started
+
+    return round(seconds(0.5) / seconds(0), 2)
+
+
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:  # Both mostly wait.
         without, with_headers = pool.map(measure, (False, True))
-    record("rate_limit", {"without headers": without, "with headers": with_headers})
+    slowdowns = list(map(slowdown, range(5)))
+    at_random = {"median slowdown": statistics.median(slowdowns), "worst": max(slowdowns)}
+    result = {"without headers": without, "with headers": with_headers, "at random": at_random}
+    record("rate_limit", result)

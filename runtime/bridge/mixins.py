@@ -1,8 +1,8 @@
-"""Getting between DSPy and any model or adapter.
+"""Intercepting the calls of any DSPy model or adapter.
 
 DSPy has no hook that can refuse a request. So we work on shallow copies whose class also inherits
 one of these mixins. The originals are not changed, and a copy shares its original's history,
-cache entries and connections. `requests/metering.py` says what the mixins do with a call.
+cache entries and connections. `lm/metering.py` says what the mixins do with a call.
 """
 
 import copy
@@ -12,6 +12,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import dspy
+from dspy import lm15
+from dspy.clients import execution
+from dspy.clients.errors import error_boundary
+from dspy.utils.callback import with_callbacks
 
 from stratagem.runtime.bridge.calls import ModelCall
 
@@ -45,6 +49,43 @@ def _own_methods(lm: InterceptedLM) -> Any:
     return super(InterceptedLM, lm)
 
 
+class PlainTextLM(dspy.LM):
+    """A fast path through `acall`. DSPy uses a thread to read media files and another to look up
+    prices. Plain text for an engine of ours needs neither."""
+
+    async def acall(self, prompt: Any = None, **options: Any) -> Any:
+        plain = not (options or self.cache or self.num_retries)
+        if plain and isinstance(prompt, lm15.Request) and _is_text(prompt):
+            return await self._direct(prompt=prompt)
+        return await super().acall(prompt, **options)
+
+    @with_callbacks  # type: ignore[untyped-decorator]
+    async def _direct(self, prompt: lm15.Request) -> Any:
+        call, attempt = self._prepared(prompt), execution._Attempt()
+        with error_boundary(self.model, unexpected=True):
+            await execution._aattempt(self, call, self.async_engine, None, attempt, [])
+        return execution.finalize(self, call, attempt.result)
+
+    def _prepared(self, request: lm15.Request) -> Any:
+        """DSPy checks every string of the schema each time. Only the texts can be new."""
+        if request.model != self.model:
+            return execution.prepare(self, request, {}, asynchronous=True)  # Which refuses it.
+        execution._check_encodable([request.system, *(m.text for m in request.messages)], "request")
+        return execution.PreparedCall(request, None, {}, False, None, 1, asynchronous=True)
+
+
+def _is_text(request: lm15.Request) -> bool:
+    """True if it is a conversation of plain texts, without tools or media."""
+    return (
+        not request.tools
+        and isinstance(request.system, str | None)
+        and all(
+            message.role in ("user", "assistant") and [p.type for p in message.parts] == ["text"]
+            for message in request.messages
+        )
+    )
+
+
 @dataclass(frozen=True)
 class AdapterCall:
     """The arguments with which a predictor calls its adapter."""
@@ -74,7 +115,7 @@ class InterceptedAdapter:
 
 
 def with_mixin(original: T, mixin: type) -> T:
-    """The object itself if it has the mixin, or else a shallow copy that has."""
+    """Return the object itself if it has the mixin, or else a shallow copy that has."""
     if isinstance(original, mixin):
         return original
     copied = copy.copy(original)
@@ -83,7 +124,7 @@ def with_mixin(original: T, mixin: type) -> T:
 
 
 def without_mixin(mixed: T) -> T:
-    """A shallow copy of the class that it had at first."""
+    """Return a shallow copy with its original class."""
     copied = copy.copy(mixed)
     copied.__class__ = vars(type(mixed)).get("_unmixed", type(mixed))
     return copied
@@ -104,5 +145,5 @@ def _mixed(mixin: type, base: type) -> type:
 
 
 def default_adapter() -> dspy.Adapter:
-    """The one that DSPy uses when none is configured."""
+    """Return the adapter that DSPy uses when none is configured."""
     return dspy.XMLAdapter(use_native_function_calling=True)

@@ -14,7 +14,7 @@ from dspy.dsp.utils.settings import main_thread_config
 
 from stratagem.runtime.bridge.calls import Exchange
 
-KEPT = 100
+MAX_ENTRIES = 100
 _DSPY_DEFAULT = 10_000
 _ours: deque[dict[str, Any]] = deque()
 _lock = threading.Lock()
@@ -25,10 +25,10 @@ def add_to_history(lm: dspy.BaseLM, exchange: Exchange, *, in_a_pattern: bool) -
     if settings.disable_history or not in_a_pattern or settings.max_history_size != _DSPY_DEFAULT:
         lm.update_history(entry)
         return
-    with _lock, dspy.context(max_history_size=KEPT):
+    with _lock, dspy.context(max_history_size=MAX_ENTRIES):
         lm.update_history(entry)
         _ours.append(entry)
-        if len(_ours) > KEPT:
+        if len(_ours) > MAX_ENTRIES:
             oldest = _ours.popleft()
             for at, each in enumerate(GLOBAL_HISTORY):
                 if each is oldest:
@@ -37,12 +37,12 @@ def add_to_history(lm: dspy.BaseLM, exchange: Exchange, *, in_a_pattern: bool) -
 
 
 def add_to_trace(entries: list[Any]) -> None:
-    """An optimizer collects in a trace of its own. The global one is only for a look."""
-    trace, most = dspy.settings.trace, dspy.settings.max_trace_size
-    if trace is not None and most > 0:
+    """Extend the trace. The global one is kept short, since optimizers use their own."""
+    trace, limit = dspy.settings.trace, dspy.settings.max_trace_size
+    if trace is not None and limit > 0:
         trace.extend(entries)
-        is_global = trace is main_thread_config["trace"] and most == _DSPY_DEFAULT
-        del trace[: -(KEPT if is_global else most)]
+        is_global = trace is main_thread_config["trace"] and limit == _DSPY_DEFAULT
+        del trace[: -(MAX_ENTRIES if is_global else limit)]
 
 
 def remove_from_cache(key: str) -> None:

@@ -78,7 +78,7 @@ def send(call: ModelCall) -> Any:
 
 
 async def send_async(call: ModelCall) -> Any:
-    """The same steps. DSPy keeps the two kinds of call apart, down to their cache keys."""
+    """Take the steps of `send`. DSPy keeps async calls apart, down to their cache keys."""
     with closing(request := _Request(call)):
         while not (stored := request.find_stored()) and not request.claim():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
@@ -123,7 +123,7 @@ def _journal_entry_for(prompt: Any, context: Context) -> Entry | None:
 
 
 class _Request:
-    """The steps, in their order."""
+    """One request's state, with a method for each step."""
 
     def __init__(self, call: ModelCall) -> None:
         self.cached = False
@@ -146,7 +146,7 @@ class _Request:
         return self._entry.find() if self._entry else None
 
     def replay(self, stored: StoredReply) -> Any:
-        """The run is charged as it was at first, so that its own limits bind as they did then."""
+        """Return a cached reply, and charge the run as at first so that its limits bind alike."""
         if self._journal_entry and self._journal_entry.earlier:
             self._ledger.charge_again(stored.usage, cut_off=stored.cut_off)
         else:
@@ -188,7 +188,7 @@ class _Request:
         return self._entry is None or self._entry.claim()
 
     def prepare(self) -> None:
-        """No stored reply serves, so the request comes under every budget that pays for it."""
+        """After a cache miss, put the request under every budget that pays for it."""
         if self._entry:
             self._ledger.also_charge(self._entry.ledger)
         self._reserver = Reserver.if_needed(self._call, self._server.billing, self._ledger)

@@ -22,7 +22,7 @@ class Bert:
         }
 
     def __call__(self, tokens: NDArray[np.int64]) -> Floats:
-        """A vector for each token. `tokens` has a row for each text, and no padding."""
+        """Return a vector for each token. `tokens` has a row for each text, and no padding."""
         texts, length = tokens.shape
         states = self._weights["embeddings.word_embeddings.weight"][tokens]
         states += self._weights["embeddings.position_embeddings.weight"][:length]

@@ -126,7 +126,7 @@ class Checkpoint:
 
 
 def _by_llama_names(stored: _Source) -> dict[str, _Source]:
-    """The tensors that a stored one holds, under the names that a Llama checkpoint gives them."""
+    """Return the tensors that a stored one holds, under a Llama checkpoint's names."""
     key = stored.key
     if key.endswith("rotary_emb.inv_freq"):  # llama.cpp works it out.
         return {}

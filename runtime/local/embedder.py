@@ -190,7 +190,7 @@ def _in_folder(folder: Path, file: str) -> Path:
 
 
 def _from_hub(repository: str, file: str) -> Path:
-    """The hub is asked only for a file that isn't here yet."""
+    """Return a file's path. It is downloaded only if the hub's cache lacks it."""
     import huggingface_hub as hub
 
     with downloading(f"{repository}/{file}", _FORMS):
@@ -199,7 +199,7 @@ def _from_hub(repository: str, file: str) -> Path:
 
 
 def _optional_from_hub(repository: str, file: str) -> Path | None:
-    """None if the repository has no such file. The hub's cache remembers that too."""
+    """Return a file's path, or None if the repository has no such file."""
     import huggingface_hub as hub
 
     with suppress(NotOnHubError), downloading(f"{repository}/{file}", _FORMS):

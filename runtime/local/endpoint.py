@@ -1,6 +1,7 @@
 """llama.cpp's server as an endpoint: on loopback, on a free port, behind a random key."""
 
 import asyncio
+import json
 import os
 import secrets
 import weakref
@@ -85,13 +86,14 @@ class Embedded(Endpoint):
                     part["text"] = escape(part["text"], self._markers)
         return body
 
-    async def _complete(self, body: dict[str, Any]) -> Response:
-        if not body.get("logprobs"):
-            return await super()._complete(body)
+    async def _send(self, body: wire.Json, emit: Callable[[Any], object] | None) -> Response | None:
+        if emit or not body.get("logprobs"):
+            return await super()._send(body, emit)
         return wire.response(await complete_with_logprobs(self._post, body), body["model"])
 
     async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        return dict(await self.post(self.url.removesuffix("/v1") + path, body))
+        async with self._reply_to(self.url.removesuffix("/v1") + path, body) as reply:
+            return dict(json.loads(await reply.read()))
 
 
 def _stop(running: list[Any], requests: set[Any]) -> None:

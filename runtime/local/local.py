@@ -78,7 +78,7 @@ def local(
 
 
 def _sampled(path: Path) -> str:
-    """A digest of pieces from all over the file, so that it is the same on every machine."""
+    """Return a digest of evenly spaced samples of the file."""
     size, digest = path.stat().st_size, hashlib.sha256()
     with path.open("rb") as file:
         for piece in range(_PIECES):

@@ -64,7 +64,12 @@ class NativeForm:
     def read_calls(self, message: lm15.Message) -> dict[str, Any]:
         own_names = {shown: own for own, shown in self._names.items()}
         calls = [
-            NativeCall(tool=own_names.get(part.name, part.name), args=part.input, message=message)
+            NativeCall(
+                tool=own_names.get(part.name, part.name),
+                args=part.input,
+                message=message,
+                id=part.id,
+            )
             for part in message.parts_of(lm15.ToolCallPart)
         ]
         said = "".join(part.text for part in message.parts_of(lm15.TextPart)).strip()

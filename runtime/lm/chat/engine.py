@@ -94,7 +94,7 @@ class Endpoint:
             body = build()
             try:
                 async with asyncio.timeout(self.timeout):
-                    return await (self._stream(body, emit) if emit else self._complete(body))
+                    return await self._send(body, emit)
             except ModelError:
                 raise
             except Exception as error:
@@ -103,39 +103,26 @@ class Endpoint:
         # Raised out here so that the original error, which may quote the key, isn't chained to it.
         raise self._dialect.learn(request, body, failure, build)
 
-    async def post(self, address: str, body: Json) -> Any:
-        """Send JSON, and return the parsed reply."""
-        async with self._reply_to(address, body) as reply:
-            return _parsed(await reply.read())
-
-    async def _complete(self, body: Json) -> Response:
-        try:
-            completion = await self.post(self._address, body)
-        except wire.BadReplyError as error:
-            if (completion := wire.rejected_generation(error.body)) is None:
-                raise
-        response = wire.response(completion, body["model"])
-        failures.check_not_truncated(body, response.usage)
-        return response
-
-    async def _stream(self, body: Json, emit: Callable[[Any], object]) -> None:
+    async def _send(self, body: Json, emit: Callable[[Any], object] | None) -> Response | None:
         try:
             async with self._reply_to(self._address, body) as reply:
-                if "event-stream" in (reply.header("content-type") or ""):
+                if emit and "event-stream" in (reply.header("content-type") or ""):
                     events = providers.server_sent_events(reply.aiter_lines())
                     async for event in wire.stream_events(events, body["model"]):
                         if event.type == "end":
                             failures.check_not_truncated(body, event.usage)
                         emit(event)
-                    return
-                completion = _parsed(await reply.read())  # The server can't stream.
+                    return None
+                completion = _parsed(await reply.read())
         except wire.BadReplyError as error:
             if (completion := wire.rejected_generation(error.body)) is None:
                 raise
-        response = wire.response(completion, body["model"], streamed=True)
+        response = wire.response(completion, body["model"], streamed=bool(emit))
         failures.check_not_truncated(body, response.usage)
-        for event in response_to_events(response):
-            emit(event)
+        if emit:  # The server can't stream, and sent the reply whole.
+            for event in response_to_events(response):
+                emit(event)
+        return response
 
     @asynccontextmanager
     async def _reply_to(self, address: str, body: Json) -> AsyncIterator[Any]:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import dspy
 
 from stratagem.runtime.bridge.converters import build_request
-from stratagem.runtime.bridge.plain_text import PlainTextLM
+from stratagem.runtime.bridge.mixins import PlainTextLM
 from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.lm.chat.engine import AsyncEngine, Endpoint, Engine
@@ -129,7 +129,7 @@ def connect(
 
 
 def on_endpoint(
-    model: str, endpoint: Endpoint, *, identity: object, retries: int, **options: Any
+    model: str, endpoint: Any, *, identity: object, retries: int, **options: Any
 ) -> Model:
     """Return a model on an endpoint. `identity` is all that its replies depend on."""
     if "num_retries" in options:

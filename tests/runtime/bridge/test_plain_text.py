@@ -1,4 +1,4 @@
-"""The short ways for plain text give what DSPy's general ones do."""
+"""The fast path for plain text does what DSPy's general one does."""
 
 import asyncio
 
