@@ -41,6 +41,7 @@ class NativeCall(ToolCall, frozen=True):
     """A call, with the model's whole message that made it."""
 
     message: Any = pydantic.Field(exclude=True, repr=False)
+    id: str | None = pydantic.Field(default=None, exclude=True, repr=False)
 
 
 def answer_type(task: type[dspy.Signature]) -> Any:

@@ -143,6 +143,7 @@ class Toolbox(Tools):
             spending(context=current().but(journal=entry.inner)) as ledger,
             span("execute_tool", "gen_ai.tool.name", name) as traced,
         ):
+            traced.set({"gen_ai.tool.call.id": getattr(call, "id", None) or entry.id})
             try:
                 args = self._arguments(call)
                 tool = self[call.tool]
