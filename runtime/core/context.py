@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import dspy
 
+from stratagem.runtime.bridge.converters import thread_local_overrides
 from stratagem.runtime.core.journal import Journal
 from stratagem.runtime.core.ledger import Ledger
 from stratagem.runtime.core.position import Position
@@ -125,7 +126,7 @@ _OUTSIDE = Context()
 
 def current() -> Context:
     # It lives in DSPy's settings, not in a variable of ours, so that DSPy's thread pools see it.
-    context: Context = dspy.settings.get(_KEY, _OUTSIDE)
+    context: Context = thread_local_overrides.get().get(_KEY, _OUTSIDE)
     return context
 
 
