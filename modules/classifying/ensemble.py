@@ -42,7 +42,7 @@ async def query_model(
     name, values = labels.output.name, [labels.values[at] for at in shortlist]
     while True:
         try:
-            if labels.are_several:
+            if labels.is_multilabel:
                 reply, probabilities = await run.ask(role, signature=signature, demos=demos), None
             else:
                 choice = await run.choose(role, name, values, signature=signature, demos=demos)
@@ -90,12 +90,14 @@ def judge(
         weights = policy.with_probabilities if prediction.probabilities else policy.with_vote
     table = evidence(labels, scores, frequencies, prediction, policy.label_priors)
     logits = table @ np.array([getattr(weights, kind) for kind in KINDS])
-    chances = probabilities_from(logits, several=labels.are_several)
-    if labels.are_several:
+    chances = probabilities_from(logits, multilabel=labels.is_multilabel)
+    if labels.is_multilabel:
         chosen = tuple(np.flatnonzero(chances > 0.5).tolist())
     else:
         chosen = (int(chances.argmax()),)
-    return Judgement(chosen, chance_of(chosen, chances, several=labels.are_several), chances)
+    return Judgement(
+        chosen, probability_of(chosen, chances, multilabel=labels.is_multilabel), chances
+    )
 
 
 def evidence(
@@ -119,17 +121,17 @@ def evidence(
     return np.stack(list(columns.values()), axis=1)
 
 
-def probabilities_from(logits: Any, *, several: bool) -> Any:
+def probabilities_from(logits: Any, *, multilabel: bool) -> Any:
     """Return the softmax along the last axis, or the sigmoid for multi-label output."""
-    if several:
+    if multilabel:
         return np.exp(-np.logaddexp(0, -logits))
     exponentials = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return exponentials / exponentials.sum(axis=-1, keepdims=True)
 
 
-def chance_of(answer: tuple[int, ...], probabilities: Any, *, several: bool) -> float:
+def probability_of(answer: tuple[int, ...], probabilities: Any, *, multilabel: bool) -> float:
     """Return the probability that exactly these labels are correct."""
-    if not several:
+    if not multilabel:
         return float(probabilities[answer[0]])
     chances = 1 - probabilities
     chances[list(answer)] = probabilities[list(answer)]

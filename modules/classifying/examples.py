@@ -113,8 +113,10 @@ class Examples:
         named += self.descriptions.items()
         rows: list[Texts] = [*self._texts, *((text,) * len(self._inputs) for _, text in named)]
         targets = [*self.targets, *((at,) for at, _ in named)]
-        count, several = len(self.labels), self.labels.are_several
-        fields = fit(rows, targets, count, self.embedder, several=several, demos=len(self.demos))
+        count, multilabel = len(self.labels), self.labels.is_multilabel
+        fields = fit(
+            rows, targets, count, self.embedder, multilabel=multilabel, demos=len(self.demos)
+        )
         return Regression(fitted_on=digest, probe=self._probe(), **fields)
 
     def _probe(self) -> list[float] | None:

@@ -67,7 +67,7 @@ class Labels:
         return len(self.values)
 
     @property
-    def are_several(self) -> bool:
+    def is_multilabel(self) -> bool:
         """True if an answer is a list of labels."""
         return self.output.container is not None
 
@@ -89,14 +89,14 @@ class Labels:
     def answer(self, positions: Sequence[int]) -> Any:
         """Return the output value for these label indices."""
         values = [self.values[at] for at in positions]
-        return self.output.container(values) if self.are_several else values[0]
+        return self.output.container(values) if self.is_multilabel else values[0]
 
     def narrowed_type(self, positions: Sequence[int]) -> Any:
         """Return the output's type, restricted to these labels."""
         values = [self.values[at] for at in positions]
         plain = tuple(value.value if isinstance(value, enum.Enum) else value for value in values)
         one: Any = Literal[plain]
-        return list[one] if self.are_several else one
+        return list[one] if self.is_multilabel else one
 
 
 def _declared_labels(annotation: Any) -> tuple[Any, ...] | None:

@@ -39,7 +39,7 @@ def fit(
     count: int,
     embedder: Embedder | None,
     *,
-    several: bool,
+    multilabel: bool,
     demos: int,
 ) -> dict[str, Any]:
     """Fit on `count` labels, each of which must have a row. Return a `Regression`'s fields.
@@ -59,7 +59,7 @@ def fit(
     has_label = _sparse_matrix([(labels, [1.0] * len(labels)) for labels in targets], count)
     if count > MAX_LOGISTIC_LABELS or count == 1 or not table.shape[1]:
         weights, intercepts = _centroids(table, has_label), np.zeros(count)
-    elif several:
+    elif multilabel:
         each = [_logistic(table, column, c) for column in has_label.toarray().T]
         weights = np.stack([own[:, 1] - own[:, 0] for own, _ in each], axis=1)
         intercepts = np.array([own[1] - own[0] for _, own in each])

@@ -12,10 +12,10 @@ from stratagem.modules.classifying.ensemble import (
     KINDS,
     MIN_PROBABILITY,
     Judgement,
-    chance_of,
     evidence,
     judge,
     probabilities_from,
+    probability_of,
 )
 from stratagem.modules.classifying.labels import Labels
 from stratagem.modules.classifying.state import ALWAYS, Policy, Weights
@@ -114,8 +114,8 @@ class Learner:
         for row, before in zip(rows, alone, strict=True):
             if row.was_queried:
                 after = self.weighed(policy, row)
-                kept = chance_of(
-                    before.chosen, after.probabilities, several=self.labels.are_several
+                kept = probability_of(
+                    before.chosen, after.probabilities, multilabel=self.labels.is_multilabel
                 )
                 seen.append(before.confidence)
                 gains.append(after.confidence - kept)
@@ -160,7 +160,7 @@ class Learner:
 
         from stratagem.modules.classifying.training import one_thread
 
-        labels, several = self.labels, self.labels.are_several
+        labels, multilabel = self.labels, self.labels.is_multilabel
         rows = rows[: max(MAX_CELLS // len(labels), 1)]
         table = np.array(
             [
@@ -176,13 +176,13 @@ class Learner:
         def log_likelihood(probabilities: Any) -> float:
             likelihoods = (
                 np.where(truth, probabilities, 1 - probabilities)
-                if several
+                if multilabel
                 else probabilities[truth]
             )
             return float(np.log(np.maximum(likelihoods, 1e-300)).sum())
 
         def loss(weights: Any) -> tuple[float, Any]:
-            probabilities = probabilities_from(table @ weights, several=several)
+            probabilities = probabilities_from(table @ weights, multilabel=multilabel)
             distance = (weights - default) / std
             gradient = np.tensordot(probabilities - truth, table, axes=2) + distance / std
             return distance @ distance / 2 - log_likelihood(probabilities), gradient
@@ -191,4 +191,4 @@ class Learner:
         with one_thread():
             best = minimize(loss, default, jac=True, method="L-BFGS-B", bounds=bounds).x.round(3)
         fitted = Weights(**dict(zip(KINDS, best.tolist(), strict=True)))
-        return fitted, log_likelihood(probabilities_from(table @ best, several=several))
+        return fitted, log_likelihood(probabilities_from(table @ best, multilabel=multilabel))

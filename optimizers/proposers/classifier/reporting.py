@@ -8,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.modules.classifying.ensemble import chance_of
+from stratagem.modules.classifying.ensemble import probability_of
 from stratagem.modules.classifying.labels import Labels
 from stratagem.optimizers.label_report import Coverage, LabelIssue, LabelReport, LabelScore, Rival
 from stratagem.optimizers.outcome import Outcome, models_of
@@ -138,7 +138,7 @@ def _label_issues(tuning: Tuning) -> list[LabelIssue]:
     counts = Counter(label for row in tuning.rows for label in row.target)
     for row in tuning.rows:
         judgement = tuning.learner.weighed(tuning.policy, row)
-        own = chance_of(row.target, judgement.probabilities, several=labels.are_several)
+        own = probability_of(row.target, judgement.probabilities, multilabel=labels.is_multilabel)
         is_doubtful = judgement.confidence >= max(_ISSUE_CONFIDENCE, own * _ISSUE_ODDS)
         both_agree = tuning.learner.alone(tuning.policy, row).chosen == judgement.chosen
         if is_doubtful and both_agree and all(counts[label] > 1 for label in row.target):
