@@ -21,9 +21,9 @@ from stratagem.runtime.bridge.mixins import (
     with_mixin,
 )
 from stratagem.runtime.core.context import current, using
+from stratagem.runtime.core.error_messages import is_about_logprobs
 from stratagem.runtime.core.errors import BudgetExceededError, FlaggedError, InputError, ReplyError
 from stratagem.runtime.core.ledger import Ledger
-from stratagem.runtime.core.logprobs import is_about_logprobs
 from stratagem.runtime.core.loops import off_loop, run_sync
 from stratagem.runtime.core.messages import request_record
 from stratagem.runtime.core.recorder import Call, recorded_stage

@@ -17,8 +17,8 @@ from dspy.lm15 import Request
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.bridge.providers import ChatServer, Route, has_breakpoints
 from stratagem.runtime.core.checks import check_number
+from stratagem.runtime.core.error_messages import without_quotations
 from stratagem.runtime.core.errors import FlaggedError, ModelError, ResendError, model_error
-from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.core.text import digest
 from stratagem.runtime.lm.chat.engine import AsyncEngine, Endpoint, Engine
 from stratagem.runtime.lm.prefix_cache import PrefixCache
@@ -83,7 +83,7 @@ class Server:
             return error
         said = f"{error.provider_code or ''} {error}"
         if isinstance(call.prompt, Request):
-            said = servers_own_words(said, call.prompt)
+            said = without_quotations(said, call.prompt)
         if error.status in (400, 422) and "temperature" in said and says(said, Meaning.AN_OPTION):
             self.refuses_temperature = True
             if call.drop_temperature():

@@ -8,7 +8,11 @@ import dspy
 
 from stratagem.runtime.core.checks import check_number
 from stratagem.runtime.core.context import current, using
-from stratagem.runtime.core.logprobs import MOST_ALTERNATIVES, after_refusal, is_about_logprobs
+from stratagem.runtime.core.error_messages import (
+    MAX_TOP_LOGPROBS,
+    fallback_top_logprobs,
+    is_about_logprobs,
+)
 from stratagem.runtime.core.record import RunRecord
 from stratagem.runtime.core.text import jsonable
 from stratagem.runtime.lm.adapter.probabilities import label_probabilities
@@ -59,7 +63,7 @@ async def choose(
     """Get a label and its probabilities. `ask` sends the request with generation options."""
     server = getattr(lm, "model", None), getattr(lm, "kwargs", {}).get("api_base")
     replies: list[Any] = []
-    count = _alternatives_allowed.get(server, MOST_ALTERNATIVES)
+    count = _alternatives_allowed.get(server, MAX_TOP_LOGPROBS)
     while True:
         try:
             with using(current().but(replies=replies)):
@@ -68,7 +72,7 @@ async def choose(
         except _REFUSALS as refusal:
             if not (count and is_about_logprobs(str(refusal))):
                 raise
-            count = _alternatives_allowed[server] = after_refusal(str(refusal), count)
+            count = _alternatives_allowed[server] = fallback_top_logprobs(str(refusal), count)
     # After a repair, the model has seen its own first answer, so only a first reply tells.
     tokens = getattr(replies[0], "logprobs", None) if len(replies) == 1 else None
     plain, written = jsonable(labels), jsonable(reply[field])

@@ -15,9 +15,9 @@ from stratagem.runtime.bridge.converters import CLIENT_KEYS, Prompt, build_reque
 from stratagem.runtime.bridge.providers import is_unlisted
 from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.citations import checking_quotes
+from stratagem.runtime.core.error_messages import without_quotations
 from stratagem.runtime.core.errors import ReplyError
 from stratagem.runtime.core.limits import LONGEST_REPLY
-from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.core.text import as_text
 from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.plain_text import with_plain_text
@@ -225,7 +225,7 @@ def _sent(lm: dspy.BaseLM, request: Request, options: Fields) -> Generator[Any, 
             try:
                 return (yield _Outgoing(request, options))
             except _REFUSALS as error:
-                said = servers_own_words(str(error), request)
+                said = without_quotations(str(error), request)
                 if not re.search(r"schema|response.format", said, re.IGNORECASE):
                     raise
                 _refused.add(key)

@@ -9,9 +9,12 @@ from itertools import pairwise
 import dspy
 from dspy.lm15 import Request
 
+from stratagem.runtime.core.error_messages import (
+    fallback_top_logprobs,
+    is_about_logprobs,
+    without_quotations,
+)
 from stratagem.runtime.core.errors import FlaggedError, ModelError, ResendError
-from stratagem.runtime.core.logprobs import after_refusal, is_about_logprobs
-from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.lm.chat.wire import Json
 from stratagem.runtime.lm.provider_errors import Meaning, says
 
@@ -112,10 +115,10 @@ class Dialect:
         ):
             return failure
         _, _, quoted = failure.message.partition(f"answered {failure.status}")
-        said = servers_own_words(quoted, request)
+        said = without_quotations(quoted, request)
         level = _level(body)
         if body.get("logprobs") and is_about_logprobs(said):
-            fewer = after_refusal(said, body.get("top_logprobs") or 0)
+            fewer = fallback_top_logprobs(said, body.get("top_logprobs") or 0)
             self._max_alternatives = 0 if self._max_alternatives == 0 else fewer
         elif failure.status == 403:  # OpenAI answers so for a model without log probabilities.
             return failure

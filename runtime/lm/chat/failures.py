@@ -14,8 +14,8 @@ import regex
 from dspy.lm15 import Request, Usage
 
 from stratagem.runtime.bridge.providers import ReadTimeout, TransportError
+from stratagem.runtime.core.error_messages import without_quotations
 from stratagem.runtime.core.errors import ModelError, model_error
-from stratagem.runtime.core.quoting import servers_own_words
 from stratagem.runtime.lm.provider_errors import Meaning, diagnose, says
 
 MAX_QUOTE_LENGTH = 300
@@ -45,7 +45,7 @@ def translate(error: Exception, url: str, request: Request, secrets: list[str]) 
 
     body, headers = getattr(error, "body", None), getattr(error, "headers", {})
     status = getattr(error, "status", None) or _status_in(body)
-    own_words = servers_own_words(f"{body or ''} {error}", request)
+    own_words = without_quotations(f"{body or ''} {error}", request)
     kind, remedy = diagnose(status, own_words) or _by_status(status, own_words, request.model)
     outcome = f"answered {status}" if status else "failed"
     message = f"{server} {outcome}: {said.rstrip('.')}. {remedy}".strip()
