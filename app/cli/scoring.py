@@ -11,7 +11,7 @@ import typer
 from stratagem.cli.output import tell
 from stratagem.cli.user_code import function_in_file
 from stratagem.optimizers import metrics
-from stratagem.optimizers.metrics.judging import Judge
+from stratagem.optimizers.metrics.lm_judge import Judge
 from stratagem.optimizers.metrics.partial_credit import Fields
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.core.citations import Quote

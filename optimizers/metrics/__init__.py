@@ -8,7 +8,7 @@ from stratagem.optimizers.metrics.answers import (
     numeric,
     token_f1,
 )
-from stratagem.optimizers.metrics.judging import Judge, judge
+from stratagem.optimizers.metrics.lm_judge import Judge, judge
 from stratagem.optimizers.metrics.partial_credit import Fields, fields, set_f1
 from stratagem.optimizers.metrics.retrieval import answer_f1, answer_match, source_recall
 
