@@ -25,7 +25,7 @@ from stratagem.data.formats import TypedCell
 from stratagem.data.records import unwrap_annotation
 from stratagem.runtime.core.errors import InputError, explain
 from stratagem.runtime.core.history import is_history
-from stratagem.runtime.core.limits import DEEPEST_VALUE, is_deeper
+from stratagem.runtime.core.limits import MAX_VALUE_DEPTH, is_deeper
 from stratagem.runtime.core.task import check_text, is_optional, label_set, validator
 
 _NUMBERS = {
@@ -140,7 +140,7 @@ def _candidates(cell: Any, field: FieldInfo) -> list[Any]:
         found.append(cell.strip())
         with contextlib.suppress(ValueError, RecursionError):
             if field.annotation is not str and not is_deeper(
-                data := json.loads(cell), DEEPEST_VALUE
+                data := json.loads(cell), MAX_VALUE_DEPTH
             ):
                 found.append(data)
     elif str in _types(field) or label_set(field):

@@ -19,7 +19,7 @@ from typing import Any
 
 from stratagem.data.columns import ColumnSpec, title_key
 from stratagem.runtime.core.errors import InputError, missing_extra
-from stratagem.runtime.core.limits import DEEPEST_VALUE, LARGEST_DATA_FILE, is_deeper, too_large
+from stratagem.runtime.core.limits import LARGEST_DATA_FILE, MAX_VALUE_DEPTH, is_deeper, too_large
 
 GridRow = tuple[int, list[Any]]  # The row's number as an editor shows it, and its cells.
 Grid = Iterator[GridRow]
@@ -322,7 +322,7 @@ def _parse_json(text: str) -> Any:
     try:
         return _DECODER.decode(text)
     except RecursionError:
-        raise ValueError(f"it nests over {DEEPEST_VALUE} levels deep") from None
+        raise ValueError(f"it nests over {MAX_VALUE_DEPTH} levels deep") from None
 
 
 def _parse_line(line: str) -> Any:
@@ -330,10 +330,10 @@ def _parse_line(line: str) -> Any:
         item = _parse_json(line.removeprefix("\ufeff"))
     except ValueError as error:
         return InputError(f"is not a JSON object: {getattr(error, 'msg', error)}. Correct it.")
-    return _depth_checked(item) if line.count("[") + line.count("{") > DEEPEST_VALUE else item
+    return _depth_checked(item) if line.count("[") + line.count("{") > MAX_VALUE_DEPTH else item
 
 
 def _depth_checked(item: Any) -> Any:
-    if is_deeper(item, DEEPEST_VALUE):
-        return InputError(f"nests over {DEEPEST_VALUE} levels deep. Flatten it.")
+    if is_deeper(item, MAX_VALUE_DEPTH):
+        return InputError(f"nests over {MAX_VALUE_DEPTH} levels deep. Flatten it.")
     return item

@@ -8,7 +8,7 @@ import pydantic
 
 from stratagem.signatures.turns import ToolCall, Turn
 
-MOST_CALLS_AT_ONCE = 8
+MAX_PARALLEL_CALLS = 8
 # Marks on the field `action`, for the adapter.
 MAKES_CALLS, NATIVE_TOOLS = "makes_calls", "native_tools"
 
@@ -28,7 +28,7 @@ class Thought(pydantic.BaseModel, frozen=True):
 
 
 def act(call: Any, answer: Any, *, must_think: bool) -> Any:
-    calls = Annotated[list[call], pydantic.Field(min_length=1, max_length=MOST_CALLS_AT_ONCE)]
+    calls = Annotated[list[call], pydantic.Field(min_length=1, max_length=MAX_PARALLEL_CALLS)]
     fields = {
         "history": (list[Turn], dspy.InputField()),
         "thought": (str if must_think else str | None, dspy.OutputField()),

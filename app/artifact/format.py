@@ -13,7 +13,7 @@ from stratagem.runtime.core.errors import InputError, explain
 from stratagem.runtime.core.files import check_replaceable
 from stratagem.runtime.core.limits import (
     DEEPEST_ARTIFACT,
-    LARGEST_ARTIFACT,
+    MAX_ARTIFACT_BYTES,
     is_deeper,
     read_bounded,
 )
@@ -112,7 +112,7 @@ class Artifact(_Part):
 
 
 def read_artifact(path: Path) -> Artifact:
-    content, too_deep = read_bounded(path, LARGEST_ARTIFACT), f"over {DEEPEST_ARTIFACT} levels"
+    content, too_deep = read_bounded(path, MAX_ARTIFACT_BYTES), f"over {DEEPEST_ARTIFACT} levels"
     try:
         data = json.loads(content)
     except RecursionError:

@@ -31,7 +31,7 @@ from stratagem.optimizers.report import report_of
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.files import replacing
-from stratagem.runtime.core.limits import DEEPEST_ARTIFACT, LARGEST_ARTIFACT, is_deeper
+from stratagem.runtime.core.limits import DEEPEST_ARTIFACT, MAX_ARTIFACT_BYTES, is_deeper
 from stratagem.runtime.core.media import as_data, holds_media
 from stratagem.runtime.core.parts import ROOT, parts_of, roles_of
 from stratagem.runtime.core.text import as_text, is_data, jsonable
@@ -79,7 +79,7 @@ def save(program: dspy.Module, path: str | os.PathLike[str]) -> None:
         )
         data = artifact.model_dump(mode="json", exclude_defaults=True)
         content = (json.dumps(data, indent=2, ensure_ascii=False) + "\n").encode()
-        if len(content) > LARGEST_ARTIFACT or is_deeper(data, DEEPEST_ARTIFACT):
+        if len(content) > MAX_ARTIFACT_BYTES or is_deeper(data, DEEPEST_ARTIFACT):
             raise InputError("The program is too large or too deep to load again. Drop some demos.")
         with replacing(Path(path)) as scratch:
             scratch.write_bytes(content)

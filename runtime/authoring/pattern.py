@@ -35,7 +35,7 @@ from stratagem.runtime.lm.telemetry import span
 from stratagem.runtime.run.branches import opening_context
 from stratagem.runtime.run.run import Run
 from stratagem.runtime.run.streamify import is_called_by_streamify, streamified, streamified_async
-from stratagem.runtime.tools.provided import callers_values
+from stratagem.runtime.tools.provided import caller_scope
 from stratagem.runtime.tools.tool import Tool, tools_within
 from stratagem.runtime.tools.toolbox import Toolbox
 
@@ -163,7 +163,7 @@ class Pattern(dspy.Module):
         return super().batch(listed, *args, **options)
 
     def forward(self, *args: Any, **inputs: Any) -> Result:
-        with callers_values():
+        with caller_scope():
             if is_called_by_streamify():
                 outcome: Result = streamified(self, lambda: self.aforward(*args, **inputs))
                 return outcome
@@ -183,7 +183,7 @@ class Pattern(dspy.Module):
             for history in history_inputs(self.signature):
                 check_history(history, inputs[history], self.signature.fields)
         name = self.pattern_name or type(self).__name__
-        with callers_values(), span("invoke_agent", "gen_ai.agent.name", name) as agent:
+        with caller_scope(), span("invoke_agent", "gen_ai.agent.name", name) as agent:
             trace: list[Any] = []
             outcome = await self._drive(inputs, trace)
             agent.set_usage(outcome.run.usage)

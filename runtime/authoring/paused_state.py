@@ -12,7 +12,7 @@ import pydantic
 
 from stratagem.runtime.core.context import current
 from stratagem.runtime.core.errors import ApprovalNeeded, InputError
-from stratagem.runtime.core.journal import Journal, SavedEntry, waiting_in
+from stratagem.runtime.core.journal import Journal, SavedEntry, pending_calls
 from stratagem.runtime.core.media import as_data, data_or_text
 from stratagem.runtime.core.parts import parts_of, roles_of
 from stratagem.runtime.core.text import digest, is_data
@@ -64,7 +64,7 @@ def pause(
             f"The run can't pause for approval, since its state would take {size:,} bytes, and the "
             f"limit is {MAX_STATE_BYTES:,}. Pass an id or a path in place of a large value."
         )
-    return ApprovalNeeded([call for _, call in waiting_in(entries)], state)
+    return ApprovalNeeded([call for _, call in pending_calls(entries)], state)
 
 
 def write_state(

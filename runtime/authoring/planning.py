@@ -10,7 +10,7 @@ from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.checks import check_count, check_number
 from stratagem.runtime.core.errors import InputError
-from stratagem.runtime.core.limits import LONGEST_PLAN
+from stratagem.runtime.core.limits import MAX_PLAN_STEPS
 from stratagem.runtime.core.task import SignatureLike
 from stratagem.runtime.run.role import Role
 from stratagem.runtime.run.run import Run
@@ -40,7 +40,7 @@ class PlanningPattern(Pattern):
     ) -> None:
         super().__init__(signature, budget=budget)
         check_count("max_steps", max_steps)
-        check_number("max_steps", max_steps, least=1, most=LONGEST_PLAN)
+        check_number("max_steps", max_steps, least=1, most=MAX_PLAN_STEPS)
         check_count("repairs", repairs, least=0)
         self.repairs = repairs
         self.tools = Toolbox(tools)

@@ -12,13 +12,13 @@ from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.paused_state import PausedRun, read_paused, write_state
 from stratagem.runtime.core.context import Resumed, current, using
 from stratagem.runtime.core.errors import ApprovalNeeded, InputError
-from stratagem.runtime.core.journal import Journal, Replay, each_in, waiting_in
+from stratagem.runtime.core.journal import Journal, Replay, pending_calls, walk_entries
 from stratagem.runtime.core.loops import run_sync
 from stratagem.runtime.core.media import from_data
 from stratagem.runtime.core.record import Result
 from stratagem.runtime.core.task import validator
 from stratagem.runtime.core.text import is_data
-from stratagem.runtime.tools.provided import callers_values
+from stratagem.runtime.tools.provided import caller_scope
 
 Decision = bool | str
 
@@ -37,7 +37,7 @@ def resume(
         approve: True, False, or the reason for refusing, which the model is told. For different
             decisions, a dict with one for each call's id. An error's state needs none.
     """
-    with callers_values():
+    with caller_scope():
         return run_sync(aresume(program, state, approve=approve))
 
 
@@ -47,7 +47,7 @@ async def aresume(
     """Resume a paused run asynchronously. See `resume`."""
     if not isinstance(program, Pattern):
         raise InputError(f"resume takes the pattern that paused, not a {type(program).__name__}.")
-    with callers_values():
+    with caller_scope():
         paused = read_paused(program, state)
         _apply_decisions(paused, approve)
         journal, started = Journal(paused.journal, Replay(paused.journal)), time.monotonic()
@@ -65,10 +65,10 @@ async def aresume(
 
 
 def _apply_decisions(paused: PausedRun, approve: Any) -> None:
-    waiting = {call.id: entry for entry, call in waiting_in(paused.journal)}
+    waiting = {call.id: entry for entry, call in pending_calls(paused.journal)}
     decisions = approve if isinstance(approve, Mapping) else dict.fromkeys(waiting, approve)
     if not waiting:  # An error's state. An approval that has not been used can be withdrawn.
-        waiting = {each.id: each for each in each_in(paused.journal) if each.decision is True}
+        waiting = {each.id: each for each in walk_entries(paused.journal) if each.decision is True}
         given = approve if isinstance(approve, Mapping) else dict.fromkeys(waiting, approve)
         decisions = {name: True if given.get(name) is None else given[name] for name in waiting}
     if decisions.keys() != waiting.keys():

@@ -98,7 +98,7 @@ class Replay:
     """Tracks whether a resumed run is still repeating what it did before it stopped."""
 
     def __init__(self, entries: Sequence[SavedEntry]) -> None:
-        self._remaining = sum(map(self._is_settled, each_in(entries)))
+        self._remaining = sum(map(self._is_settled, walk_entries(entries)))
 
     def note(self, saved: SavedEntry | None) -> None:
         """Advance past a saved entry. Raise InputError if the run has diverged from the journal."""
@@ -181,11 +181,11 @@ def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-def each_in(entries: Sequence[SavedEntry]) -> Iterator[SavedEntry]:
+def walk_entries(entries: Sequence[SavedEntry]) -> Iterator[SavedEntry]:
     for entry in entries:
         yield entry
-        yield from each_in(entry.inner)
+        yield from walk_entries(entry.inner)
 
 
-def waiting_in(entries: Sequence[SavedEntry]) -> Iterator[tuple[SavedEntry, PendingCall]]:
-    return ((entry, entry.call) for entry in each_in(entries) if entry.call)
+def pending_calls(entries: Sequence[SavedEntry]) -> Iterator[tuple[SavedEntry, PendingCall]]:
+    return ((entry, entry.call) for entry in walk_entries(entries) if entry.call)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stratagem.runtime.core.context import StreamListener
-from stratagem.runtime.core.limits import DEEPEST_VALUE, is_deeper
+from stratagem.runtime.core.limits import MAX_VALUE_DEPTH, is_deeper
 from stratagem.runtime.lm.adapter.partial import JsonScanner
 from stratagem.runtime.lm.adapter.thinking import ThinkingFilter
 
@@ -58,7 +58,7 @@ class ItemReader:
                 item = json.loads(source)
             except (ValueError, RecursionError):
                 item = None
-            self._ended = not isinstance(item, dict) or is_deeper(item, DEEPEST_VALUE)
+            self._ended = not isinstance(item, dict) or is_deeper(item, MAX_VALUE_DEPTH)
             if not self._ended:
                 self._on_item(self._index, item)
                 self._index += 1

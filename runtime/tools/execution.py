@@ -131,7 +131,7 @@ def from_outcome(step: ToolStep, outcome: Outcome) -> ToolResult:
     return ToolResult(step, _restored(outcome["value"], not outcome.get("incomplete")))
 
 
-def after_a_pause(value: Any) -> Any:
+def as_resumed(value: Any) -> Any:
     """Return a tool's result as a resumed run would have it."""
     return _restored(*_as_saved(value))
 
@@ -189,7 +189,7 @@ def earlier_write(tool: Tool, key: str) -> ToolResult | None:
     return earlier
 
 
-async def call_on_time(tool: Tool, args: dict[str, Any], stable_id: str | None = None) -> Any:
+async def call_with_timeout(tool: Tool, args: dict[str, Any], stable_id: str | None = None) -> Any:
     """Call the tool in a task of its own, which is abandoned if it ignores its cancellation."""
     context = current().but(call_id=stable_id or new_call_id())
     if not (tool._subagent or tool.repeatable or tool.read_only):
@@ -212,13 +212,15 @@ async def call_on_time(tool: Tool, args: dict[str, Any], stable_id: str | None =
                 write_log().unsettled.append(tool.name)
             await asyncio.wait([task], timeout=CLEANUP_SECONDS)
     if not ended:
-        raise CallError(given_up(f"No result within {tool.timeout:g} seconds.", tool.side_effects))
+        raise CallError(
+            abandoned_message(f"No result within {tool.timeout:g} seconds.", tool.side_effects)
+        )
     if task.cancelled():
         raise CallError("The tool cancelled itself.")
     return task.result()
 
 
-def given_up(why: str, has_side_effects: bool) -> str:
+def abandoned_message(why: str, has_side_effects: bool) -> str:
     return f"{why} It may still take effect." if has_side_effects else why
 
 

@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 from stratagem.runtime.core.errors import InputError, explain
 from stratagem.runtime.core.text import jsonable
 from stratagem.runtime.lm.adapter.schema import Schema, canonical, rewrite, self_contained, walk
-from stratagem.runtime.tools.provided import IN_A_SCHEMA, is_provided
+from stratagem.runtime.tools.provided import SCHEMA_MARKER, is_provided
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 _MARKED_REQUIRED = " (Required)"  # How DSPy's conversion of an MCP tool ends a description.
@@ -56,7 +56,7 @@ class Parameters:
         arguments = pydantic.with_config(_CONFIG)(TypedDict("Arguments", fields))  # type: ignore[operator]
         self._validator: pydantic.TypeAdapter[dict[str, Any]] = pydantic.TypeAdapter(arguments)
         schema = self._validator.json_schema(schema_generator=_WithEnumNames)
-        if any(IN_A_SCHEMA in node for node in walk(schema)):
+        if any(SCHEMA_MARKER in node for node in walk(schema)):
             raise InputError("Provided marks a tool's own parameter, and not a field of a record")
         self.schema = tidy(schema)
         for name, node in self.schema["properties"].items():

@@ -18,7 +18,7 @@ from stratagem.runtime.core.text import is_data, text_of
 from stratagem.runtime.core.writes import call_key
 from stratagem.runtime.run.branches import Branch
 from stratagem.runtime.run.run import Run
-from stratagem.runtime.tools.execution import after_a_pause, holds_incomplete
+from stratagem.runtime.tools.execution import as_resumed, holds_incomplete
 from stratagem.runtime.tools.plan_validation import as_declared, cited, faults, fill, needed
 from stratagem.runtime.tools.toolbox import Toolbox
 from stratagem.signatures.plans import Evidence, Plan, PlanStep
@@ -169,7 +169,7 @@ class PlanExecutor:
         for step in (step for step in plan.steps if step.id in paused):
             done = {n: known[n] for n in cited(step) if n in known and known[n].status == "done"}
             saved = {
-                n: item.model_copy(update={"value": after_a_pause(item.value)})
+                n: item.model_copy(update={"value": as_resumed(item.value)})
                 for n, item in done.items()
             }
             if done.keys() == set(cited(step)):
@@ -213,7 +213,7 @@ class PlanExecutor:
             known |= {t.result().step.id: t.result() for t in waits if t not in paused}
             if paused:
                 if all(other in known and known[other].status == "done" for other in needs):
-                    await self._tools.ask_ahead(self._filled(step, known))
+                    await self._tools.request_approval(self._filled(step, known))
                 raise ApprovalNeeded
         failed = [other for other in needs if known[other].status != "done"]
         if missing := failed or [other for other in citations if known[other].value is None]:

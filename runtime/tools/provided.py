@@ -28,7 +28,7 @@ from stratagem.runtime.core.media import SECRETS, data_or_text, from_data
 from stratagem.runtime.core.text import is_data, jsonable, text_of
 
 T = TypeVar("T")
-IN_A_SCHEMA = "x-provided"
+SCHEMA_MARKER = "x-provided"
 IDENTIFIERS = (str, int, UUID)
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 BLANK = "[redacted]"
@@ -49,7 +49,7 @@ class _ProvidedMarker:
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> Any:
-        return handler(core) | {IN_A_SCHEMA: True}
+        return handler(core) | {SCHEMA_MARKER: True}
 
 
 Provided: TypeAlias = Annotated[T, _ProvidedMarker]
@@ -125,7 +125,7 @@ class _Block:
 _IN_GENERATORS: dict[FrameType, list[_Block]] = {}
 
 
-def callers_values() -> AbstractContextManager[None]:
+def caller_scope() -> AbstractContextManager[None]:
     """Restore the values of a calling generator, whose context may have changed at a `yield`."""
     block = _generator_block()
     return using(current().but(provided=block.values, provider=block)) if block else nullcontext()

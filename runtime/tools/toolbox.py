@@ -29,12 +29,12 @@ from stratagem.runtime.tools.builtin import CodeError
 from stratagem.runtime.tools.execution import (
     CallError,
     Incomplete,
+    abandoned_message,
     brief,
-    call_on_time,
+    call_with_timeout,
     check_approved,
     earlier_write,
     from_outcome,
-    given_up,
     holds_incomplete,
     journal_entry,
     outcome_of,
@@ -161,7 +161,11 @@ class Toolbox(Tools):
                     if shared and not is_first:
                         step, value = _repeated(run, step, await asyncio.wrap_future(shared), tool)
                     else:
-                        work = function(**args) if function else call_on_time(tool, args, entry.id)
+                        work = (
+                            function(**args)
+                            if function
+                            else call_with_timeout(tool, args, entry.id)
+                        )
                         step = _with_result(run, step, value := await work, tool.max_chars)
             except ApprovalNeeded:
                 has_paused = True
@@ -193,7 +197,7 @@ class Toolbox(Tools):
                 traced.set_content(lambda: {f"gen_ai.tool.call.{k}": v for k, v in content.items()})
         return ToolResult(step, value)
 
-    async def ask_ahead(self, call: ToolCall) -> None:
+    async def request_approval(self, call: ToolCall) -> None:
         """Request approval for a later call now, since the run is about to pause anyway."""
         if call.tool in self and self[call.tool].approval:
             with suppress(ApprovalNeeded, ValueError):
@@ -264,7 +268,7 @@ class Toolbox(Tools):
             for call in thought.calls[len(started_calls) :]:
                 if self.key(call) not in seen:
                     seen.add(self.key(call))
-                    await self.ask_ahead(call)
+                    await self.request_approval(call)
             raise
         return steps
 
@@ -306,7 +310,7 @@ class Toolbox(Tools):
 
     def cut_short(self, call: ToolCall) -> str:
         """Return the observation for a call that was interrupted by a budget limit."""
-        return given_up("The run reached its limit first.", self.has_side_effects(call))
+        return abandoned_message("The run reached its limit first.", self.has_side_effects(call))
 
     def _error_observation(self, error: Exception, call: ToolCall) -> str:
         """Return the observation for an error. The sandbox's messages are used as they are."""

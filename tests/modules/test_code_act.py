@@ -115,9 +115,7 @@ def test_a_value_that_is_read_out_of_a_text_is_printed_first():
     [({}, False), ({"tools": [sg.python]}, True), ({"patterns": ["code-act"]}, True)],
 )
 def test_a_pattern_search_tries_it_only_when_asked(options, is_tried):
-    assert (
-        sg.CodeAct in sg.PatternSearch(sg.metrics.exact_match, **options)._classes()
-    ) == is_tried
+    assert (sg.CodeAct in sg.proposers.PatternProposer(**options)._classes()) == is_tried
 
 
 def test_assigning_to_final_answer_submits_and_keeps_the_function():

@@ -16,7 +16,7 @@ from stratagem.runtime.core.text import fold, jsonable, text_of, words
 from stratagem.runtime.core.writes import call_key
 from stratagem.runtime.lm.adapter.schema import Schema, resolve
 from stratagem.runtime.tools.builtin import calculator, python
-from stratagem.runtime.tools.execution import call_on_time
+from stratagem.runtime.tools.execution import call_with_timeout
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
 
@@ -107,7 +107,7 @@ class Prober:
     async def _call(self, tool: Tool, args: dict[str, Any]) -> Any:
         started = time.monotonic()
         try:
-            result = await call_on_time(tool, args)
+            result = await call_with_timeout(tool, args)
         except Exception:  # Most guessed arguments are invalid.
             self._timeouts[tool.name] += time.monotonic() - started >= tool.timeout
             return None

@@ -17,14 +17,14 @@ from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.citations import checking_quotes
 from stratagem.runtime.core.error_messages import without_quotations
 from stratagem.runtime.core.errors import ReplyError
-from stratagem.runtime.core.limits import LONGEST_REPLY
+from stratagem.runtime.core.limits import MAX_REPLY_LENGTH
 from stratagem.runtime.core.text import as_text
 from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.plain_text import with_plain_text
 from stratagem.runtime.lm.adapter.prompt import build_prompt
 from stratagem.runtime.lm.adapter.reply import UnreadableError, form_of
 from stratagem.runtime.lm.adapter.thinking import without_thinking
-from stratagem.signatures.react import MOST_CALLS_AT_ONCE
+from stratagem.signatures.react import MAX_PARALLEL_CALLS
 
 Fields = dict[str, Any]
 
@@ -184,9 +184,9 @@ class LeanAdapter(dspy.Adapter):
                 return self.parse(signature, json.dumps(first.input, ensure_ascii=False))
             if any(call.name == native.answer_tool for call in response.tool_calls):
                 raise ReplyError("it answers before its calls have results", signature, text)
-            if len(response.tool_calls) > MOST_CALLS_AT_ONCE:
+            if len(response.tool_calls) > MAX_PARALLEL_CALLS:
                 raise ReplyError(
-                    f"it makes over {MOST_CALLS_AT_ONCE} calls at once", signature, text
+                    f"it makes over {MAX_PARALLEL_CALLS} calls at once", signature, text
                 )
             return native.read_calls(response.message)
         if not text.strip() and (thinking := response.message.parts_of(ThinkingPart)):
@@ -274,7 +274,7 @@ def _refusal(response: Response) -> str | None:
 def _usable_reasoning(signature: Any, problem: ReplyError) -> Fields:
     """Return the valid reasoning of a reply in the text form, so that a repair need not redo it."""
     form, text = form_of(signature).text, without_thinking(problem.lm_response).strip()
-    is_text = 0 < len(text) <= LONGEST_REPLY and not text.startswith("{")
+    is_text = 0 < len(text) <= MAX_REPLY_LENGTH and not text.startswith("{")
     if not (form and is_text) or problem.message == CUT_OFF:
         return {}
     answers = tuple(name for name in signature.output_fields if name not in form.reasoning)

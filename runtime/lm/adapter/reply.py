@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 
 from stratagem.runtime.core.citations import validate_reply
 from stratagem.runtime.core.errors import InputError, explain
-from stratagem.runtime.core.limits import DEEPEST_VALUE, LONGEST_REPLY, is_deeper
+from stratagem.runtime.core.limits import MAX_REPLY_LENGTH, MAX_VALUE_DEPTH, is_deeper
 from stratagem.runtime.core.task import is_optional
 from stratagem.runtime.lm.adapter.fenced import FencedForm
 from stratagem.runtime.lm.adapter.fitting import fitted
@@ -118,8 +118,8 @@ class ReplyForm:
 
     def read(self, text: str) -> dict[str, Any]:
         """Return the typed fields. Text around a JSON object is ignored; nothing is repaired."""
-        if len(text) > LONGEST_REPLY:
-            raise UnreadableError(f"it is longer than {LONGEST_REPLY:,} characters")
+        if len(text) > MAX_REPLY_LENGTH:
+            raise UnreadableError(f"it is longer than {MAX_REPLY_LENGTH:,} characters")
         if self.native:
             answer = self._bare_answer(without_thinking(text).strip())
             return {self.thought_field: None, self.answer_field: answer}
@@ -191,8 +191,8 @@ def _find_object(text: str, keys: Iterable[str]) -> str:
             problem = f"it is not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
             first = None
             break
-        if is_deeper(found, DEEPEST_VALUE):
-            raise UnreadableError(f"it nests over {DEEPEST_VALUE} levels deep")
+        if is_deeper(found, MAX_VALUE_DEPTH):
+            raise UnreadableError(f"it nests over {MAX_VALUE_DEPTH} levels deep")
         if found.keys() & keys:
             return text[start.start() : position]
         first = first or text[start.start() : position]

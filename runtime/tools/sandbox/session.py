@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Self
 
 from stratagem.runtime.core.errors import missing_extra
-from stratagem.runtime.core.limits import DEEPEST_VALUE
+from stratagem.runtime.core.limits import MAX_VALUE_DEPTH
 from stratagem.runtime.core.loops import off_loop
 from stratagem.runtime.core.text import shorten, text_of
 from stratagem.runtime.tools.sandbox import advice
@@ -296,7 +296,7 @@ def to_plain(value: Any) -> Any:
         nonlocal remaining
         remaining -= CHARACTERS_PER_ITEM + (len(item) if isinstance(item, str | bytes) else 0)
         is_huge_number = isinstance(item, int) and item.bit_length() > MAX_BITS
-        if remaining < 0 or depth > DEEPEST_VALUE or is_huge_number:
+        if remaining < 0 or depth > MAX_VALUE_DEPTH or is_huge_number:
             raise TooLargeError
         item = item.attributes if type(item).__name__ == "MontyClassProxy" else item
         if isinstance(item, dict):

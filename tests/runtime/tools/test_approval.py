@@ -185,7 +185,7 @@ def test_a_run_whose_prompts_have_changed_is_not_restarted():
     agent = sg.Reflexion(TASK, tools=Shop().tools, evaluator=lambda *_: True, memory=memory)
     state = paused(agent, ScriptedModel([refunding(1)])).state
     memory.append("A new lesson.")
-    with pytest.raises(sg.InputError, match="can.t be resumed"):
+    with pytest.raises(sg.InputError, match="can't be resumed"):
         resumed(agent, state, [])
 
 
