@@ -116,9 +116,9 @@ def serve_command(
         tell(f"Serving {file} at {url}. The routes are listed at {url}/docs.")
         if log:
             tell(f"Review runs at {url}/review{f'#{operator_key}' if operator_key else ''}")
-        if workers > 1:
-            del app
-        _run(factory if workers > 1 else app, listener, workers, timeout)
+            app.state.log.close()  # Each worker opens its own connections.
+        app = factory if workers > 1 else app
+        _run(app, listener, workers, timeout)
 
 
 def _create_app(

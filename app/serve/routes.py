@@ -84,6 +84,7 @@ def create_app(
         default_response_class=Json,
         redoc_url=None,
     )
+    app.state.log = runs
     app.add_middleware(Guard, api_key, operator_key)
     for kind in (ApiError, InputError, HTTPException, RequestValidationError, ValidationError):
         app.add_exception_handler(kind, _error_response)

@@ -29,6 +29,7 @@ from stratagem.runtime.core.record import RunRecord
 from stratagem.runtime.core.recorder import task_outputs
 from stratagem.runtime.core.task import checked_inputs, signature_of
 from stratagem.runtime.core.text import digest
+from stratagem.runtime.lm.deltas import Delta
 from stratagem.runtime.run.program import run_program, version_of
 from stratagem.runtime.tools.provided import identity_of, provide
 from stratagem.runtime.tools.tool import tools_within
@@ -150,6 +151,7 @@ class Service:
     async def events(self, call: Call) -> AsyncGenerator[Any, None]:
         """Yield a run's steps and deltas, and then its reply. Closing this cancels the run."""
         events, loop = asyncio.Queue[Any](), asyncio.get_running_loop()
+        names = list(self.signature.output_fields)
 
         def send(event: Any) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
@@ -158,6 +160,8 @@ class Service:
         task.add_done_callback(send)
         try:
             while (event := await events.get()) is not task:
+                if isinstance(event, Delta) and event.field not in names:  # A bare value, whole.
+                    event = Delta(names[0], event.text, restart=True)
                 yield event
             yield task.result()
         finally:

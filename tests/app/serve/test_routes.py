@@ -250,3 +250,10 @@ def test_the_mcp_client_calls_it_as_a_tool():
         tool, (good, bad) = asyncio.run(use(url))
     assert (tool.input_schema["required"], tool.annotations.read_only_hint) == (["question"], True)
     assert (good.structured_content, good.is_error, bad.is_error) == ({"answer": 42}, False, True)
+
+
+def test_a_reply_has_its_sources():
+    documents = sg.Documents({"weather": "It is raining. That is why."})
+    web = web_for(sg.RAG("question -> answer", documents=documents))
+    reply = web.post("/run", json={"inputs": {"question": "Is it raining?"}}).json()
+    assert [each["source"] for each in reply["sources"]] == ["weather"]
