@@ -163,7 +163,7 @@ class LeanAdapter(dspy.Adapter):
                     if _refusal(response) or not repairs_left:
                         raise unusable(signature, problem.message, problem.lm_response) from None
                     if usable := _usable_reasoning(asked, problem):
-                        asked, reasoning = _without(signature, tuple(usable)), usable
+                        asked, reasoning = _without(asked, tuple(usable)), usable
                         request = _constrained(
                             lm, _asking_for_answers(request, problem, asked), asked
                         )

@@ -105,17 +105,21 @@ class TextForm:
 
     @property
     def instruction(self) -> str:
-        if headings := self._headings():
-            lines = ["Reply in plain text, in this form:"]
-            lines += [f"{heading}\n<your work, in full sentences>" for heading in headings]
-        else:
-            lines = [f"Write your {self.unlabelled} in plain text, with each intermediate result."]
-        last = "line" if len(self._answers) == 1 else "lines"
-        lines.append(f"After that, your last {last} must be:")
-        definitions = []
+        shapes, definitions = {}, list[str]()
         for name, node in self._answers.items():
             shape, *definitions = describe(self._rooted(node)).split("\n")
-            lines.append(f"{name}: <{'text' if shape == 'string' else shape}>")
+            shapes[name] = "text" if shape == "string" else shape
+        lines = [f"{name}: <{shape}>" for name, shape in shapes.items()]
+        opening = f"Write your {self.unlabelled} in plain text. Your last"
+        if headings := self._headings():
+            sections = [f"{heading}\n<your work, in full sentences>" for heading in headings]
+            lines = ["Reply in plain text, in this form:", *sections, *lines]
+        elif len(shapes) == 1:  # A small model follows this more often than a template.
+            ((name, shape),) = shapes.items()
+            value = f"the {shape}" if shape.isalpha() else shape
+            lines = [f'{opening} line must be "{name}: " and then only {value}.']
+        else:
+            lines = [f"{opening} lines must be:", *lines]
         return "\n".join([*lines, *definitions])
 
     def is_text(self, name: str) -> bool:
