@@ -173,12 +173,8 @@ class Learner:
             truth[at, list(row.target)] = True
         default, std = (np.array([*dict(each).values()]) for each in (Weights(), PRIOR_STD))
 
-        def log_likelihood(probabilities: Any) -> float:
-            likelihoods = (
-                np.where(truth, probabilities, 1 - probabilities)
-                if multilabel
-                else probabilities[truth]
-            )
+        def log_likelihood(p: Any) -> float:
+            likelihoods = np.where(truth, p, 1 - p) if multilabel else p[truth]
             return float(np.log(np.maximum(likelihoods, 1e-300)).sum())
 
         def loss(weights: Any) -> tuple[float, Any]:
