@@ -42,7 +42,7 @@ def lm(server):
     return sg.connect("m", base_url=server.url, api_key=KEY)
 
 
-def artifact(lm, folder, calls=100, **options):
+def artifact(lm, folder, calls=80, **options):
     search = sg.DemoSearch(METRIC, budget=sg.Budget(calls=calls), storage=":memory:", **options)
     with dspy.context(lm=lm):
         sg.save(search.compile(sg.FewShot(SIGNATURE), trainset=examples()), folder / "a.json")
@@ -53,7 +53,7 @@ def test_a_distributed_search_matches_a_local_one(client, server, lm, tmp_path):
     alone = artifact(lm, tmp_path)
     server.bodies.clear()
     assert artifact(lm, tmp_path, executor=client) == alone
-    assert len(server.bodies) == alone["report"]["usage"]["calls"] <= 100
+    assert len(server.bodies) == alone["report"]["usage"]["calls"] <= 80
 
 
 def test_a_distributed_classifier_fit_matches_a_local_one(client):
@@ -178,7 +178,7 @@ def test_a_killed_driver_resumes_from_its_store(client, server, tmp_path):
 
     server.reply = reply
     command = [Path(sys.executable).with_name("stratagem"), "compile", "data.csv", "-o", "a.json"]
-    command += ["--signature", SIGNATURE, "--pattern", "few-shot", "--max-calls", "150"]
+    command += ["--signature", SIGNATURE, "--pattern", "few-shot", "--max-calls", "80"]
     command += flags(server, client, tmp_path)
     options = {"cwd": tmp_path, "env": os.environ | {"OPENAI_API_KEY": KEY}}
     first = subprocess.Popen(command, **options)
@@ -191,7 +191,7 @@ def test_a_killed_driver_resumes_from_its_store(client, server, tmp_path):
 
 
 def test_a_killed_worker_costs_only_its_requests_in_flight(client, server, lm, tmp_path):
-    alone, victim = artifact(lm, tmp_path, calls=150), min(client.run(os.getpid).values())
+    alone, victim = artifact(lm, tmp_path), min(client.run(os.getpid).values())
     server.bodies.clear()
 
     def reply(body):
@@ -200,7 +200,7 @@ def test_a_killed_worker_costs_only_its_requests_in_flight(client, server, lm, t
         return learner(body)
 
     server.reply = reply
-    found = artifact(lm, tmp_path, calls=150, executor=client)
+    found = artifact(lm, tmp_path, executor=client)
     assert found["roles"] == alone["roles"]
     assert 0 <= len(server.bodies) - alone["report"]["usage"]["calls"] <= 2
     wait_for(lambda: len(client.nthreads()) == 2)
