@@ -19,7 +19,7 @@ from typing import Any
 
 from stratagem.data.columns import ColumnSpec, title_key
 from stratagem.runtime.core.errors import InputError, missing_extra
-from stratagem.runtime.core.limits import LARGEST_DATA_FILE, MAX_VALUE_DEPTH, is_deeper, too_large
+from stratagem.runtime.core.limits import MAX_DATA_FILE_BYTES, MAX_VALUE_DEPTH, is_deeper, too_large
 
 GridRow = tuple[int, list[Any]]  # The row's number as an editor shows it, and its cells.
 Grid = Iterator[GridRow]
@@ -76,8 +76,8 @@ class Workbook:
     def __init__(self, path: Path, content: bytes) -> None:
         self._path = path
         with self._reporting_damage(), zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if sum(item.file_size for item in archive.infolist()) > LARGEST_DATA_FILE:
-                raise too_large(path, LARGEST_DATA_FILE)
+            if sum(item.file_size for item in archive.infolist()) > MAX_DATA_FILE_BYTES:
+                raise too_large(path, MAX_DATA_FILE_BYTES)
 
             def contains(part: str, pattern: bytes) -> bool:
                 names = (name for name in archive.namelist() if name.startswith(part))
@@ -173,8 +173,8 @@ def parquet_records(path: Path, content: bytes, spec: ColumnSpec) -> Iterator[di
     try:
         file = parquet.ParquetFile(pyarrow.BufferReader(content))
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        if sum(group.total_byte_size for group in groups) > LARGEST_DATA_FILE:
-            raise too_large(path, LARGEST_DATA_FILE)
+        if sum(group.total_byte_size for group in groups) > MAX_DATA_FILE_BYTES:
+            raise too_large(path, MAX_DATA_FILE_BYTES)
         schema = file.schema_arrow
         roots = {title: title.partition(".")[0] for title in spec.titles.values()}
         nested = [t for t, root in roots.items() if root in schema.names and t not in schema.names]

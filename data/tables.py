@@ -16,7 +16,7 @@ from stratagem.data.formats import FORMULA_WITHOUT_RESULT, Grid, GridRow
 from stratagem.data.records import ANNOTATION_ID, record_table, unwrap_annotation
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.files import decode
-from stratagem.runtime.core.limits import LARGEST_DATA_FILE, read_bounded
+from stratagem.runtime.core.limits import MAX_DATA_FILE_BYTES, read_bounded
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def read_table(path: Path, spec: ColumnSpec, encoding: str | None = None) -> Tab
     """Read the fields' columns from a file, leaving out empty rows."""
     if formats.is_run_log(path):
         return _read_run_log(path, spec)
-    content, suffix = read_bounded(path, LARGEST_DATA_FILE), path.suffix.lower()
+    content, suffix = read_bounded(path, MAX_DATA_FILE_BYTES), path.suffix.lower()
     if suffix in (".xlsx", ".xlsm") or content.startswith(b"PK\x03\x04"):
         return _read_workbook(path, content, spec)
     if suffix in (".parquet", ".pq"):

@@ -6,7 +6,7 @@ from typing import Any
 from stratagem.runtime.core.errors import InputError
 
 MEGABYTE = 1_000_000
-LARGEST_DATA_FILE = 500 * MEGABYTE
+MAX_DATA_FILE_BYTES = 500 * MEGABYTE
 MAX_ARTIFACT_BYTES = 100 * MEGABYTE
 MAX_REPLY_LENGTH = 2 * MEGABYTE
 MAX_VALUE_DEPTH = 50
