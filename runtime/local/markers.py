@@ -10,7 +10,7 @@ from gguf import GGUFValueType, TokenType
 
 # The markers of common templates, also for a model that spells them in several tokens.
 _COMMON = (
-    r"<(?:[|｜][^\s<>]+[|｜]?|[^\s<>]+\||/?s|(?:start|end)_of_turn|[be]os)>"
+    r"<(?:[|｜][^\s<>]+[|｜]?|[^\s<>]+\||/?s|/?think|(?:start|end)_of_turn|[be]os)>"
     r"|\[/?(?:INST|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS)\]"
 )
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # By GGUFValueType.
