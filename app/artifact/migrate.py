@@ -26,7 +26,7 @@ def fill_in(artifact: Artifact, program: dspy.Module) -> None:
 
     Such a file has no text for DSPy's default instructions, even where they name other fields.
     """
-    program._adapter_is_unknown = artifact.adapter is None
+    vars(program)["_adapter_is_unknown"] = artifact.adapter is None
     for path, role in roles_of(program).items() if artifact.adapter is None else ():
         saved = artifact.roles[path].signature if path in artifact.roles else None
         if saved and not (saved.instructions or own_instructions(role.signature)):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ STYLE = """
 .sg table { border-collapse: collapse; table-layout: auto; margin: .3em 0; }
 .sg th, .sg td { text-align: left !important; vertical-align: top; padding: .2em .6em; }
 .sg td, .sg p { white-space: pre-wrap; overflow-wrap: anywhere; }
-.sg td { min-width: 4em; }
+.sg td { min-width: 7em; }
 .sg details { border-left: 2px solid #8884; padding-left: .7em; margin: .2em 0; }
 .sg summary { cursor: pointer; display: list-item; }
 .sg small { opacity: .75; font-size: 90%; }
@@ -106,6 +107,7 @@ def _text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     try:
-        return pydantic_core.to_json(value, fallback=str, inf_nan_mode="strings").decode()
-    except ValueError:
+        data = pydantic_core.to_jsonable_python(value, fallback=str)
+        return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+    except (ValueError, TypeError):
         return str(value)

@@ -10,6 +10,7 @@ from typing import Any
 
 import dspy
 
+from stratagem.runtime.core.calling import is_pattern
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import ApprovalNeeded, BudgetExceededError, StratagemError
 from stratagem.runtime.core.ledger import Ledger
@@ -89,8 +90,8 @@ class Recorder:
         """Return the record. Where a pattern gave the answer, its confidence and verdict hold."""
         self.is_finished = True
         outputs, inner = None if error else outputs_of(returned), run_of(returned, error)
-        if inner and inner.outputs and outputs and inner.outputs.keys() <= outputs.keys():
-            outputs = {name: outputs[name] for name in inner.outputs}
+        if inner and inner.outputs and outputs and is_pattern(self._program):
+            outputs = task_outputs(outputs, inner.outputs)  # Without its own, such as reasoning.
         reason = StopReason.ERROR if error else inner.stop_reason if inner else StopReason.FINISHED
         is_stopped = isinstance(error, BudgetExceededError | ApprovalNeeded)
         own: dict[str, Any] = {

@@ -75,7 +75,7 @@ def test_the_metric_fits_the_outputs(cli, outputs, labels, metric):
 def test_a_dry_run_sends_and_writes_nothing(cli, server):
     status, out, _ = cli(*FEW_SHOT, "--dry-run", "--prices", "1,4", "--max-calls", "100")
     assert (status, server.bodies, Path("a.json").exists()) == (0, [], False)
-    assert "Split:   90 for demos, 60 for selection, 50 held out" in out
+    assert "Split:   90 for training, 60 for validation, 50 for testing" in out
     assert "Calls:   about 100, and at most 100" in out
     assert "Cost:    about $0.0" in out
     for more in ([], ["--pattern", "auto"], ["--tune", "both"]):
