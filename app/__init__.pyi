@@ -58,8 +58,8 @@ from .runtime.core.record import (
     Verdict,
 )
 from .runtime.lm.adapter.lean import LeanAdapter
+from .runtime.lm.connect import connect
 from .runtime.lm.deltas import Delta
-from .runtime.lm.server.connect import connect
 from .runtime.local.embedder import local_embedder
 from .runtime.local.local import local
 from .runtime.retrieval.documents import Documents

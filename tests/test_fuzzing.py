@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stratagem as sg
-from stratagem.runtime.lm.streaming import ItemReader
+from stratagem.runtime.lm.deltas import ItemReader
 from stratagem.testing import ScriptedModel
 from support.agents import add, echo, join, plan, ref, step
 from support.catalogue import PATTERNS, TASK, reply_to

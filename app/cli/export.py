@@ -23,7 +23,7 @@ from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.core.task import label_set, signature_of
 from stratagem.runtime.core.text import answer_key, as_text
 from stratagem.runtime.lm.chat.engine import request_body
-from stratagem.runtime.lm.server.connect import on_endpoint
+from stratagem.runtime.lm.connect import on_endpoint
 from stratagem.runtime.run.program import version_of
 
 _ONE_CALL = (ZeroShot, FewShot, ChainOfThought, dspy.Predict, dspy.ChainOfThought)

@@ -13,8 +13,8 @@ from stratagem.modules.classifier import Classifier
 from stratagem.optimizers.report import report_of
 from stratagem.runtime.budget import Budget
 from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.lm.connect import connect
 from stratagem.runtime.lm.metering import metered
-from stratagem.runtime.lm.server.connect import connect
 from stratagem.runtime.lm.servers import limit_rate
 from stratagem.runtime.local.local import DEFAULT_MODEL, local
 

@@ -32,8 +32,8 @@ from stratagem.runtime.lm.adapter.conversation import for_other_adapters
 from stratagem.runtime.lm.adapter.fenced import FencedForm
 from stratagem.runtime.lm.adapter.lean import CUT_OFF, LeanAdapter, unusable
 from stratagem.runtime.lm.adapter.tagged import TaggedFields
-from stratagem.runtime.lm.caching import uncached_if_unusable
 from stratagem.runtime.lm.notes import with_notes
+from stratagem.runtime.lm.pipeline import uncached_if_unusable
 
 SAMPLING_TEMPERATURE = 0.7
 

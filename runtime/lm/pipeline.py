@@ -14,30 +14,30 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dspy
 from dspy.lm15 import Request
+from dspy.utils.exceptions import AdapterParseError
 
 from stratagem.runtime.bridge.calls import ModelCall, ModelReply
 from stratagem.runtime.bridge.converters import request_to_dict
-from stratagem.runtime.bridge.retention import add_to_history
-from stratagem.runtime.core.context import Context, current
+from stratagem.runtime.bridge.retention import add_to_history, remove_from_cache
+from stratagem.runtime.core.context import Context, current, using
 from stratagem.runtime.core.errors import BudgetExceededError, FlaggedError
 from stratagem.runtime.core.journal import Entry
 from stratagem.runtime.core.ledger import Ledger, Limits, Rate, Reservation
 from stratagem.runtime.core.loops import in_event_loop, in_thread
 from stratagem.runtime.core.record import Usage
 from stratagem.runtime.core.response_cache import StoredReply
-from stratagem.runtime.lm.caching import note_cache_key
+from stratagem.runtime.lm.deltas import CountedChunks
 from stratagem.runtime.lm.reservations import Reserver
 from stratagem.runtime.lm.retries import RateLimitWait, Retries
 from stratagem.runtime.lm.servers import server_of
-from stratagem.runtime.lm.streaming import CountedChunks
 from stratagem.runtime.lm.telemetry import Span, chat_span, describe_chat
 from stratagem.runtime.lm.usage import usage_of, usage_of_broken_stream
 
@@ -105,6 +105,24 @@ def relay(call: ModelCall, ask: Callable[[ModelCall, Limits], Relayed]) -> Any:
     rest within them."""
     with closing(_Request(call)) as request:
         return request.relay(ask)
+
+
+def _note_cache_key(key: str) -> None:
+    for keys in current().cache_keys:
+        keys.append(key)
+
+
+@contextmanager
+def uncached_if_unusable() -> Iterator[None]:
+    """Drop the block's replies from DSPy's cache if it ends in an unusable one."""
+    context, keys = current(), list[str]()
+    try:
+        with using(context.but(cache_keys=(*context.cache_keys, keys))):
+            yield
+    except AdapterParseError:
+        for key in keys:
+            remove_from_cache(key)
+        raise
 
 
 def _journal_entry_for(prompt: Any, context: Context) -> Entry | None:
@@ -213,7 +231,7 @@ class _Request:
     def look_in_cache(self, *, asynchronous: bool) -> None:
         """DSPy's cache holds a reply under its `max_tokens`, which a budget may have set."""
         look = functools.partial(
-            self._call.look_in_cache, asynchronous=asynchronous, note_key=note_cache_key
+            self._call.look_in_cache, asynchronous=asynchronous, note_key=_note_cache_key
         )
         if not self._is_counted_but_not_sent:
             self.cached = look() or bool(self._reserver and self._reserver.set_limit() and look())

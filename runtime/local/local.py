@@ -12,7 +12,7 @@ import dspy
 
 from stratagem.runtime.core.checks import check_count
 from stratagem.runtime.core.errors import InputError, missing_extra
-from stratagem.runtime.lm.server.connect import on_endpoint
+from stratagem.runtime.lm.connect import on_endpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 

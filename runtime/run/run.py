@@ -37,9 +37,9 @@ from stratagem.runtime.core.text import jsonable
 from stratagem.runtime.core.values import snapshot
 from stratagem.runtime.core.writes import WriteLog
 from stratagem.runtime.lm.adapter.lean import unusable
-from stratagem.runtime.lm.caching import uncached_if_unusable
+from stratagem.runtime.lm.deltas import ItemReader
 from stratagem.runtime.lm.notes import noting, with_media_for
-from stratagem.runtime.lm.streaming import ItemReader
+from stratagem.runtime.lm.pipeline import uncached_if_unusable
 from stratagem.runtime.run.answers import Answers
 from stratagem.runtime.run.branches import (
     Branch,

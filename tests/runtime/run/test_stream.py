@@ -14,8 +14,7 @@ import stratagem as sg
 from stratagem.runtime.lm.adapter.partial import PartialReply
 from stratagem.runtime.lm.adapter.reply import form_of
 from stratagem.runtime.lm.adapter.thinking import ThinkingFilter, without_thinking
-from stratagem.runtime.lm.deltas import Deltas
-from stratagem.runtime.lm.streaming import ItemReader
+from stratagem.runtime.lm.deltas import Deltas, ItemReader
 from stratagem.testing import Reply, ScriptedModel
 from support.agents import act, add, call, finish
 from support.server import failure, stream

@@ -1,1 +1,0 @@
-"""Models on a server that speaks the chat completions API."""
