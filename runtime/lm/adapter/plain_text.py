@@ -108,7 +108,7 @@ class TextForm:
         shapes, definitions = {}, list[str]()
         for name, node in self._answers.items():
             shape, *definitions = describe(self._rooted(node)).split("\n")
-            shapes[name] = "text" if shape == "string" else shape
+            shapes[name.capitalize()] = "text" if shape == "string" else shape
         lines = [f"{name}: <{shape}>" for name, shape in shapes.items()]
         opening = f"Write your {self.unlabelled} in plain text. Your last"
         if headings := self._headings():
@@ -141,7 +141,8 @@ class TextForm:
             value = values[name]
             is_bare = isinstance(value, str) and len(value.splitlines()) == 1
             is_bare = is_bare and self._value(name, value) == value
-            lines.append(f"{name}: {value if is_bare else json.dumps(value, ensure_ascii=False)}")
+            text = value if is_bare else json.dumps(value, ensure_ascii=False)
+            lines.append(f"{name.capitalize()}: {text}")
         return "\n".join(lines)
 
     def read(self, text: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -104,7 +104,7 @@ def test_the_form_is_saved_and_shapes_the_demos_and_the_fingerprint(tmp_path):
     program.predict.demos = [dspy.Example(question="1 + 1?", reasoning="Add.", answer="2")]
     fingerprint, (_, (in_json,)) = program_fingerprint(program), ask(program)
     _, (call,) = ask(in_text(program))
-    assert call.messages[2].text == "Add.\nanswer: 2"
+    assert call.messages[2].text == "Add.\nAnswer: 2"
     assert program_fingerprint(program) != fingerprint
     sg.save(program, tmp_path / "p")
     (restored := sg.ChainOfThought("question -> answer: int")).load_state(program.dump_state())
