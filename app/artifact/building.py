@@ -3,6 +3,7 @@
 import copy
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ def build(
     if unused := hooks.keys() - {name for s in artifact.patterns.values() for name in s.needs}:
         raise InputError(f"{file} was compiled without {min(unused)}=. Leave it out.")
     program = part(ROOT)
-    _set_inner_options(program, artifact)
+    set_options(program, other_options(artifact, program))  # Of patterns that another one made.
     return program
 
 
@@ -91,10 +92,28 @@ def _tools_to_be_given(
     }
 
 
-def _set_inner_options(program: dspy.Module, artifact: Artifact) -> None:
-    """Restore the options that were changed on patterns made by another's constructor."""
-    for path, pattern in patterns_of(program).items():
-        saved = artifact.patterns[path].settings if path in artifact.patterns else {}
-        for option, value in pattern.settings().items():
-            if option in saved and is_data(value) and jsonable(value) != saved[option]:
-                setattr(pattern, option, saved[option])
+def set_options(program: dspy.Module, options: Iterable[tuple[str, str, Any]]) -> None:
+    for path, option, value in options:
+        setattr(patterns_of(program)[path], option, value)
+
+
+def searched_options(artifact: Artifact, program: dspy.Module) -> list[tuple[str, str, Any]]:
+    """Return those of the `other_options` that an optimizer may have chosen."""
+    patterns = patterns_of(program)
+    return [
+        (path, option, value)
+        for path, option, value in other_options(artifact, program)
+        if option in patterns[path].tunable_options
+        or value in [jsonable(s[option]) for s in patterns[path].search_settings if option in s]
+    ]
+
+
+def other_options(artifact: Artifact, program: dspy.Module) -> list[tuple[str, str, Any]]:
+    """Return the path, name and saved value of each pattern's option that differs from the file."""
+    return [
+        (path, option, saved[option])
+        for path, pattern in patterns_of(program).items()
+        for saved in [artifact.patterns[path].settings if path in artifact.patterns else {}]
+        for option, value in pattern.settings().items()
+        if option in saved and is_data(value) and jsonable(value) != saved[option]
+    ]

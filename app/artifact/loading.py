@@ -8,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.artifact.building import build
+from stratagem.artifact.building import build, searched_options, set_options
 from stratagem.artifact.contents import (
     constructor_options,
     module_spec,
@@ -75,6 +75,14 @@ def load(
         raise InputError(f"into must be a dspy.Module instance or a signature class, not {into!r}.")
     try:
         hooks = {k: v for k, v in {**hooks, "evaluator": evaluator}.items() if v is not None}
+        if isinstance(into, dspy.Module) and (searched := searched_options(artifact, into)):
+            # Options can change the roles, so a copy shows first that the whole file then fits.
+            set_options(trial := into.deepcopy(), searched)
+            if not searched_options(artifact, trial):
+                load(
+                    file, into=trial, models=models, embedder=embedder, allow_changes=allow_changes
+                )
+                set_options(into, searched)
         is_built = not isinstance(into, dspy.Module)
         program: Any = build(file, artifact, Toolbox(tools), hooks, into) if is_built else into
         if problem := _misfit(artifact, program):
@@ -91,7 +99,7 @@ def load(
             losses += changed_adapter(artifact, program)
             if not is_built:
                 losses += [
-                    *changed_options(artifact, patterns),
+                    *changed_options(artifact, program),
                     *changed_modules(artifact, program),
                 ]
             refuse(file, losses)

@@ -6,15 +6,16 @@ from typing import Any
 
 import dspy
 
+from stratagem.artifact.building import other_options
 from stratagem.artifact.contents import constructor_options, module_spec, patterns_of, plain_modules
 from stratagem.artifact.format import Artifact
+from stratagem.artifact.migrate import saved_parts
 from stratagem.artifact.notes import affects_values
 from stratagem.artifact.signatures import code_in
 from stratagem.artifact.tools import tools_of
 from stratagem.runtime.bridge.mixins import default_adapter
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.parts import roles_of
-from stratagem.runtime.core.text import is_data, jsonable
 from stratagem.runtime.lm.adapter.names import DEFAULT_ADAPTER, LEAN_ADAPTER, adapter_name
 from stratagem.runtime.lm.metering import chosen_adapter
 from stratagem.runtime.run.role import Role
@@ -54,13 +55,14 @@ def lost_models(artifact: Artifact, roles: dict[str, Any], models: dict[str, Any
             yield f"The role {path} had options that its model must set: {lost}. {remedy}"
 
 
-def changed_options(artifact: Artifact, patterns: dict[str, Any]) -> Iterator[str]:
+def changed_options(artifact: Artifact, program: dspy.Module) -> Iterator[str]:
     """Describe the options and tool descriptions that differ from the saved ones."""
+    patterns = saved_parts(artifact, patterns_of(program))
+    for path, option, saved in other_options(artifact, program):
+        value = patterns[path].settings()[option]
+        yield f"{path} had {option}={saved!r}, not {value!r}. Set it back."
     for path, pattern in patterns.items():
         spec = artifact.patterns[path]
-        for option, value in pattern.settings().items():
-            if is_data(value) and jsonable(value) != spec.settings.get(option, jsonable(value)):
-                yield f"{path} had {option}={spec.settings[option]!r}, not {value!r}. Set it back."
         saved, given = (
             [(tool.name, tool.description) for tool in tools]
             for tools in (spec.tools, tools_of(pattern))

@@ -197,6 +197,23 @@ def test_tunables_are_restored_at_any_depth(tmp_path):
     assert (loaded.parts["k"].value, loaded.parts["a"][0][0].demos.value) == ((3, 4), max)
 
 
+def test_a_patterns_searched_options_are_restored(tmp_path):
+    class Voting(sg.SelfConsistency):
+        search_settings = ({"samples": 7},)
+
+    def make(k=2):
+        program = Retrieval(k)
+        program.votes = [sg.SelfConsistency(TASK, samples=sg.Tunable([3, 4])), Voting(TASK)]
+        return program
+
+    program, misfit = make(), make(k=6)
+    program.votes[0].samples, program.votes[1].samples = 4, 7
+    assert [each.samples for each in reloaded(program, make(), tmp_path).votes] == [4, 7]
+    with pytest.raises(sg.InputError):
+        reloaded(program, misfit, tmp_path)
+    assert misfit.votes[0].samples == 3
+
+
 def test_the_adapter_of_the_compile_is_required(tmp_path):
     search = sg.DemoSearch(metrics.exact_match, budget=sg.Budget(calls=40), storage=":memory:")
     with dspy.context(adapter=sg.LeanAdapter()):
