@@ -2,8 +2,8 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dspy
@@ -11,6 +11,7 @@ import dspy
 from stratagem.data.labels import closed_set
 from stratagem.runtime.core.errors import InputError, Note
 from stratagem.runtime.core.media import holds_media
+from stratagem.runtime.core.task import MODEL_LABELLED
 from stratagem.runtime.core.text import as_text, digest, fold, readable, text_of
 from stratagem.runtime.retrieval.near_duplicates import group_rows
 
@@ -20,6 +21,8 @@ _VALIDATION_SHARE = 0.3
 # Further rows would hardly narrow an interval, and serve better as demos.
 _MAX_TEST_ROWS = 500
 _MAX_VALIDATION_ROWS = 600
+_NOT_LABELS = ("reasoning", MODEL_LABELLED)
+_ROWS_FOR_FIXED_DEMOS = 24
 _MIN_ROWS_PER_TEMPLATE = 5
 _MAX_QUOTED_ROWS, _MAX_QUOTED_LENGTH = 5, 80
 
@@ -37,6 +40,8 @@ class Split:
         duplicates: Rows in none of the three parts, because they repeat a held-out row or a demo.
             A final fit may use them. Those that repeat a row of the user's test set are not here.
         notes: What the report should say about the split, such as which labels were corrected.
+        validation_was_given: The same as `test_was_given`, for `validation`.
+        groups: For the id of each row, the rows of its group of near-duplicates.
     """
 
     train: list[dspy.Example]
@@ -46,6 +51,23 @@ class Split:
     test_was_given: bool = False
     duplicates: Sequence[dspy.Example] = ()
     notes: Sequence[Note] = ()
+    validation_was_given: bool = False
+    groups: Mapping[int, Sequence[dspy.Example]] = field(default_factory=dict, repr=False)
+
+    @property
+    def demo_rows(self) -> list[dspy.Example]:
+        """The rows to make demos of. A validation row is left out of its own prompts."""
+        return [*self.train, *(() if self.validation_was_given else self.validation)]
+
+    @property
+    def further_validation(self) -> list[dspy.Example]:
+        """The training rows that can validate too, by leave-one-out: one of each group.
+
+        The last are left for fixed demos, whose scores leave-one-out would understate.
+        """
+        count = len(self.train) - min(len(self.train) // 2, _ROWS_FOR_FIXED_DEMOS)
+        rows = () if self.validation_was_given else self.train[:count]
+        return [row for row in rows if self.groups.get(id(row), [None])[0] is row]
 
     @property
     def all_training_rows(self) -> list[dspy.Example]:
@@ -138,7 +160,36 @@ def split(
             )
         )
     duplicates = [row for row in rest if group_of[id(row)] not in in_testset]
-    return Split(train, validation, test, declared, testset is not None, duplicates, notes)
+    members = defaultdict(list)
+    for row in {id(row): row for row in (*test, *validation, *train, *unique)}.values():
+        members[group_of[id(row)]].append(row)
+    return Split(
+        train,
+        validation,
+        test,
+        declared,
+        test_was_given=testset is not None,
+        duplicates=duplicates,
+        notes=notes,
+        validation_was_given=valset is not None,
+        groups={id(r): own for at, own in members.items() if at not in of_demos for r in own},
+    )
+
+
+def is_model_labelled(row: Any) -> bool:
+    return bool(row.get(MODEL_LABELLED))
+
+
+def can_be_scored(*sets: Sequence[dspy.Example] | None) -> bool:
+    """True if there are enough true labels to split."""
+    return sum(not is_model_labelled(row) for rows in sets for row in rows or ()) >= MIN_EXAMPLES
+
+
+def with_training_rows(parts: Split, rows: Sequence[dspy.Example]) -> Split:
+    """Add rows that must never be scored, but none that repeats another or a held-out row."""
+    rows = distinct(rows, without=[*parts.all_training_rows, *parts.test])
+    rows = independent(rows, without=[*parts.validation, *parts.test])
+    return replace(parts, train=[*parts.train, *rows])
 
 
 def split_for_folds(
@@ -260,7 +311,7 @@ def quoted(examples: Iterable[dspy.Example]) -> str:
 
 
 def _outputs_of(example: dspy.Example, outputs: Collection[str]) -> list[str]:
-    return list(outputs) or [name for name in example.labels().keys() if name != "reasoning"]  # noqa: SIM118
+    return list(outputs) or [name for name in dict(example.labels()) if name not in _NOT_LABELS]
 
 
 def _answer(example: Any, outputs: Collection[str]) -> tuple[str, ...] | None:
@@ -289,7 +340,7 @@ class Labelling:
     """Gives the label of an example, a demo or a prediction. Empty if the answers aren't labels."""
 
     def __init__(self, examples: Sequence[dspy.Example], declared: Collection[str] = ()) -> None:
-        names = [name for name in examples[0].labels().keys() if name != "reasoning"]  # noqa: SIM118
+        names = _outputs_of(examples[0], ())
         self.names = [
             name
             for name in names

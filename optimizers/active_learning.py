@@ -52,7 +52,7 @@ def label_next(
     if isinstance(inputs, str | Mapping):
         raise InputError("label_next takes a list of inputs, each an example, a dict or a text.")
     items, signature = list(inputs), signature_of(program)
-    rows, names = [_inputs_of(item, signature) for item in items], list(signature.input_fields)
+    rows, names = [inputs_of(item, signature) for item in items], list(signature.input_fields)
     demos, embedder = training_rows(program), embedder_of(program)
     pool = _distinct(rows, names, demos, max(MAX_POOL, 2 * n))
 
@@ -102,7 +102,7 @@ def covering_rows(
     ]
 
 
-def _inputs_of(item: Any, signature: Any) -> dict[str, Any]:
+def inputs_of(item: Any, signature: Any) -> dict[str, Any]:
     names = list(signature.input_fields)
     fields = item if isinstance(item, Mapping | dspy.Example) else {names[0]: item}
     return checked_inputs(signature, {name: fields[name] for name in names if name in fields})

@@ -27,9 +27,10 @@ class SearchBudget:
         process: The ledger of this call of `compile`, under any budgets around it.
 
     Attributes:
-        used: What the search's replies cost, whenever that was paid.
+        used: What the search's distinct replies cost, whenever that was paid.
         ledger: What the search has really paid, over all its restarts.
         limits: The budget of the present stage.
+        reserved: The fraction of that which is set aside for later proposers.
     """
 
     def __init__(self, budget: Budget, process: Ledger, store: "Store") -> None:
@@ -37,6 +38,7 @@ class SearchBudget:
         self.ledger = Ledger(process, budget)
         self.ledger.restore(store.usage())
         self.limits = self._whole = budget
+        self.reserved = 0.0
         self._process, self._store = process, store
         self._started = time.monotonic()
         self._share_ends_at = 1.0
@@ -65,7 +67,9 @@ class SearchBudget:
             tokens=math.ceil(used.tokens * last + more.tokens),
             cost=(used.cost or 0) * last + (more.cost or 0),
         )
-        return _is_within(needed, self.limits) and self._process.affords(more, forecast.seconds)
+        limits = [limit * (1 - self.reserved) for limit in _amounts(self.limits)]
+        fits = all(amount <= limit for amount, limit in zip(_amounts(needed), limits, strict=True))
+        return fits and self._process.affords(more, forecast.seconds)
 
     def keep_back(self, forecast: Forecast) -> None:
         """Refuse any request that would leave less than this of the present stage's budget."""

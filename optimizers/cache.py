@@ -37,12 +37,14 @@ class ResponseCache:
     Attributes:
         fetching: The entry that is fetching each reply. Others that want it wait for that one.
         fetched: The keys of the replies that were paid for in this process.
+        counted: The keys of the replies that the search has used.
     """
 
     def __init__(self, store: "Store", embedders: Mapping[int, str]) -> None:
         self.store = store
         self.fetching: dict[str, object] = {}
         self.fetched: set[str] = set()
+        self.counted: set[str] = set()
         self._embedders = embedders
         self._generations: dict[str, int] = {}
 
@@ -87,6 +89,7 @@ class RunReplies:
 
     Attributes:
         usage: What the run's replies cost, whenever that was paid.
+        new_usage: The same for those that no other run of the search has used.
         replayed_seconds: How long the stored ones took when they were fetched.
         replayed_models: The fingerprints of the models whose replies predate this compile.
         prompts: The messages of each request.
@@ -94,6 +97,7 @@ class RunReplies:
 
     def __init__(self, cache: ResponseCache, ledger: Ledger, *, fresh: bool = False) -> None:
         self.cache, self.ledger, self.fresh = cache, ledger, fresh
+        self.new_usage = Usage()
         self.restart()
 
     def restart(self) -> None:
@@ -154,6 +158,9 @@ class _Entry:
         self._receive(reply, is_replay=reply.cached)
 
     def _receive(self, reply: StoredReply, is_replay: bool) -> None:
-        self._run.usage += replace(reply.usage, calls=1)
+        self._run.usage += (usage := replace(reply.usage, calls=1))
+        if not (self._run.fresh or self._key in self._cache.counted):
+            self._cache.counted.add(self._key)
+            self._run.new_usage += usage
         if is_replay:
             self._run.replayed_models.add(self._model)

@@ -8,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.data.splitting import Labelling
+from stratagem.data.splitting import Labelling, is_model_labelled
 from stratagem.optimizers.budget import SearchBudget
 from stratagem.optimizers.field_report import field_reports
 from stratagem.optimizers.metrics import metric_name
@@ -40,6 +40,7 @@ class FrontPoint:
     score: Score
     tokens: float
     calls: float
+    dollars_per_thousand: float | None
 
 
 @dataclass(frozen=True)
@@ -117,11 +118,17 @@ class ReportBuilder:
         runs += [outcome for each in race.candidates for outcome in each.outcomes]
         notes = [*study.notes, *caveats(runs if race.examples else after)]
         dollars = round(1000 * first.price.dollars, 6), round(1000 * last.price.dollars, 6)
-        models = models_of(program)
+        models, metric = models_of(program), metric_name(self._optimizer.metric)
+        is_agreement = any(is_model_labelled(each.example) for each in after)
+        if pseudo := sum(map(is_model_labelled, split.all_training_rows)):
+            use = (
+                "The scores show agreement, not accuracy" if is_agreement else "None was scored on"
+            )
+            notes.append(Note("model_labels", f"{pseudo:,} rows have a model's labels. {use}."))
         measured = [outcome for outcome in after if outcome.score is not None]
         common: dict[str, Any] = {
             "optimizer": type(self._optimizer).__name__,
-            "metric": metric_name(self._optimizer.metric),
+            "metric": f"agreement with the teacher, by {metric}" if is_agreement else metric,
             "models": sorted({lm.model for lm in models}),
             "embedded": all(getattr(lm, "embedded", False) for lm in models),
             "seed": study.seed,
@@ -132,7 +139,9 @@ class ReportBuilder:
             "chosen": winner.summary,
             "candidates": len(points),
             "examples": {
-                "demos": len(split.train),
+                "demos": len(
+                    split.demo_rows if race.incumbent is not race.baseline else split.train
+                ),
                 "selection": len(race.examples or split.train),
                 "test": tested,
             },
@@ -192,20 +201,24 @@ class ReportBuilder:
             yield Note("unverified", "The replayed replies could not be checked against the model.")
         if refusal := self._runner.refusal:
             yield Note("budget_spent", f"The search ended early. {refusal} It then resumes.")
-        elif not race.examples or race.winner is not race.baseline:
+        elif not race.examples or self._study.best not in (race.baseline, race.incumbent):
             return
         elif self._study.is_solved:
             yield Note(
                 "baseline_perfect",
-                f"The baseline got all {len(race.examples)} validation examples right, so no "
-                "candidate could do better there. Add more or harder examples.",
+                f"The starting program got all {len(race.examples)} validation examples right, so "
+                "no candidate could do better there. Add more or harder examples.",
             )
         elif len(race.completed) == 1 and (
-            race.ran_out_of_budget or not (race.candidates[1:] or race.has_room())
+            race.ran_out_of_budget
+            or not (
+                race.has_room()
+                or any(c not in (race.baseline, race.incumbent) for c in race.candidates)
+            )
         ):
             yield Note(
                 "budget_spent",
-                f"The limit of {limit} was reached before any candidate was fully evaluated. "
+                f"The limit of {limit} was reached before a candidate was fully evaluated. "
                 "Increase it to resume.",
             )
 
@@ -216,4 +229,5 @@ def _point(candidate: Candidate) -> Point:
         score=summarize([outcome.score for outcome in candidate.outcomes]),
         tokens=round(candidate.price.tokens, 1),
         calls=round(candidate.calls, 2),
+        dollars_per_thousand=round(1000 * candidate.price.dollars, 6) or None,
     )

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar
 
 import dspy
@@ -16,8 +16,9 @@ from stratagem.optimizers.evaluation import progress_bar
 from stratagem.optimizers.findings import Findings, FrontPoint, ReportBuilder
 from stratagem.optimizers.outcome import Metric, check_metric
 from stratagem.optimizers.planner import Planner
-from stratagem.optimizers.proposers import default_proposers, starting_program
-from stratagem.optimizers.race import Rules
+from stratagem.optimizers.proposers import default_proposers, starting_program, with_models
+from stratagem.optimizers.proposers.distillation import label_with_teacher
+from stratagem.optimizers.race import Candidate
 from stratagem.optimizers.report import SearchReport
 from stratagem.optimizers.runner import ModelChanged, Runner
 from stratagem.optimizers.study import Proposer, Setup, Study
@@ -31,6 +32,7 @@ from stratagem.runtime.core.record import Usage
 logger = logging.getLogger(__name__)
 
 MIN_CALLS = 25
+_MAX_RESERVED = 0.4
 
 
 @dataclass(eq=False, repr=False)
@@ -48,7 +50,9 @@ class Optimizer(Teleprompter):
             in dollars where prices are known, and otherwise in tokens.
         max_tokens_per_input: The most tokens that the winner may take, on average.
         max_calls_per_input: The most calls that the winner may take, on average.
-        teacher: A stronger model to make demos, instructions and reasoning structures.
+        teacher: A stronger model to make demos, instructions, structures and labels.
+        models: Those to choose among, the cheapest first. Each role gets the cheapest that keeps
+            the score.
         storage: The response cache: a file or a postgresql:// URL. By default, the user's cache.
         concurrency: Examples in flight. By default 8, and never more than the model takes.
         progress: Whether to draw a bar on stderr. Each candidate is also logged, to `stratagem`.
@@ -68,6 +72,7 @@ class Optimizer(Teleprompter):
     max_tokens_per_input: int | None = None
     max_calls_per_input: int | None = None
     teacher: dspy.BaseLM | None = None
+    models: Sequence[dspy.BaseLM] | None = None
     storage: str | os.PathLike[str] | None = None
     concurrency: int | None = None
     progress: bool = False
@@ -87,6 +92,12 @@ class Optimizer(Teleprompter):
                 check_count(name, getattr(self, name))
         if self.teacher is not None and not isinstance(self.teacher, dspy.BaseLM):
             raise InputError(f"teacher must be a model, as connect returns, not {self.teacher!r}.")
+        if self.models is not None and not (
+            isinstance(self.models, list | tuple)
+            and len(self.models) > 1
+            and all(isinstance(lm, dspy.BaseLM) for lm in self.models)
+        ):
+            raise InputError(f"models must list two models or more, not {self.models!r}.")
         if self.budget and (calls := self.budget.calls) is not None and calls < MIN_CALLS:
             raise InputError(
                 f"A search needs at least {MIN_CALLS} calls, not {calls}. A few hundred work well."
@@ -112,9 +123,10 @@ class Optimizer(Teleprompter):
         self,
         student: Any,
         *,
-        trainset: Iterable[dspy.Example],
+        trainset: Iterable[dspy.Example] = (),
         valset: Iterable[dspy.Example] | None = None,
         testset: Iterable[dspy.Example] | None = None,
+        unlabelled: Iterable[Any] | None = None,
         demos: Iterable[Any] = (),
         start: dspy.Module | None = None,
     ) -> Any:
@@ -125,13 +137,23 @@ class Optimizer(Teleprompter):
             trainset: The training set. Each of the next two sets that isn't given is taken from it.
             valset: The validation set, on which candidates are chosen.
             testset: The test set, on which the report's scores are measured.
+            unlabelled: Inputs for the teacher to label. Its labels are learnt from, and never
+                scored on. With too few true labels, the score is the agreement with the teacher.
             demos: `Worked` examples or earlier runs, for tool patterns to choose from as well.
             start: A program compiled earlier, as a warm start. What still fits is taken over.
         """
         from stratagem.optimizers.store import open_store
 
         self._findings = None
-        setup = self._setup(student, trainset, valset, testset, demos, start)
+        setup = self._setup(
+            student,
+            trainset=trainset,
+            valset=valset,
+            testset=testset,
+            unlabelled=unlabelled,
+            demos=demos,
+            start=start,
+        )
         limits = self.budget or Budget(calls=self.default_calls)
         embedders = preparation.embedder_fingerprints(setup)
         fingerprint = preparation.search_fingerprint(setup, self.metric, embedders)
@@ -168,22 +190,30 @@ class Optimizer(Teleprompter):
 
     def _search(self, setup: Setup, runner: Runner, budget: SearchBudget) -> None:
         """The one loop. It leaves its result in `_findings`, also if it is interrupted."""
-        program, proposers = setup.program.deepcopy(), setup.proposers
-        planner = Planner(program, setup.split, setup.rules, runner, budget)
+        if setup.unlabelled:
+            setup = replace(
+                setup, split=setup.split_with(label_with_teacher(setup, runner, budget))
+            )
+        program, proposers, split = setup.program.deepcopy(), setup.proposers, setup.split
+        validation, runner.groups = list(split.validation), split.groups
+        if all(each.leaves_one_out for each in proposers):
+            validation += split.further_validation
+        baseline = Candidate(program, "the baseline")
+        planner = Planner(baseline, validation, split.test, setup.rules, runner, budget)
         study = Study(setup, planner, runner, budget)
-        builder = ReportBuilder(self, setup, study, planner, runner, budget)
+        builder, notes = ReportBuilder(self, setup, study, planner, runner, budget), study.notes[:]
         try:
             for stage in budget.stages():
-                if not stage or setup.is_cross_validated:
-                    study.notes[:] = setup.notes
-                    for proposer in proposers:
-                        proposer.prepare(study, program)
-                    prepared_notes = list(study.notes)
-                if not setup.is_cross_validated:
-                    study.notes[:] = prepared_notes
-                    planner.evaluate_baseline()
-                    builder.sections = self._propose(study, proposers)
-                    planner.test_winner()
+                study.notes[:] = notes
+                if setup.is_cross_validated:
+                    proposers[0].prepare(study, program)
+                    continue
+                if not stage:
+                    planner.start(self._prepare(study, proposers))
+                    notes = study.notes[:]
+                planner.evaluate_incumbent()
+                builder.sections = self._propose(study, proposers, budget)
+                planner.test(study.best)
             runner.verify_replays()
             preparation.check_winner(study)
         except BaseException as error:
@@ -191,48 +221,43 @@ class Optimizer(Teleprompter):
             raise
         self._findings = builder.finished()
 
-    def _propose(self, study: Study, proposers: list[Proposer]) -> dict[str, str]:
+    def _prepare(self, study: Study, proposers: list[Proposer]) -> Candidate | None:
+        """Fit the baseline's parts, and return the default: the best program known for no calls."""
+        baseline = study.race.baseline
+        for proposer in proposers:
+            proposer.prepare(study, baseline.program)
+        baseline.model_rank = study.candidate(baseline.program, "").model_rank
+        program = baseline.program.deepcopy()
+        changes = [change for each in proposers if (change := each.default(study, program))]
+        return study.candidate(program, ", ".join(changes)) if changes else None
+
+    def _propose(
+        self, study: Study, proposers: list[Proposer], budget: SearchBudget
+    ) -> dict[str, str]:
         """Run each proposer on its share of the budget. Return their sections of the report."""
-        sections, race = {}, study.race
+        sections, race, waiting = {}, study.race, [each for each in proposers if each.share]
+        study.choose(None)
         try:
-            for at, proposer in enumerate(proposers):
-                if not proposer.share:
-                    continue
-                later = sum(each.share for each in proposers[at + 1 :])
-                with study.share(proposer.share / (proposer.share + later)):
+            while waiting:
+                proposer, *waiting = waiting
+                budget.reserved = min(sum(each.reserved for each in waiting), _MAX_RESERVED)
+                with study.share(proposer.share / sum(p.share for p in (proposer, *waiting))):
                     if section := proposer.propose(study):
                         sections[type(proposer).__name__] = str(section)
-                if later:  # The next proposer builds on the best completed candidate.
+                if waiting:  # The next proposer builds on the best completed candidate.
                     race.advance(max(race.candidates, key=race.estimate))
-            race.finish()
+            if not study.is_decided:
+                race.finish()
         except BudgetExceededError:
             race.ran_out_of_budget = True
+        budget.reserved = 0.0
         return sections
 
-    def _setup(
-        self,
-        student: Any,
-        trainset: Iterable[dspy.Example],
-        valset: Iterable[dspy.Example] | None = None,
-        testset: Iterable[dspy.Example] | None = None,
-        demos: Iterable[Any] = (),
-        start: dspy.Module | None = None,
-    ) -> Setup:
-        """Check the arguments, choose the proposers and split the examples. Nothing is sent."""
-        return preparation.set_up(
-            starting_program(student),
-            self._proposers_for(student),
-            trainset=trainset,
-            valset=valset,
-            testset=testset,
-            demos=demos,
-            start=start,
-            rules=Rules(self.margin, self.max_tokens_per_input, self.max_calls_per_input),
-            seed=self.seed,
-            teacher=self.teacher,
-            allow_side_effects=self.allow_side_effects,
-            provided_are_test_data=self.provided_are_test_data,
-        )
+    def _setup(self, student: Any, **sets: Any) -> Setup:
+        """Check the arguments of `compile`, choose the proposers and split. Nothing is sent."""
+        proposers = self._proposers_for(student)
+        proposers = with_models(proposers, student) if self.models else proposers
+        return preparation.set_up(starting_program(student), proposers, self, **sets)
 
     def _proposers_for(self, student: Any) -> Sequence[Proposer]:
         """A preset overrides this, to make its proposers from its options."""

@@ -69,6 +69,7 @@ class Outcome:
         overflowed: Whether a prompt was too long for the model's context window.
         confidence: The program's own in its answer, if it gives one.
         feedback: What the metric said beside the score, if anything.
+        role_feedback: In a traced run, what a metric with GEPA's arguments said of each role.
         fields: Each field's score, where the metric is `fields`.
         demos: For a search, each role's path and fields along the way to the answer.
         prompts: For a search's report, the messages of each request.
@@ -89,6 +90,7 @@ class Outcome:
     feedback: str = ""
     fields: list[FieldScore] = field(default_factory=list)
     run: RunRecord | None = None
+    role_feedback: dict[str, str] = field(default_factory=dict)
 
     @property
     def outputs(self) -> dict[str, Any] | None:
@@ -204,6 +206,11 @@ class Scorer:
             return replace(outcome, score=0.0)
         try:
             value, verdict = await self._score(example, prediction, steps if as_demo else None)
+            by_role = (
+                await self._role_feedback(program, example, prediction, steps)
+                if trace and not as_demo
+                else {}
+            )
         except FATAL_ERRORS:
             raise
         except (dspy.LMError, AdapterParseError, BudgetExceededError) as failure:
@@ -216,7 +223,14 @@ class Scorer:
         demos = _demos_in(steps, program) if trace else []
         feedback = str(getattr(verdict, "feedback", None) or "")
         fields = verdict.get("fields", []) if isinstance(verdict, Grade) else []
-        return replace(outcome, score=value, demos=demos, feedback=feedback, fields=fields)
+        return replace(
+            outcome,
+            score=value,
+            demos=demos,
+            feedback=feedback,
+            fields=fields,
+            role_feedback=by_role,
+        )
 
     async def _run_on(
         self, cluster: "Cluster", program: dspy.Module, example: dspy.Example, options: Any
@@ -245,12 +259,25 @@ class Scorer:
             raise cause
         return isinstance(cause, dspy.LMError)
 
+    async def _role_feedback(
+        self, program: dspy.Module, example: dspy.Example, prediction: Any, trace: list[Any]
+    ) -> dict[str, str]:
+        """Call a metric with GEPA's `pred_name` and `pred_trace` for each role that ran."""
+        said = {}
+        for path, role in program.named_predictors() if _names_roles(self._metric) else ():
+            if own := [step for step in trace if step[0] is role]:
+                _, verdict = await self._score(example, prediction, trace, (path, own[-1:]))
+                said[path] = str(getattr(verdict, "feedback", None) or "")
+        return said
+
     async def _score(
-        self, example: dspy.Example, prediction: dspy.Prediction, trace: Any
+        self, example: dspy.Example, prediction: Any, trace: Any, role: tuple[Any, ...] = ()
     ) -> tuple[float, Any]:
         """Return the score, and all that the metric returned."""
         further: tuple[Any, ...] = ()
-        if _takes(self._metric, 3) and (trace is not None or not _takes(self._metric, 2)):
+        if role:
+            further = (trace, *role)
+        elif _takes(self._metric, 3) and (trace is not None or not _takes(self._metric, 2)):
             further = (trace,)
         elif _takes(self._metric, 5) and not _takes(self._metric, 2):  # As dspy.GEPA's do.
             further = (trace, None, None)
@@ -324,6 +351,10 @@ def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: 
             await work(item)
 
     run_work(all_of(worker() for _ in range(at_once)), at_once)
+
+
+def _names_roles(metric: Metric) -> bool:
+    return _takes(metric, 5) and not _takes(metric, 6)
 
 
 def _takes(metric: Metric, arguments: int) -> bool:

@@ -1,25 +1,26 @@
 """Fitting a race to its budget: the sizes of the validation and test sets, and the test's cost."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import dspy
 
-from stratagem.data.splitting import Split
 from stratagem.optimizers.budget import SearchBudget
 from stratagem.optimizers.forecast import Forecast
 from stratagem.optimizers.outcome import Outcome
-from stratagem.optimizers.race import Candidate, Race, Rules
+from stratagem.optimizers.race import BATCH, Candidate, Race, Rules
 from stratagem.optimizers.runner import Job, Mode, Runner
 from stratagem.runtime.core.errors import BudgetExceededError
 
 _HEADROOM = 1.1  # For repairs, and for longer inputs than those seen.
 _MIN_RUNS, _MAX_RUNS = 20, 1 << 20
 _PROMPT_GROWTH = 5  # How many times the tokens a prompt is expected to take once it has demos.
-# Fractions of the affordable runs: for each of the two tests, and for one full validation.
-_TEST_FRACTION, _VALIDATION_FRACTION = 0.2, 0.13
-# A perfect baseline is confirmed on so many examples, within this fraction of the runs.
+# Fractions of the affordable runs. The two tests also get whatever the race leaves.
+_TEST_FRACTION = 0.15  # For each of them.
+_VALIDATION_FRACTION, _VALIDATION_FRACTION_WITH_A_DEFAULT = 0.14, 0.2  # For one candidate.
+# A perfect incumbent is confirmed on so many examples, within this fraction of the runs.
 _CONFIRMING_EXAMPLES, _CONFIRMING_FRACTION = 16, 0.3
 
 
@@ -33,57 +34,83 @@ class Progress(NamedTuple):
 class Planner:
     """Evaluates the race's candidates, and keeps back the budget for the winner's test.
 
+    Args:
+        validation: The rows that the race may use, in order.
+
     Attributes:
         race: Has the baseline, and as much of the validation set as the budget suits.
-        before: The baseline's outcomes on as much of the test set as the budget suits.
-        after: The winner's outcomes on the same examples, once it has been tested.
+        before: The baseline's outcomes on as much of the test set as the budget covered.
+        after: The winner's outcomes on the same examples.
     """
 
     def __init__(
-        self, program: dspy.Module, split: Split, rules: Rules, runner: Runner, budget: SearchBudget
+        self,
+        baseline: Candidate,
+        validation: Sequence[dspy.Example],
+        test: Sequence[dspy.Example],
+        rules: Rules,
+        runner: Runner,
+        budget: SearchBudget,
     ) -> None:
-        self.race = Race(self, [], Candidate(program, "the baseline"), rules)
+        self.race = Race(self, [], baseline, rules)
         self.before: list[Outcome] = []
         self.after: list[Outcome] = []
         self.progress: list[Progress] = []
-        self._split, self._runner, self._budget = split, runner, budget
-        self._winner = self.race.baseline
+        self._validation, self._test, self._runner, self._budget = validation, test, runner, budget
+        self._winner, self._test_size = baseline, 0
         self._forecasts: dict[tuple[Candidate, int], Forecast] = {}
 
-    def evaluate_baseline(self) -> None:
-        """Size both sets for what is left of the budget, and evaluate the baseline on them.
-
-        Called again with a larger budget, it extends them.
-        """
-        race, baseline, validation = self.race, self.race.baseline, self._split.validation
-        winner, self.after, race.ran_out_of_budget = self._winner, [], False
+    def start(self, default: Candidate | None) -> None:
+        """Run the first examples. The default becomes the incumbent if it fits every limit."""
+        race, first = self.race, self._validation[:2]
         self._runner.activity = "Evaluating the baseline"
-        if is_first := not baseline.outcomes:
-            baseline.outcomes = _any_measured(self._run(baseline, validation[:2]))
-        runs = min(self._affordable_runs(baseline, _PROMPT_GROWTH), self._affordable_runs(winner))
-        if is_first and runs < _MIN_RUNS:
+        race.baseline.outcomes = _any_measured(self._run(race.baseline, first))
+        if default:
+            race.candidates.append(default)
+            default.outcomes = self._run(default, first)
+            fits = default.measured and not any(each.overflowed for each in default.outcomes)
+            if fits and race.rules.allow(default) and self._affordable_runs(default) >= _MIN_RUNS:
+                race.incumbent = self._winner = default
+        if (runs := self._planned_runs()) < _MIN_RUNS:
             raise BudgetExceededError(
                 f"The limit of {self._budget.describe()} covers about {runs} more runs of the "
                 f"program, and a search needs at least {_MIN_RUNS}. Increase it; a few hundred "
                 "runs work well."
             )
-        test = self._split.test[: max(round(runs * _TEST_FRACTION), len(self.before))]
-        before = _any_measured(self._run(baseline, test, Mode.TEST))
-        size = max(round(runs * _VALIDATION_FRACTION), len(baseline.outcomes))
-        self._extend(baseline, size)
+
+    def evaluate_incumbent(self) -> None:
+        """Size both sets for what is left of the budget, and evaluate the incumbent in full.
+
+        Called again with a larger budget, it extends them.
+        """
+        race, incumbent, runs = self.race, self.race.incumbent, self._planned_runs()
+        race.ran_out_of_budget, has_default = False, incumbent is not race.baseline
+        self._test_size = max(min(round(runs * _TEST_FRACTION), len(self._test)), len(self.after))
+        self.before, self.after = [], []
+        fraction = _VALIDATION_FRACTION_WITH_A_DEFAULT if has_default else _VALIDATION_FRACTION
+        self._extend(incumbent, round(runs * fraction))
         # A perfect score ends the search, so it must not be the luck of a few examples.
-        enough = min(_CONFIRMING_EXAMPLES, round(runs * _CONFIRMING_FRACTION), len(validation))
-        while len(baseline.outcomes) < enough and self._runner.scale.is_perfect(baseline.outcomes):
-            self._extend(baseline, len(baseline.outcomes) + 1)
-        self._extend(winner, len(baseline.outcomes))
-        self.before, race.examples = before, validation[: len(baseline.outcomes)]
+        enough = min(
+            _CONFIRMING_EXAMPLES, round(runs * _CONFIRMING_FRACTION), len(self._validation)
+        )
+        while len(incumbent.outcomes) < enough and self._runner.scale.is_perfect(
+            incumbent.outcomes
+        ):
+            self._extend(incumbent, len(incumbent.outcomes) + 1)
+        self._extend(self._winner, size := len(incumbent.outcomes))
+        self._extend(race.baseline, min(BATCH, size))
+        race.examples = self._validation[:size]
         self.update(leader=race.leader, winner=race.winner)
 
-    def test_winner(self) -> None:
-        """Evaluate the winner on the test set, with the budget that was kept back."""
+    def test(self, winner: Candidate) -> None:
+        """Evaluate the baseline and the winner on as much of the test set as the budget covers."""
         self._runner.activity = "Testing the winner"
         self._budget.keep_back(Forecast())
-        self.after = self._run(self.race.winner, [each.example for each in self.before], Mode.TEST)
+        both = list(dict.fromkeys([winner, self.race.baseline]))
+        one = sum(map(self._per_run, both), Forecast()) * _HEADROOM
+        examples = self._test[: max(self._test_size, self._affordable(one))]
+        outcomes = [self._run(each, examples, Mode.TEST) for each in both]
+        self.after, self.before = outcomes[0], outcomes[-1]
 
     def evaluate(self, work: Mapping[Candidate, Sequence[dspy.Example]]) -> list[list[Outcome]]:
         self._budget.keep_back(Forecast.largest(map(self._test_forecast, work)))
@@ -106,30 +133,36 @@ class Planner:
         return self._runner.run(Job(candidate.program, examples, mode))[0]
 
     def _extend(self, candidate: Candidate, size: int) -> None:
-        examples = self._split.validation[len(candidate.outcomes) : size]
+        examples = self._validation[len(candidate.outcomes) : size]
         candidate.outcomes += self._run(candidate, examples)
 
     def _per_run(self, candidate: Candidate) -> Forecast:
-        """The baseline stands in for a candidate that has yet to run."""
-        known = candidate if candidate.measured else self.race.baseline
+        """The incumbent stands in for a candidate that has yet to run."""
+        known = candidate if candidate.measured else self.race.incumbent
         if (key := (known, len(known.outcomes))) not in self._forecasts:
             concurrency = self._runner.concurrency(known.program)
             self._forecasts[key] = Forecast.per_run(known.measured, concurrency)
         return self._forecasts[key]
 
     def _test_forecast(self, candidate: Candidate) -> Forecast:
-        """The cost of the test, whether this candidate or the present winner comes first."""
-        return Forecast.largest(map(self._per_run, (candidate, self._winner))) * len(self.before)
+        """The cost of both tests, whether this candidate or the present winner comes first."""
+        winner = Forecast.largest(map(self._per_run, (candidate, self._winner)))
+        return (winner + self._per_run(self.race.baseline)) * self._test_size
+
+    def _planned_runs(self) -> int:
+        growth = _PROMPT_GROWTH if self.race.incumbent is self.race.baseline else 1
+        runs = self._affordable_runs(self.race.incumbent, growth)
+        return min(runs, self._affordable_runs(self._winner))
 
     def _affordable_runs(self, candidate: Candidate, growth: int = 1) -> int:
         """How many runs the budget covers, should the candidate's prompts grow so many times."""
         one = self._per_run(candidate) * _HEADROOM
-        one = replace(one, tokens=one.tokens * growth, cost=one.cost * growth)
-        runs, step = 0, _MAX_RUNS
-        while step:
-            runs += step if self._budget.affords(one * (runs + step)) else 0
-            step //= 2
-        return runs
+        return self._affordable(replace(one, tokens=one.tokens * growth, cost=one.cost * growth))
+
+    def _affordable(self, one: Forecast) -> int:
+        return bisect.bisect(
+            range(1, _MAX_RUNS), False, key=lambda n: not self._budget.affords(one * n)
+        )
 
 
 def _any_measured(outcomes: list[Outcome]) -> list[Outcome]:

@@ -2,13 +2,25 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import dspy
 
-from stratagem.data.splitting import split, split_for_folds, with_earlier
+from stratagem.data.splitting import (
+    Split,
+    can_be_scored,
+    input_key,
+    is_model_labelled,
+    split,
+    split_for_folds,
+    with_earlier,
+    with_training_rows,
+)
 from stratagem.optimizers import fingerprints
+from stratagem.optimizers.active_learning import inputs_of
 from stratagem.optimizers.outcome import (
     Metric,
     check_side_effects,
@@ -19,32 +31,42 @@ from stratagem.optimizers.race import Rules
 from stratagem.optimizers.study import Proposer, Setup, Study
 from stratagem.optimizers.warm_start import carry_over, with_corrections, with_earlier_labels
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.authoring.worked import as_worked
+from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.core.context import current
 from stratagem.runtime.core.errors import InputError, Note
 from stratagem.runtime.core.media import check_can_be_saved
 from stratagem.runtime.core.parts import parts_of, roles_of
-from stratagem.runtime.core.task import label_set, signature_of
+from stratagem.runtime.core.task import MODEL_LABELLED, declared_labels, signature_of
 from stratagem.runtime.core.text import digest, text_of
 from stratagem.runtime.tools.tool import Tool, tools_within
 
 logger = logging.getLogger(__name__)
 
 
+class Options(Protocol):
+    """The options of `Optimizer` that bear on the setup."""
+
+    seed: int
+    margin: float
+    max_tokens_per_input: int | None
+    max_calls_per_input: int | None
+    teacher: dspy.BaseLM | None
+    models: Sequence[dspy.BaseLM] | None
+    allow_side_effects: bool
+    provided_are_test_data: bool
+
+
 def set_up(
     student: dspy.Module,
     proposers: Sequence[Proposer],
+    options: Options,
     *,
     trainset: Iterable[dspy.Example],
-    valset: Iterable[dspy.Example] | None,
-    testset: Iterable[dspy.Example] | None,
-    demos: Iterable[Any],
-    start: dspy.Module | None,
-    rules: Rules,
-    seed: int,
-    teacher: dspy.BaseLM | None,
-    allow_side_effects: bool,
-    provided_are_test_data: bool,
+    valset: Iterable[dspy.Example] | None = None,
+    testset: Iterable[dspy.Example] | None = None,
+    unlabelled: Iterable[Any] | None = None,
+    demos: Iterable[Any] = (),
+    start: dspy.Module | None = None,
 ) -> Setup:
     """Refuse what can't be compiled, and log what the user should know before paying."""
     models_of(student)
@@ -60,25 +82,37 @@ def set_up(
             "frozen, or a Tunable."
         )
     tools = [*tools_within(program), *(tool for each in proposers for tool in each.tools)]
-    check_side_effects(tools, allow_side_effects)
-    personal = [] if provided_are_test_data else _tools_with_provided_values(tools)
+    check_side_effects(tools, options.allow_side_effects)
+    personal = [] if options.provided_are_test_data else _tools_with_provided_values(tools)
     notes += _notes_on(tools, personal)
-    is_cross_validated = len(proposers) == 1 and proposers[0].cross_validates(program)
-    train, validation, test = (
-        None if rows is None else checked_examples(rows, name)
-        for name, rows in {"trainset": trainset, "valset": valset, "testset": testset}.items()
+    inputs = [] if unlabelled is None else _checked_inputs(program, unlabelled, options, personal)
+    may_be_empty = bool(inputs) and not isinstance(trainset, str | os.PathLike)
+    trainset = list(trainset) if may_be_empty else trainset
+    train = [] if may_be_empty and not trainset else checked_examples(trainset, "trainset")
+    if options.teacher and not (
+        inputs
+        or options.teacher in (options.models or ())
+        or any(p.uses_teacher(program, train) for p in proposers)
+    ):
+        raise InputError(
+            "This search would not use the teacher, since the examples label all that it tunes. "
+            "Leave it out, or give it inputs to label as unlabelled= (--unlabelled)."
+        )
+    inherited += _retrieved_demos(program, train[0]) if train else []
+    rows = _Rows(
+        with_earlier(inherited, train),
+        None if valset is None else checked_examples(valset, "valset"),
+        None if testset is None else checked_examples(testset, "testset"),
     )
-    if is_cross_validated:
-        rows = with_earlier(inherited, [*(train or ()), *(validation or ())])
-        parts = split_for_folds(rows, test, seed, list(signature_of(program).output_fields))
-    else:
-        shown = [demo for role in roles_of(program).values() for demo in role.demos]
-        shown += [each.inputs for each in worked]
-        rows, declared = with_earlier(inherited, train or []), _declared_labels(program)
-        parts = split(rows, validation, test, seed=seed, shown=shown, declared=declared)
-        parts = with_corrections(parts, program)
-        if start is not None:
-            parts = with_earlier_labels(parts, program)
+    is_cross_validated = len(proposers) == 1 and proposers[0].cross_validates(program)
+
+    def split_with(labelled: Sequence[dspy.Example]) -> Split:
+        all_rows = rows._replace(train=[*rows.train, *labelled])
+        parts = _split(program, all_rows, worked, options.seed, is_cross_validated)
+        return with_earlier_labels(parts, program) if start and parts.validation else parts
+
+    # Too few true labels are split only once the teacher has added its own.
+    parts = Split(rows.train, [], []) if inputs and not can_be_scored(*rows) else split_with([])
     _check_demos_can_be_saved(program, parts.train)
     for note in notes:
         logger.warning(note)
@@ -86,15 +120,88 @@ def set_up(
         student=student,
         program=program,
         split=parts,
+        unlabelled=inputs,
+        split_with=split_with if not can_be_scored(*rows) else partial(with_training_rows, parts),
         proposers=proposers,
         demos=worked,
-        rules=rules,
-        seed=seed,
-        teacher=teacher,
+        rules=Rules(options.margin, options.max_tokens_per_input, options.max_calls_per_input),
+        seed=options.seed,
+        teacher=options.teacher,
+        models=list(options.models or ()),
         is_private=bool(personal),
         is_cross_validated=is_cross_validated,
-        notes=[*notes, *parts.notes],
+        notes=notes,
     )
+
+
+class _Rows(NamedTuple):
+    train: list[dspy.Example]
+    validation: list[dspy.Example] | None
+    test: list[dspy.Example] | None
+
+
+def _split(
+    program: dspy.Module, rows: _Rows, worked: list[Worked], seed: int, for_folds: bool
+) -> Split:
+    """Model-labelled rows are only trained on, unless there are too few true ones to score on."""
+    true = [row for row in rows.train if not is_model_labelled(row)]
+    pseudo = [row for row in rows.train if is_model_labelled(row)]
+    scored, unscored = (true, pseudo) if can_be_scored(*rows) or not pseudo else (pseudo, true)
+    if not scored:
+        scored, unscored = unscored, []
+    if not scored:
+        raise InputError(
+            "The teacher labelled none of the inputs. Check its replies and the budget."
+        )
+    if for_folds:
+        outputs = list(signature_of(program).output_fields)
+        parts = split_for_folds([*scored, *(rows.validation or ())], rows.test, seed, outputs)
+    else:
+        names = list(dict(scored[0].inputs()))
+        listed = {input_key(row, names) for row in rows.train}
+        shown = [
+            demo
+            for role in roles_of(program).values()
+            for demo in role.demos
+            if not (getattr(role, "nearest", None) and input_key(demo, names) in listed)
+        ]
+        shown += [each.inputs for each in worked]
+        declared = declared_labels(program)
+        parts = split(scored, rows.validation, rows.test, seed=seed, shown=shown, declared=declared)
+        parts = with_corrections(parts, program)
+    return with_training_rows(parts, unscored)
+
+
+def _retrieved_demos(program: dspy.Module, like: dspy.Example) -> list[dspy.Example]:
+    """Return as rows the demos that roles retrieve from. Leave-one-out can still score those."""
+    demos = [
+        d for role in program.predictors() if getattr(role, "nearest", None) for d in role.demos
+    ]
+    names = [*dict(like), MODEL_LABELLED]
+    return [
+        dspy.Example({name: demo[name] for name in names if name in demo}).with_inputs(
+            *like.inputs()
+        )
+        for demo in demos
+        if dict(like).keys() <= dict(demo).keys()
+    ]
+
+
+def _checked_inputs(
+    program: dspy.Module, unlabelled: Iterable[Any], options: Options, personal: list[str]
+) -> list[dspy.Example]:
+    if options.teacher is None:
+        raise InputError("unlabelled= needs a teacher= to label the inputs (--teacher).")
+    if personal:
+        raise InputError(
+            f"{', '.join(personal)} got provided values, so the teacher's answers can't become "
+            "demos. Leave out unlabelled=, or set provided_are_test_data=True."
+        )
+    if isinstance(unlabelled, str | os.PathLike | Mapping) or not (items := list(unlabelled)):
+        raise InputError("unlabelled takes a list of inputs, each an example, a dict or a text.")
+    signature = signature_of(program)
+    rows = (inputs_of(item, signature) for item in items)
+    return [dspy.Example(row).with_inputs(*row) for row in rows]
 
 
 def check_proposers(proposers: object) -> None:
@@ -110,7 +217,7 @@ def check_winner(study: Study) -> None:
     """Raise `InputError` if even the winner is over a limit for each input."""
     race = study.race
     if race.examples and not race.rules.allow(race.winner):
-        cheapest = min(race.completed or [race.baseline], key=lambda each: each.price)
+        cheapest = min(race.completed or [race.incumbent], key=lambda each: each.price)
         raise InputError(
             "No candidate kept to the limit for each input. The cheapest took "
             f"{cheapest.price.tokens:.0f} tokens and {cheapest.calls:.3g} calls. "
@@ -120,7 +227,7 @@ def check_winner(study: Study) -> None:
 
 def embedder_fingerprints(setup: Setup) -> dict[int, str]:
     """The fingerprint of each role's and each proposer's embedder, by its id."""
-    text = text_of(next(iter(setup.split.train[0].inputs().values())))
+    text = text_of(next(iter([*setup.split.train, *setup.unlabelled][0].inputs().values())))
     owners = [*roles_of(setup.program).values(), *setup.proposers]
     embedders = {id(each): each for owner in owners if (each := getattr(owner, "embedder", None))}
     return {key: fingerprints.embedder_fingerprint(each, text) for key, each in embedders.items()}
@@ -135,6 +242,10 @@ def search_fingerprint(setup: Setup, metric: Metric, embedders: Mapping[int, str
         fingerprints.program_fingerprint(setup.program),
         setup.teacher and fingerprints.model_fingerprint(setup.teacher),
         [list(map(dict, part)) for part in (parts.train, parts.validation, parts.test)],
+        [
+            list(map(dict, setup.unlabelled)),
+            list(map(fingerprints.model_fingerprint, setup.models)),
+        ],
         [setup.demos, vars(setup.rules), setup.seed, list(embedders.values())],
     )
 
@@ -173,9 +284,3 @@ def _check_demos_can_be_saved(program: dspy.Module, examples: list[dspy.Example]
     for example in examples:
         for name in fields & set(example.keys()):
             check_can_be_saved(example[name])
-
-
-def _declared_labels(program: dspy.Module) -> set[str]:
-    """The names of the outputs whose type lists their labels."""
-    outputs = [role.signature.output_fields for role in roles_of(program).values()]
-    return {name for fields in outputs for name, field in fields.items() if label_set(field)}

@@ -8,10 +8,12 @@ import dspy
 
 from stratagem.optimizers.optimizer import Optimizer
 from stratagem.optimizers.proposers import (
+    AblationProposer,
     ClassifierProposer,
     DemoProposer,
     InstructionProposer,
     PatternProposer,
+    ReplyFormProposer,
     StructureProposer,
     ThresholdProposer,
 )
@@ -58,8 +60,14 @@ class DemoSearch(_Preset):
         demos = DemoProposer(max_demos=self.max_demos, max_tool_calls=self.max_tool_calls, share=2)
         if classifier.cross_validates(student):
             return [classifier]
-        proposers = [classifier, StructureProposer(share=0), demos, ThresholdProposer(share=3)]
-        return with_retrieval(proposers, student, self.min_accuracy)
+        proposers = [
+            classifier,
+            StructureProposer(share=0),
+            ReplyFormProposer(),
+            demos,
+            ThresholdProposer(share=3),
+        ]
+        return with_retrieval([*proposers, AblationProposer()], student, self.min_accuracy)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -83,7 +91,8 @@ class InstructionSearch(_Preset):
             max_demos=self.max_demos or MAX_DEMOS, max_tool_calls=self.max_tool_calls, share=3
         )
         first = [ClassifierProposer(), StructureProposer(share=0), InstructionProposer(share=2)]
-        return with_retrieval([*first, demos] if self.max_demos else first, student)
+        last = [demos, AblationProposer()] if self.max_demos else [AblationProposer()]
+        return with_retrieval([*first, *last], student)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

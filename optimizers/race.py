@@ -3,6 +3,7 @@
 Every new candidate is evaluated on one batch, and advances at once only while it is clearly ahead.
 The remaining budget goes, a batch at a time, to the candidate with the highest upper confidence
 bound. A paired test against the leader drops the rest. Only a completed candidate can win.
+The incumbent, which is evaluated in full before any other, is the one to beat.
 """
 
 import math
@@ -22,13 +23,17 @@ _MIN_WIDE_EXAMPLES, _WIDE_BATCHES = 96, 8
 _UPPER_BOUND = 1.5  # In standard errors.
 _PRIOR_EXAMPLES = 8  # Each candidate counts as average on so many more, which damps early luck.
 _FITTING_ROUNDS = 3
+_EVIDENCE = 1.28  # In standard errors: the lead that it takes to leave a default.
+_CACHED_PRICE = 0.5  # Of a token that the server's prefix cache holds, where prices are unknown.
 _EPSILON = 1e-9
 
 
 class Price(NamedTuple):
-    """The cost of one input. Dollars decide where they are known, and tokens otherwise."""
+    """The cost of one input. Dollars decide where they are known, then the models, then tokens."""
 
     dollars: float
+    model_rank: float
+    billed_tokens: float
     tokens: float
 
 
@@ -40,11 +45,13 @@ class Candidate:
         program: The program. Copy it before you change it.
         summary: What is particular to it, in a few words.
         outcomes: Its outcomes so far, on the first examples of the validation set.
+        model_rank: The mean position of its roles' models among the search's `models`.
     """
 
     program: Any
     summary: str
     outcomes: list[Outcome] = field(default_factory=list)
+    model_rank: float = 0.0
     _prices: dict[int, Price] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -66,7 +73,8 @@ class Candidate:
         if (runs := len(self.outcomes)) not in self._prices:
             usages = [outcome.uncached for outcome in self.measured] or [Usage()]
             dollars, tokens = fmean(u.cost or 0 for u in usages), fmean(u.tokens for u in usages)
-            self._prices[runs] = Price(dollars, tokens)
+            saved = (1 - _CACHED_PRICE) * fmean(usage.cached_tokens for usage in usages)
+            self._prices[runs] = Price(dollars, self.model_rank, tokens - saved, tokens)
         return self._prices[runs]
 
     @property
@@ -114,6 +122,8 @@ class Race:
 
     Attributes:
         candidates: In the order in which they entered. The first is the baseline.
+        incumbent: The baseline, or else the default that the proposers made of it with no calls.
+            It takes a significant lead to replace a default.
         examples: The validation set. More may be appended.
         ran_out_of_budget: Whether a candidate was held back only for lack of budget.
     """
@@ -126,7 +136,7 @@ class Race:
         rules: Rules,
     ) -> None:
         self.candidates = [baseline]
-        self.baseline = baseline
+        self.baseline = self.incumbent = baseline
         self.examples = examples
         self.rules = rules
         self.ran_out_of_budget = False
@@ -149,26 +159,22 @@ class Race:
 
     @property
     def leader(self) -> Candidate:
-        """The completed candidate with the best mean that the rules allow, or else the baseline."""
+        """The completed candidate with the best mean that the rules allow, or the incumbent."""
         runs = sum(len(each.outcomes) for each in self.candidates)
         if (stage := (len(self.examples), runs)) not in self._leaders:
-            allowed = list(filter(self.rules.allow, self.completed)) or [self.baseline]
+            allowed = list(filter(self.rules.allow, self.completed)) or [self.incumbent]
             self._leaders[stage] = min(
-                allowed, key=lambda each: (-round(_lead(each, self.baseline), 9), each.price)
+                allowed, key=lambda each: (-round(_lead(each, self.incumbent), 9), each.price)
             )
         return self._leaders[stage]
 
     @property
     def winner(self) -> Candidate:
-        """The cheapest candidate within the margin of the leader and no worse than the baseline."""
-        leader, baseline = self.leader, self.baseline
-        close = [
-            each
-            for each in filter(self.rules.allow, self.completed)
-            if _lead(each, leader) >= -self.rules.margin - _EPSILON
-            and (_lead(each, baseline) >= -_EPSILON or not self.rules.allow(baseline))
-        ]
-        return min(close or [leader], key=lambda each: each.price)
+        """Of the candidates that beat the incumbent, the cheapest within the margin of the best."""
+        eligible = [c for c in self.completed if self.rules.allow(c) and self._beats_incumbent(c)]
+        best = max(eligible, key=lambda each: _lead(each, self.incumbent), default=self.incumbent)
+        close = [each for each in eligible if _lead(each, best) >= -self.rules.margin - _EPSILON]
+        return min(close or [best], key=lambda each: each.price)
 
     def remaining(self, candidate: Candidate) -> int:
         """How many validation examples it has yet to run on."""
@@ -187,9 +193,9 @@ class Race:
         return front
 
     def overflows(self, candidate: Candidate) -> bool:
-        """True if most of its runs overflow the context window where the baseline's don't."""
-        pairs = zip(candidate.outcomes, self.baseline.outcomes, strict=False)
-        count = sum(own.overflowed and not baseline.overflowed for own, baseline in pairs)
+        """True if most of its runs overflow the context window where the incumbent's don't."""
+        pairs = zip(candidate.outcomes, self.incumbent.outcomes, strict=False)
+        count = sum(own.overflowed and not other.overflowed for own, other in pairs)
         return 2 * count > len(candidate.outcomes)
 
     def has_room(self) -> bool:
@@ -278,6 +284,17 @@ class Race:
         done = len(candidate.outcomes)
         more = min(self.width, max(4 * done // BATCH, 1)) - 1
         self._advance({candidate: _end_of_batch(done) + more * BATCH})
+
+    def _beats_incumbent(self, candidate: Candidate) -> bool:
+        """True if it is no worse than the baseline, or significantly better than a default."""
+        incumbent = self.incumbent
+        if candidate is incumbent or not self.rules.allow(incumbent):
+            return True
+        differences = _differences(candidate, incumbent)
+        if incumbent is self.baseline:
+            return sum(differences) >= -_EPSILON
+        slack = self.rules.margin * len(differences) if candidate.price < incumbent.price else 0
+        return sum(differences) + slack >= _EVIDENCE * math.hypot(*differences) - _EPSILON
 
     def _can_complete(self, candidate: Candidate) -> bool:
         is_affordable = self._evaluator.affords(candidate, self.remaining(candidate))

@@ -27,6 +27,34 @@ class Point(pydantic.BaseModel, frozen=True):
     score: Score
     tokens: float
     calls: float
+    dollars_per_thousand: float | None = pydantic.Field(default=None, exclude_if=operator.not_)
+
+
+class StageEffect(pydantic.BaseModel, frozen=True):
+    """What one stage of a pipeline contributes, as estimated on the validation set.
+
+    Attributes:
+        tuned: Whether the winner keeps any tuning of it.
+        gain: The score that is lost without its tuning. None if it had none, or wasn't ablated.
+        on_teacher: The score that it would gain on the teacher's model, if that was tried.
+    """
+
+    role: str
+    tuned: bool
+    gain: float | None
+    on_teacher: float | None
+
+    def __str__(self) -> str:
+        if self.gain is None:
+            said = "tuned, but the budget left no room to ablate it" if self.tuned else "not tuned"
+        else:
+            said = (
+                f"tuning gained {self.gain:+.2f}"
+                if self.tuned
+                else "tuning gained nothing, and was taken back"
+            )
+        more = "" if self.on_teacher is None else f"; {self.on_teacher:+.2f} on the teacher's model"
+        return f"{self.role}: {said}{more}"
 
 
 class ModuleEffect(pydantic.BaseModel, frozen=True):
@@ -84,6 +112,7 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         dollars_per_thousand: What a thousand inputs cost, before and after, if that is known.
         usage: All that the search spent, over all its workers and restarts.
         adapter: The adapter that wrote the prompts. A file holds it beside the report.
+        stages: Each stage's part in the gain, for a pipeline of several.
         sections: The proposers' own parts of the report, by the proposer's name.
     """
 
@@ -112,6 +141,7 @@ class SearchReport(pydantic.BaseModel, frozen=True):
     instructions: list[InstructionChange] = []
     dollars_per_thousand: tuple[float, float] | None = None
     adapter: str | None = pydantic.Field(default=None, exclude=True)
+    stages: list[StageEffect] = pydantic.Field(default=[], exclude_if=operator.not_)
     sections: dict[str, str] = pydantic.Field(default={}, exclude_if=operator.not_)
 
     def __repr__(self) -> str:
@@ -172,10 +202,19 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         yield from self._costs()
         yield from field_lines(self.fields)
         yield from map(str, self.instructions)
+        if self.stages:
+            yield "Each stage, estimated on the validation set:"
+            yield from (f"  {stage}" for stage in self.stages)
         if len(self.front) > 1:
             yield "Pareto front, on the validation set, whose scores are optimistically biased:"
             for number, point in enumerate(self.front, 1):
-                yield f"  {number}. {point.tokens:,.0f} tokens, {point.score}: {point.summary}"
+                dollars = point.dollars_per_thousand
+                cost = (
+                    f"{in_dollars(dollars)} a thousand"
+                    if dollars
+                    else f"{point.tokens:,.0f} tokens"
+                )
+                yield f"  {number}. {cost}, {point.score}: {point.summary}"
         if self.modules:
             earned = [str(each) for each in self.modules if each.earned_its_place]
             rest = [
@@ -213,8 +252,10 @@ def _prompts(program: dspy.Module) -> object:
         (
             part.signature.dump_state(),
             dict(part.config),
-            getattr(part, "nearest", None),
-            getattr(part, "reply_form", None),
+            [
+                getattr(part, name, None)
+                for name in ("nearest", "covering", "shortlist", "reply_form")
+            ],
             list(map(dict, part.demos)),
         )
         if isinstance(part, dspy.Predict)

@@ -1,7 +1,8 @@
 """Running programs for a search: through the response cache, and once for each example."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from statistics import fmean
@@ -24,9 +25,10 @@ from stratagem.optimizers.outcome import (
 from stratagem.runtime.core.calling import run_work
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import BudgetExceededError, Note
+from stratagem.runtime.core.held_out import HeldOut, demo_key
 from stratagem.runtime.core.ledger import Ledger
 from stratagem.runtime.core.record import Usage
-from stratagem.runtime.core.text import digest
+from stratagem.runtime.core.text import as_text, digest, fields_text
 from stratagem.runtime.tools.tool import tools_within
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 # Replayed runs are checked on a few fresh ones, and on more if any of those scores differently.
 _FIRST_CHECKS, _MAX_CHECKS, _RECENT_REPLAYS = 3, 10, 40
+_HINT = "Reason your way to this result as if you had not been told it. "
 _MIN_SHIFT = 0.35  # In the mean score, as a fraction of its range, to count as another model.
 
 
@@ -49,12 +52,18 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True)
 class Job:
-    """A program to run on examples. With a `sample`, its requests are samples of that name."""
+    """A program to run on examples.
+
+    Attributes:
+        sample: Makes its requests samples of that name.
+        hinted: Whether every predictor is shown the example's labels.
+    """
 
     program: dspy.Module
     examples: Sequence[dspy.Example]
     mode: Mode = Mode.SCORE
     sample: str | None = None
+    hinted: bool = False
 
 
 class _Result(NamedTuple):
@@ -79,6 +88,7 @@ class Runner:
     Attributes:
         scale: The range of the scores so far.
         activity: What the runs are for, for the progress bar.
+        groups: As in `Split`. No demo from an example's group is shown while it is evaluated.
         refusal: The first request that the search's budget refused, if any.
         is_unverified: Whether replayed scores could not be checked against the live model.
     """
@@ -104,6 +114,9 @@ class Runner:
         self._outcomes: dict[str, Outcome] = {}
         self._replays: list[tuple[Job, _Result]] = []
         self._has_verified = False
+        self.groups: Mapping[int, Sequence[dspy.Example]] = {}
+        self._traces = defaultdict[int, set[str]](set)
+        cache.counted.clear()
 
     def concurrency(self, program: dspy.Module) -> int:
         return concurrency_for(program, self._concurrency, self._cluster)
@@ -171,15 +184,14 @@ class Runner:
         slots = asyncio.Semaphore(min((self.concurrency(job.program) for job in jobs), default=1))
 
         async def result(job: Job, fingerprint: str, example: dspy.Example) -> _Result:
-            key = digest(fingerprint, dict(example), job.mode, job.sample)
+            key = digest(fingerprint, dict(example), job.mode, job.sample, job.hinted)
             if key in self._outcomes and not fresh:
                 return _Result(self._outcomes[key])
             async with slots:
                 made = await self._execute(job, example, fresh)
             if not (fresh or made.refusal or key in self._outcomes):
                 self._outcomes[key] = made.outcome
-                used = self._budget.used = self._budget.used + made.outcome.usage
-                self._show(f"{self.activity}, {used.tokens:,} tokens", used.calls)
+                self._remember_traces(example, made.outcome)
             return made
 
         async def results(job: Job) -> list[_Result]:
@@ -188,12 +200,26 @@ class Runner:
 
         return run_work(all_of(map(results, jobs)), self._concurrency)
 
+    def _held_out(self, example: dspy.Example) -> HeldOut | None:
+        if not (group := self.groups.get(id(example))):
+            return None
+        rows = [{name: as_text(value) for name, value in dict(row).items()} for row in group]
+        return HeldOut(rows, list(dict(example.inputs())), frozenset(self._traces[id(group)]))
+
+    def _remember_traces(self, example: dspy.Example, outcome: Outcome) -> None:
+        if group := self.groups.get(id(example)):
+            self._traces[id(group)].update(demo_key(demo.fields) for demo in outcome.demos)
+
     async def _execute(self, job: Job, example: dspy.Example, fresh: bool) -> _Result:
         """The outcome's `usage` is what its replies cost, those to the metric included."""
         payer = Ledger(self._budget.ledger)
-        replies = RunReplies(self._cache, payer, fresh=fresh)
+        replies, held_out = RunReplies(self._cache, payer, fresh=fresh), self._held_out(example)
         # The run's own ledgers start a new chain, so that its limits bind the same in a replay.
-        context = current().but(ledger=None, stored_replies=replies, sample=job.sample)
+        context = current().but(
+            ledger=None, stored_replies=replies, sample=job.sample, held_out=held_out
+        )
+        if job.hinted:
+            context = context.but(notes={"hint": [_HINT + fields_text(example.labels())]})
         try:
             async with payer.on_time():
                 with using(context, disable_history=True):
@@ -206,6 +232,9 @@ class Runner:
                     )
         except BudgetExceededError as refusal:
             return _Result(Outcome(example, None, None, refusal, Usage(), Usage(), 0.0), refusal)
+        finally:
+            used = self._budget.used = self._budget.used + replies.new_usage
+            self._show(f"{self.activity}, {used.tokens:,} tokens", used.calls)
         if payer.outer_refusal:
             unmeasured = replace(outcome, score=None, error=payer.outer_refusal)
             return _Result(unmeasured, payer.outer_refusal)

@@ -1,18 +1,19 @@
 """The two classes that a search is extended with: a `Proposer`, and the `Study` that it sees."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import dspy
 
 from stratagem.data.splitting import Split
 from stratagem.optimizers.budget import SearchBudget
-from stratagem.optimizers.fingerprints import program_fingerprint
+from stratagem.optimizers.fingerprints import model_fingerprint, program_fingerprint
 from stratagem.optimizers.forecast import Forecast
-from stratagem.optimizers.outcome import Outcome
+from stratagem.optimizers.outcome import Outcome, models_of
 from stratagem.optimizers.planner import Planner
 from stratagem.optimizers.race import Candidate, Race, Rules
 from stratagem.optimizers.runner import Job, Mode, Runner
@@ -34,10 +35,15 @@ class Proposer:
     Attributes:
         share: Its part of the budget, relative to the other proposers'. What it leaves unspent
             goes to those after it. With 0, `propose` is not called.
+        reserved: The fraction of the whole budget that the proposers before it must leave.
+        leaves_one_out: Whether it fits nothing but demos on the training rows. If all do, those
+            rows serve for validation too, each without its own demos.
         tools: Any that its candidates get besides the program's, to be checked before it runs.
     """
 
     share: float = 1.0
+    reserved: float = 0.0
+    leaves_one_out: bool = False
     tools: Iterable[Any] = ()
 
     def warm_start(self, program: dspy.Module, earlier: dspy.Module) -> Iterable[dspy.Example]:
@@ -50,6 +56,10 @@ class Proposer:
 
     def applies(self, program: dspy.Module) -> bool:
         """True if the program has something for this proposer to tune."""
+        return True
+
+    def uses_teacher(self, program: dspy.Module, rows: Sequence[dspy.Example]) -> bool:
+        """True if it may call `study.teacher`. A teacher that no proposer uses is refused."""
         return True
 
     def check(self, program: dspy.Module, demos: Sequence[Worked]) -> Iterable[Note]:
@@ -66,6 +76,13 @@ class Proposer:
     def prepare(self, study: "Study", program: dspy.Module) -> None:
         """Fit parts of the program in place, before it is evaluated as the baseline."""
 
+    def default(self, study: "Study", program: dspy.Module) -> str | None:
+        """Change a copy of the baseline in place to the best that is known without any call.
+
+        Return a summary if anything changed. The race leaves this default only on evidence.
+        """
+        return None
+
     def propose(self, study: "Study") -> str | None:
         """Submit candidates while `study.has_budget()`. Return a section for the report, if any."""
         raise NotImplementedError(f"{type(self).__name__} must define `propose(self, study)`.")
@@ -81,16 +98,20 @@ class Setup:
 
     Attributes:
         program: The copy of the `student` that is tuned.
+        split_with: Returns the split with the rows that the teacher has labelled.
     """
 
     student: dspy.Module
     program: dspy.Module
     split: Split
+    unlabelled: list[dspy.Example]
+    split_with: Callable[[Sequence[dspy.Example]], Split]
     proposers: list[Proposer]
     demos: list[Worked]
     rules: Rules
     seed: int
     teacher: dspy.BaseLM | None
+    models: list[dspy.BaseLM]
     is_private: bool
     is_cross_validated: bool
     notes: list[Note]
@@ -106,6 +127,7 @@ class Study:
         rules: The `margin`, `max_tokens` and `max_calls` by which the winner is chosen.
         seed: For whatever the proposer draws at random.
         teacher: The stronger model, if one was given.
+        models: Those that the roles may choose among, the cheapest first.
         is_private: True if tools get provided values that are not test data. Runs then have no
             traces, and nothing that they return may be written into the program.
         notes: Those for the report so far.
@@ -116,8 +138,8 @@ class Study:
     ) -> None:
         self.trainset, self.split, self.demos = setup.split.train, setup.split, setup.demos
         self.rules, self.seed, self.teacher = setup.rules, setup.seed, setup.teacher
-        self.is_private = setup.is_private
-        self.notes = list(setup.notes)
+        self.models, self.is_private = setup.models, setup.is_private
+        self.notes = [*setup.notes, *setup.split.notes]
         self._planner, self._runner, self._budget = planner, runner, budget
         self._submitted: dict[str, Candidate] = {}
         self._adopted: Candidate | None = None
@@ -129,7 +151,7 @@ class Study:
 
     @property
     def best(self) -> Candidate:
-        """The candidate that would win if the search ended now. At first that is the baseline."""
+        """The candidate that would win if the search ended now. At first that is the incumbent."""
         return self._adopted or self.race.winner
 
     @property
@@ -141,7 +163,7 @@ class Study:
     @property
     def passing_score(self) -> float:
         """The lowest score that counts as a success, on the scale that the metric has shown."""
-        return self._runner.scale.passing_score(self.race.baseline.outcomes)
+        return self._runner.scale.passing_score(self.race.incumbent.outcomes)
 
     @property
     def tested(self) -> list[Outcome]:
@@ -166,10 +188,12 @@ class Study:
         """Submit up to `race.width` programs at once, each with its summary."""
         race, candidates, new = self.race, [], list[Candidate]()
         if not self._submitted:
-            self._submitted[program_fingerprint(race.baseline.program)] = race.baseline
+            self._submitted = {program_fingerprint(each.program): each for each in race.candidates}
         for program, summary in programs:
             if (fingerprint := program_fingerprint(program)) not in self._submitted:
-                new.append(self._submitted.setdefault(fingerprint, Candidate(program, summary)))
+                new.append(
+                    self._submitted.setdefault(fingerprint, self.candidate(program, summary))
+                )
             candidates.append(self._submitted[fingerprint])
         # Candidates that are submitted together differ in tokens, but hardly in calls.
         limits = self._budget.limits
@@ -182,6 +206,25 @@ class Study:
                 *(len(each.outcomes), ": the best so far" if each is race.leader else ""),
             )
         return candidates
+
+    def candidate(self, program: dspy.Module, summary: str) -> Candidate:
+        """Return a candidate that is not in the race."""
+        ranks = [self.model_rank(lm) for lm in models_of(program)] if self.models else []
+        return Candidate(program, summary, model_rank=fmean(ranks or [0]))
+
+    def model_rank(self, lm: dspy.BaseLM) -> int:
+        """Return its position among `models`. Any other model comes after them."""
+        known = [*map(model_fingerprint, self.models), own := model_fingerprint(lm)]
+        return known.index(own)
+
+    def choose(self, candidate: Candidate | None) -> None:
+        """End the race with this winner. None leaves the choice to the race again."""
+        self._adopted = candidate
+
+    @property
+    def is_decided(self) -> bool:
+        """True once a proposer has chosen the winner."""
+        return self._adopted is not None
 
     def record(self, program: dspy.Module, summary: str, outcomes: list[Outcome]) -> None:
         """Add a candidate whose outcomes on the validation set are known without running it."""
@@ -202,6 +245,7 @@ class Study:
         *,
         mode: str = "score",
         sample: str | None = None,
+        hinted: bool = False,
     ) -> list[Outcome]:
         """Run a program on examples outside the race, and return an outcome for each.
 
@@ -210,8 +254,9 @@ class Study:
                 trace to the metric too. "predict" leaves the metric out. With "test", an example
                 that the budget refuses has no score, where other modes raise the refusal.
             sample: Makes the requests samples, which differ from those under any other name.
+            hinted: Whether the prompts show the example's labels. The traces never do.
         """
-        (outcomes,) = self._runner.run(Job(program, examples, Mode(mode), sample))
+        (outcomes,) = self._runner.run(Job(program, examples, Mode(mode), sample, hinted))
         return [replace(each, demos=[]) for each in outcomes] if self.is_private else outcomes
 
     def has_budget(self, *, for_candidate: bool = True) -> bool:

@@ -21,7 +21,7 @@ from stratagem.data.splitting import (
 from stratagem.runtime.authoring.tuned import Tunable
 from stratagem.runtime.core.errors import InputError, Note
 from stratagem.runtime.core.parts import parts_of, roles_of
-from stratagem.runtime.core.task import checked_demo, own_instructions
+from stratagem.runtime.core.task import MODEL_LABELLED, checked_demo, own_instructions
 from stratagem.runtime.core.text import jsonable
 from stratagem.runtime.run.role import Role
 
@@ -46,6 +46,7 @@ def carry_over(old: dspy.Module, new: dspy.Module) -> None:
             role.nearest, role.embedder = namesake.nearest, role.embedder or namesake.embedder
             if namesake.reply_form in role.reply_forms:
                 role.reply_form = namesake.reply_form
+            role.covering, role.shortlist = namesake.covering, namesake.shortlist
         _carry_over_instructions(path, namesake, role)
     tunables = parts_of(old, Tunable)
     for path, tunable in parts_of(new, Tunable).items():
@@ -85,7 +86,7 @@ def with_corrections(parts: Split, program: dspy.Module) -> Split:
 def _contradicts(row: dspy.Example, demo: Any, role: dspy.Predict) -> bool:
     """The demo's answer is among its outputs, or within one, as in an agent's last action."""
     outputs = {name: demo[name] for name in role.signature.output_fields if name in demo}
-    labels = set(row.labels().keys()) - {"reasoning"}
+    labels = set(row.labels().keys()) - {"reasoning", MODEL_LABELLED}
     return any(
         corrects(row, answer, sorted(labels & answer.keys()))
         for answer in (outputs, *map(jsonable, outputs.values()))
@@ -102,7 +103,7 @@ def with_earlier_labels(parts: Split, program: dspy.Module) -> Split:
     examples = [*parts.train, *parts.validation, *parts.test]
     fields, inputs = examples[0].keys(), examples[0].inputs().keys()
     roles = roles_of(program).values()
-    demos = [demo for role in roles for demo in role.demos]
+    demos = [demo for role in roles for demo in role.demos if not demo.get(MODEL_LABELLED)]
     labelled = [
         dspy.Example({name: demo[name] for name in fields if name in demo}).with_inputs(*inputs)
         for demo in demos

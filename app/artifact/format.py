@@ -84,11 +84,14 @@ class RoleSpec(_Part):
     options: GenerationOptions = {}
     nearest: pydantic.PositiveInt | None = None
     reply_form: Literal["json", "text"] = "json"
+    covering: bool = False
+    shortlist: bool = False
     needs_embedder: bool = False
     embedder: str | None = None
     own_model: str | None = None
     unsaved_options: list[str] = []
     demos: list[dict[str, Any]] = []
+    model_labelled: list[pydantic.NonNegativeInt] = []  # The positions of those demos.
 
 
 class ModuleSpec(_Part):

@@ -34,7 +34,7 @@ from stratagem.runtime.authoring.compiled_for import CompiledFor
 from stratagem.runtime.core.errors import InputError, StratagemError
 from stratagem.runtime.core.media import from_data
 from stratagem.runtime.core.parts import ROOT, roles_of
-from stratagem.runtime.core.task import validator
+from stratagem.runtime.core.task import MODEL_LABELLED, validator
 from stratagem.runtime.local.embedder import LISTED_EMBEDDERS, LocalEmbedder
 from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.run.role import Role
@@ -237,4 +237,7 @@ def _changes(role: dspy.Predict, spec: RoleSpec) -> dict[str, Any]:
         ],
         "config": {**role.config, **spec.options},
     }
-    return changes | ({"nearest": spec.nearest} if isinstance(role, Role) else {})
+    for at in set(spec.model_labelled).intersection(range(len(spec.demos))):
+        changes["demos"][at][MODEL_LABELLED] = True
+    selection = {name: getattr(spec, name) for name in ("nearest", "covering", "shortlist")}
+    return changes | (selection if isinstance(role, Role) else {})

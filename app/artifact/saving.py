@@ -34,6 +34,7 @@ from stratagem.runtime.core.files import replacing
 from stratagem.runtime.core.limits import DEEPEST_ARTIFACT, MAX_ARTIFACT_BYTES, is_deeper
 from stratagem.runtime.core.media import as_data, holds_media
 from stratagem.runtime.core.parts import ROOT, parts_of, roles_of
+from stratagem.runtime.core.task import MODEL_LABELLED
 from stratagem.runtime.core.text import as_text, is_data, jsonable
 from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.names import DEFAULT_ADAPTER, LEAN_ADAPTER, adapter_name
@@ -148,11 +149,14 @@ def _role(role: dspy.Predict, *, always_embeds: bool, is_lean: bool) -> RoleSpec
         options=options,
         nearest=getattr(role, "nearest", None),
         reply_form=getattr(role, "reply_form", "json"),
+        covering=getattr(role, "covering", False),
+        shortlist=getattr(role, "shortlist", False),
         needs_embedder=embedder is not None,
         embedder=listed_name(embedder),
         own_model=own_model,
         unsaved_options=sorted({*lost_options, *role.config} - options.keys()),
         demos=[_demo(role.signature, demo, is_lean) for demo in role.demos],
+        model_labelled=[at for at, demo in enumerate(role.demos) if demo.get(MODEL_LABELLED)],
     )
 
 

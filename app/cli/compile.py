@@ -27,6 +27,7 @@ from stratagem.cli.student import (
     with_label_sets,
 )
 from stratagem.cli.user_code import function_in_file, pattern_from, signature_from, tools_in_file
+from stratagem.data.formats import is_run_log
 from stratagem.data.splitting import split
 from stratagem.modules.cascade import Cascade
 from stratagem.modules.classifier import Classifier
@@ -113,8 +114,15 @@ def compile_command(
     max_tokens_per_input: Annotated[int | None, _flag("Search", "For the winner.", min=1)] = None,
     max_calls_per_input: Annotated[int | None, _flag("Search", "For the winner.", min=1)] = None,
     teacher: Annotated[
-        str | None, _flag("Search", "A stronger model, to write demos and instructions.")
+        str | None, _flag("Search", "A stronger model, to write demos, instructions and labels.")
     ] = None,
+    unlabelled: Annotated[
+        Path | None,
+        _flag("Search", "Inputs for the teacher to label. By default, a log's other runs."),
+    ] = None,
+    per_role: Annotated[
+        bool, _flag("Search", "Give the teacher's model to the roles that need it.", "--per-role")
+    ] = False,
     teacher_url: Annotated[str | None, _flag("Search", "Its server, if not --base-url.")] = None,
     teacher_prices: Annotated[str | None, _flag("Search", "As --prices.", metavar="IN,OUT")] = None,
     storage: Annotated[str | None, _flag("Search", "A file, or a postgresql:// URL.")] = None,
@@ -157,7 +165,7 @@ def compile_command(
     files, names = [data, *filter(None, [test])], pattern or []
     code = options.code_files(signature, metric, evaluator, own, *names)
     code += [Path(storage)] if storage else []
-    check_writable(output, "-o", inputs := [*files, *filter(None, [tools]), *code])
+    check_writable(output, "-o", inputs := [*files, *filter(None, [tools, unlabelled]), *code])
     racing = "auto" in names or len(names) > 1
     for path in (output, _place_for_unfinished(output), *(_front_files(output) if racing else ())):
         check_artifact_path(path)
@@ -188,7 +196,8 @@ def compile_command(
     if instructions:
         task = task.with_instructions(instructions)
     trainset, testset = read(data, task, split="train"), read(test, task) if test else None
-    if not isinstance(earlier, Classifier):  # Whose own rows count too.
+    unlabelled = unlabelled or (data if teacher and is_run_log(data) else None)
+    if not (earlier or unlabelled):  # Their rows count too.
         split(trainset, None, testset, seed=seed)
 
     shared: dict[str, Any] = {
@@ -229,6 +238,12 @@ def compile_command(
         search = DemoSearch(min_accuracy=min_accuracy, max_tool_calls=max_tool_calls, **shared)
     search.budget = Budget(calls=max_calls or search.default_calls, cost=max_cost)
     sets: dict[str, Any] = {"trainset": trainset, "testset": testset, "start": earlier}
+    if unlabelled:
+        sets["unlabelled"] = options.inputs_in(unlabelled, task, columns, encoding)
+    if per_role and not teacher:
+        raise InputError("--per-role chooses between --model and --teacher. Give both.")
+    if teacher and (unlabelled or not per_role):
+        search.teacher = dspy.BaseLM(teacher)  # It stands in until the input has been checked.
     if dry_run:
         show_forecast(search, student, sets, choice, as_json=as_json)
         return
@@ -241,6 +256,8 @@ def compile_command(
     with dspy.context(lm=(opened := choice.open())):
         if teacher:
             search.teacher = choice.teacher(teacher, teacher_url, teacher_rates).open()
+        if per_role and search.teacher:
+            search.models = [opened, search.teacher]
         if max_cost is not None:
             spent = models.check_costs_are_known(opened, "--prices")
             if search.teacher:

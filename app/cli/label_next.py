@@ -12,7 +12,6 @@ from stratagem.cli import models, options
 from stratagem.cli.documents import DocumentsPath
 from stratagem.cli.output import check_writable, tell
 from stratagem.cli.results import _cell
-from stratagem.data.reading import read_rows
 from stratagem.data.tables import RANK_COLUMN
 from stratagem.optimizers.active_learning import label_next
 from stratagem.runtime.budget import Budget
@@ -54,15 +53,11 @@ def label_next_command(
     program = options.open_program(
         file, tools, evaluator, pattern, embedder, signature, allow_changes, own, command, documents
     )
-    task, titles = signature_of(program), options.column_titles(columns)
-    rows = read_rows(data, task.input_fields, {}, titles, encoding, "train")
-    if errors := [row.cells for row in rows if isinstance(row.cells, InputError)]:
-        raise errors[0]
+    inputs = options.inputs_in(data, task := signature_of(program), columns, encoding)
     choice = models.ModelChoice(
         model, base_url, lm, None, None, rate_limit=(requests_per_minute, max_wait)
     )
     with dspy.context(lm=choice.open_for(program) if model or base_url or lm else None):
-        inputs = [row.cells for row in rows]
         chosen = label_next(program, inputs, count, budget=Budget(calls=max_calls))
     if not chosen:
         raise InputError("There is no input that the program has not been compiled from.")

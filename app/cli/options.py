@@ -19,7 +19,7 @@ from stratagem.cli.user_code import (
     signature_from,
     tools_in_file,
 )
-from stratagem.data.reading import read_examples
+from stratagem.data.reading import read_examples, read_rows
 from stratagem.runtime.cluster.client import client_at
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.task import signature_of
@@ -119,6 +119,14 @@ def examples_in(
     return read_examples(
         file, task, columns=titles, encoding=encoding, split=split, skip_unlabelled=True
     )
+
+
+def inputs_in(file: Path, task: Any, columns: list[str] | None, encoding: str | None) -> list[Any]:
+    """Return each row's inputs, whether or not it has labels."""
+    rows = read_rows(file, task.input_fields, {}, column_titles(columns), encoding, "train")
+    if errors := [row.cells for row in rows if isinstance(row.cells, InputError)]:
+        raise errors[0]
+    return [row.cells for row in rows]
 
 
 def provide_for(

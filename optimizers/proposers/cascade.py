@@ -32,6 +32,9 @@ class ThresholdProposer(Proposer):
     def applies(self, program: dspy.Module) -> bool:
         return isinstance(program, Cascade) and not program.certificate
 
+    def uses_teacher(self, program: dspy.Module, rows: object) -> bool:
+        return False
+
     def propose(self, study: Study) -> None:
         race = study.race
         leader, rules = race.leader, race.rules

@@ -77,6 +77,9 @@ class ConfidenceProposer(Proposer):
     def applies(self, program: dspy.Module) -> bool:
         return bool(tunable_rags(program))
 
+    def uses_teacher(self, program: dspy.Module, rows: object) -> bool:
+        return False
+
     def prepare(self, study: Study, program: dspy.Module) -> None:
         self._further = {}
         # A certificate is made on the training set, so the confidence must not be fitted on it.

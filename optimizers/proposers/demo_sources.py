@@ -2,29 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import dspy
-import pydantic
 
 from stratagem.data.splitting import Labelling
+from stratagem.optimizers.active_learning import covering_rows
 from stratagem.optimizers.outcome import Outcome, RoleDemo
-from stratagem.optimizers.proposers.demo_sets import Demo, DemoPool, DemoSet
+from stratagem.optimizers.proposers.demo_sets import Demo, DemoPool, DemoSet, default_set, kinds_for
 from stratagem.optimizers.study import Study
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.core.errors import InputError
-from stratagem.runtime.core.media import holds_media
-from stratagem.runtime.core.parts import SUBAGENTS, parts_of
+from stratagem.runtime.core.parts import SUBAGENTS, parts_of, roles_of
 from stratagem.runtime.core.record import Result
 from stratagem.runtime.core.stop_reason import StopReason
-from stratagem.runtime.core.task import is_optional
+from stratagem.runtime.core.task import MODEL_LABELLED, declared_labels, is_optional
 from stratagem.runtime.core.text import answer_key, text_of, words
 from stratagem.runtime.core.writes import call_key
-from stratagem.runtime.run.role import Role
-from stratagem.runtime.tools.tool import side_effects_of
+from stratagem.runtime.tools.tool import side_effects_of, tools_within
 
 _BATCH = 4
+_COVERED = 2  # Rows that are ordered by coverage, for each demo that is wanted.
 _MIN_SENTENCE_WORDS = 12
 _MAX_PASSES = 4
 _SHOWN_WHILE_BOOTSTRAPPING = 3
@@ -50,70 +50,158 @@ def gather_pools(
         traces: Found tool traces, by shape. A shape counts as a label, so that every set shows all
             of them: a few validation examples can't tell that one is missing.
     """
-    examples = study.trainset
+    examples = [row for part in _unraced_first(study) for row in part]
     label_of = Labelling(examples, study.split.declared)
     roles, given = dict(program.named_predictors()), demos_from_worked(program, study.demos)
     by_shape = {f"shape {at:02}": demos_from_worked(program, own) for at, own in enumerate(traces)}
-    own, found, unlabelled = {}, {}, []
+    labelled = labelled_demos(program, examples, label_of)
+    if labelled and is_pipeline(program):
+        labelled = {
+            name: labelled[name] for name in _roles_that_rows_describe(study, program, labelled)
+        }
+    own, found = {}, {}
     for name, role in roles.items():
         found[name] = [Demo(shape, d) for shape, demos in by_shape.items() for d in demos[name]]
         shape_of = {text_of(demo.example): demo.label for demo in found[name]}
         own[name] = [
             Demo(shape_of.get(text_of(d), label_of(d)), _demo(role, d)) for d in role.demos
         ]
-        # A sub-agent does another task, even if its fields have the same names.
-        fitting = [] if f"{SUBAGENTS}[" in name else [ex for ex in examples if _fills(role, ex)]
-        labelled = [Demo(label_of(ex), _demo(role, ex)) for ex in fitting]
-        found[name] += [*own[name], *(Demo(label_of(d), d) for d in given[name]), *labelled]
-        if not labelled:
-            unlabelled.append(name)
+        found[name] += [*own[name], *(Demo(label_of(d), d) for d in given[name])]
+        found[name] += labelled.get(name, ())
+    unlabelled = {name: found[name] for name in roles if name not in labelled}
     if bootstrap and unlabelled and not study.is_private:
-        _bootstrap(study, program, {name: found[name] for name in unlabelled}, label_of, max_demos)
-    answer_fields = max((_count_fields(dict(each.labels())) for each in examples), default=1)
+        _bootstrap(study, program, unlabelled, label_of, max_demos)
     return [
         DemoPool(
             role=name,
             groups=_by_label(found[name]),
-            own=DemoSet(own[name], getattr(role, "nearest", None)),
+            own=DemoSet.of(role, own[name]),
             max_demos=max_demos,
-            can_be_nearest=isinstance(role, Role) and not _have_media(found[name]),
+            kinds=kinds_for(role, found[name]),
             may_be_empty=bool(own[name]) or sum(map(bool, found.values())) > 1,
-            answer_fields=answer_fields,
         )
         for name, role in roles.items()
         if found[name]
     ]
 
 
+def _unraced_first(study: Study) -> tuple[list[dspy.Example], list[dspy.Example]]:
+    """Divide the rows for demos. A fixed set should come from those that are not raced on."""
+    rows, raced = study.split.demo_rows, set(map(id, study.race.examples))
+    return [row for row in rows if id(row) not in raced], [row for row in rows if id(row) in raced]
+
+
+def labelled_demos(
+    program: dspy.Module, rows: Sequence[dspy.Example], label_of: Labelling
+) -> Demos:
+    """Return the rows as demos, for each role whose fields some of them fill."""
+    demos = {
+        name: [Demo(label_of(row), _demo(role, row)) for row in rows if _fills(role, row)]
+        for name, role in program.named_predictors()
+        if f"{SUBAGENTS}[" not in name  # A sub-agent does another task, whatever its fields' names.
+    }
+    return {name: own for name, own in demos.items() if own}
+
+
+def assign_defaults(
+    program: dspy.Module, rows: Sequence[dspy.Example], max_demos: int, *, shortlist: bool = True
+) -> dict[str, DemoSet]:
+    """Give each role that the rows label its default demos. One with fixed demos keeps those."""
+    if not rows or is_pipeline(program):
+        return {}
+    label_of, roles, sets = (
+        Labelling(rows, declared_labels(program)),
+        dict(program.named_predictors()),
+        {},
+    )
+    for name, demos in labelled_demos(program, rows, label_of).items():
+        role = roles[name]
+        own = DemoSet.of(role, [Demo(label_of(each), _demo(role, each)) for each in role.demos])
+        if own.nearest:
+            sets[name] = replace(own, demos=_distinct([*own.demos, *demos]))
+        elif not own.demos:
+            sets[name] = default_set(role, demos, max_demos, shortlist=shortlist)
+    for name, demo_set in sets.items():
+        demo_set.assign_to(roles[name])
+    return sets
+
+
+def is_pipeline(program: dspy.Module) -> bool:
+    """True for a user's module of several stages, whose fields' names don't tell their jobs."""
+    return not isinstance(program, Pattern) and len(roles_of(program)) > 1
+
+
+def _roles_that_rows_describe(study: Study, program: dspy.Module, labelled: Demos) -> list[str]:
+    """Trace a few runs, to see which stages read a row's inputs and give the program's outputs."""
+    if study.is_private:
+        return list(labelled)
+    outcomes = study.evaluate(program, study.race.examples[:_BATCH], mode="demos")
+    roles, matches = dict(program.named_predictors()), defaultdict[str, list[bool]](list)
+    for outcome in outcomes:
+        inputs, outputs = dict(outcome.example.inputs()), outcome.outputs or {}
+        last = dict(outcome.demos)
+        for name in last.keys() & labelled.keys():
+            signature, fields = roles[name].signature, last[name]
+            expected = {k: v for k, v in inputs.items() if k in signature.input_fields}
+            expected |= {k: v for k, v in outputs.items() if k in signature.output_fields}
+            later = list(last)[list(last).index(name) + 1 :]
+            is_redone = any(
+                expected.keys() & roles[each].signature.output_fields.keys() for each in later
+            )
+            same = (answer_key(fields.get(k)) == answer_key(v) for k, v in expected.items())
+            matches[name].append(not is_redone and all(same))
+    return [name for name in labelled if any(matches.get(name, [True]))]
+
+
 def _bootstrap(
     study: Study, program: dspy.Module, found: Demos, label_of: Labelling, wanted: int
 ) -> None:
-    """Run the program on training examples, and add the traces of its successes to `found`."""
+    """Run the program on rows that cover the training set, and add its successes to `found`.
+
+    A row that fails is run again with its labels as a hint (Zelikman et al., arXiv 2203.14465). A
+    program that a hint would let skip its tools or stages is sampled again instead.
+    """
     roles, passing = dict(program.named_predictors()), study.passing_score
+    rows, raced = _unraced_first(study)
+    can_be_hinted = len(roles_of(program)) == 1 and not any(tools_within(program))
+    covering = covering_rows(rows, list(dict([*rows, *raced][0].inputs())), _COVERED * wanted)
+    failed = [rows[at] for at in dict.fromkeys([*covering, *range(len(rows))])] + raced
     truncated: Demos = defaultdict(list)  # They serve only where there are no others.
-    successes, failures, failed = 0, 0, list(study.trainset)
+    successes = failures = 0
+
+    def run(batch: list[dspy.Example], **how: Any) -> list[dspy.Example]:
+        """Keep the successes' demos, and return the rows that failed."""
+        nonlocal successes, failures
+        teacher, wrong = _teacher_program(program, found, study.teacher), []
+        for outcome in study.evaluate(teacher, batch, mode="demos", **how):
+            if outcome.prediction is None or outcome.score is None or outcome.score < passing:
+                wrong.append(outcome.example)
+                continue
+            steps = [*outcome.demos, *_demos_of_stopped_run(teacher, outcome)]
+            is_whole = not any(_breaks_off(fields) for _, fields in steps)
+            successes += is_whole
+            for name, fields in steps:
+                if name in found:
+                    demo = Demo(label_of(outcome.example), _demo(roles[name], fields))
+                    (found if is_whole else truncated)[name].append(demo)
+        failures += len(wrong)
+        return wrong
+
+    is_cached = program is study.best.program and not (study.teacher or any(found.values()))
+    if is_cached and not (can_be_hinted or study.split.validation_was_given):  # These are free.
+        run([each.example for each in study.best.measured if (each.score or 0) >= passing][:wanted])
     for attempt in range(_MAX_PASSES):
         if attempt and successes >= min(wanted, _ENOUGH_SUCCESSES):
             break
         waiting, failed = failed, []
-        while waiting and successes < wanted and study.has_budget():
+        while waiting and successes < wanted and study.has_budget(for_candidate=False):
             # The first batch is small even in a wide race, since its successes help the others.
             size = _BATCH * (study.race.width if successes or failures else 1)
+            if not study.affords(study.best, 2 * size + len(study.race.examples)):
+                break
             batch, waiting = waiting[:size], waiting[size:]
-            teacher = _teacher_program(program, found, study.teacher)
-            sample = f"demos {attempt}" if attempt else None
-            for outcome in study.evaluate(teacher, batch, mode="demos", sample=sample):
-                if outcome.prediction is None or outcome.score is None or outcome.score < passing:
-                    failures += 1
-                    failed.append(outcome.example)
-                    continue
-                steps = [*outcome.demos, *_demos_of_stopped_run(teacher, outcome)]
-                is_whole = not any(_breaks_off(fields) for _, fields in steps)
-                successes += is_whole
-                for name, fields in steps:
-                    if name in found:
-                        demo = Demo(label_of(outcome.example), _demo(roles[name], fields))
-                        (found if is_whole else truncated)[name].append(demo)
+            wrong = run(batch, sample=f"demos {attempt}" if attempt else None)
+            failed += run(wrong, hinted=True) if wrong and can_be_hinted and not attempt else wrong
     for name, demos in found.items():
         demos += [] if demos else truncated[name]
     if failures and not successes and (empty := [name for name in found if not found[name]]):
@@ -203,17 +291,16 @@ def _breaks_off(fields: dict[str, Any]) -> bool:
     return len(words(reasoning)) >= _MIN_SENTENCE_WORDS and reasoning[-1].isalpha()
 
 
+def _distinct(demos: Sequence[Demo]) -> list[Demo]:
+    return list({text_of(demo.example): demo for demo in demos}.values())
+
+
 def _by_label(demos: Sequence[Demo]) -> list[list[Demo]]:
     """Group the distinct demos by label."""
-    groups: dict[str, dict[str, Demo]] = defaultdict(dict)
-    for demo in demos:
-        groups[demo.label].setdefault(text_of(demo.example), demo)
-    return [list(groups[label].values()) for label in sorted(groups)]
-
-
-def _have_media(demos: Sequence[Demo]) -> bool:
-    """True if any holds media, of which the similarity of texts says nothing."""
-    return any(holds_media(value) for demo in demos for value in demo.example.values())
+    groups = defaultdict[str, list[Demo]](list)
+    for demo in _distinct(demos):
+        groups[demo.label].append(demo)
+    return [groups[label] for label in sorted(groups)]
 
 
 def _fills(role: dspy.Predict, example: dspy.Example) -> bool:
@@ -224,15 +311,8 @@ def _fills(role: dspy.Predict, example: dspy.Example) -> bool:
 
 
 def _demo(role: dspy.Predict, values: Any) -> dspy.Example:
-    fields = {name: values[name] for name in role.signature.fields if name in values}
+    fields = {
+        name: values[name] for name in (*role.signature.fields, MODEL_LABELLED) if name in values
+    }
     demo: dspy.Example = dspy.Example(fields).with_inputs(*role.signature.input_fields)
     return demo
-
-
-def _count_fields(value: Any) -> int:
-    """Count the values in a record, at any depth. A list counts as its largest item."""
-    if isinstance(value, pydantic.BaseModel | dict):
-        return sum(map(_count_fields, dict(value).values()))
-    if isinstance(value, list):
-        return max(map(_count_fields, value), default=1)
-    return 1

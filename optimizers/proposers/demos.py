@@ -8,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.data.splitting import Labelling
+from stratagem.data.splitting import Labelling, distinct, is_model_labelled
 from stratagem.optimizers.outcome import Outcome
 from stratagem.optimizers.proposers.classifier.proposer import accuracy_without_model
 from stratagem.optimizers.proposers.demo_sets import (
@@ -19,9 +19,12 @@ from stratagem.optimizers.proposers.demo_sets import (
     with_new_labels,
 )
 from stratagem.optimizers.proposers.demo_sources import (
+    assign_defaults,
     demos_from_worked,
     find_tool_pattern,
     gather_pools,
+    is_pipeline,
+    labelled_demos,
 )
 from stratagem.optimizers.proposers.tool_traces.trace_demos import ChainDemos, chain_demos
 from stratagem.optimizers.race import Candidate
@@ -33,7 +36,7 @@ from stratagem.runtime.tools.tool import Tool
 
 MAX_TOOL_CALLS = 1000  # The default.
 _INITIAL_SETS = 4  # In the likeliest forms, before Optuna samples any.
-_FIRST_ADAPTED_SET = 2  # From this proposal on, every other one adapts the best set to its errors.
+_FIRST_ADAPTED_SET = 4  # From this proposal on, every other one adapts the best set to its errors.
 _MAX_PROPOSALS = 60
 _MAX_UNAFFORDABLE = 4  # Sets that the budget can't fully evaluate. The last initial one is small.
 _BOOTSTRAP_SHARE = 0.3
@@ -56,6 +59,7 @@ class DemoProposer(Proposer):
     max_demos: int = MAX_DEMOS
     max_tool_calls: int = MAX_TOOL_CALLS
     share: float = 1.0
+    leaves_one_out = True
     _tool_results: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -64,6 +68,10 @@ class DemoProposer(Proposer):
 
     def applies(self, program: dspy.Module) -> bool:
         return bool(program.predictors())
+
+    def uses_teacher(self, program: dspy.Module, rows: Sequence[dspy.Example]) -> bool:
+        labelled = labelled_demos(program, rows, Labelling(rows)) if rows else {}
+        return is_pipeline(program) or len(labelled) < len(program.predictors())
 
     def check(self, program: dspy.Module, demos: Sequence[Worked]) -> Iterator[Note]:
         demos_from_worked(program, list(demos), strict=True)
@@ -77,16 +85,37 @@ class DemoProposer(Proposer):
             yield Note(
                 "undeclared_tools",
                 f"The search for chains of tool calls leaves {', '.join(names)} alone, and may "
-                "find fewer demos. Declare each one that changes nothing with @stratagem.read_only.",
+                "find fewer demos. Declare those that change nothing with @stratagem.read_only.",
             )
 
     def prepare(self, study: Study, program: dspy.Module) -> None:
         self._tool_results = {}
 
+    def default(self, study: Study, program: dspy.Module) -> str | None:
+        had = [list(role.demos) for role in program.predictors()]
+        rows = [*reversed(study.trainset), *study.split.demo_rows[len(study.trainset) :]]
+        sets = assign_defaults(program, rows, self.max_demos)  # The last rows are never raced on.
+        return _describe(sets) if had != [role.demos for role in program.predictors()] else None
+
     def propose(self, study: Study) -> None:
-        self.tune(study, study.best)
+        best, rows = study.best, study.split.demo_rows
+        if any(map(is_model_labelled, rows)) and study.has_budget():  # The teacher may be wrong.
+            program = study.race.baseline.program.deepcopy()
+            true = [row for row in rows if not is_model_labelled(row)]
+            if sets := assign_defaults(program, true, self.max_demos):
+                study.submit(program, f"{_describe(sets)}, without the teacher's labels")
+        self.tune(study, best)
 
     def finalize(self, study: Study, program: dspy.Module) -> dict[str, Any]:
+        """Give a role that shows its nearest labelled demos the held-out rows too."""
+        rows, roles = study.split.all_training_rows, dict(program.named_predictors())
+        held_out = distinct(rows, without=study.split.demo_rows)
+        added = labelled_demos(program, held_out, Labelling(rows)) if held_out else {}
+        for name, demos in added.items():
+            if getattr(roles[name], "nearest", None) and not is_pipeline(program):
+                known = distinct([demo.example for demo in demos], without=roles[name].demos)
+                roles[name].demos = [*roles[name].demos, *known]
+                study.note("refit", f"After the estimate, all {len(rows):,} rows became demos.")
         return {"no_model": accuracy_without_model(study)}
 
     def add_found_traces(self, study: Study, program: dspy.Module) -> None:
@@ -122,7 +151,8 @@ class _Search:
 
     def __init__(self, study: Study, base: Candidate) -> None:
         self._study, self._race, self._base = study, study.race, base
-        self._prefix = "" if base is study.race.baseline else f"{base.summary} with "
+        is_start = base in (study.race.baseline, study.race.incumbent)
+        self._prefix = "" if is_start else f"{base.summary} with "
         self._sets: dict[Candidate, _Sets] = {base: {}}
         self._max_size = math.inf  # Of the demos that may still fit the context window.
 
@@ -143,13 +173,16 @@ class _Search:
         study, race = self._study, self._race
         own = {pool.role: pool.own for pool in pools}
         self._sets = {candidate: own | sets for candidate, sets in self._sets.items()}
-        if has_demos and study.has_budget():
+        if has_demos and not any(pool.own.nearest for pool in pools) and study.has_budget():
             self._submit([{pool.role: with_new_labels(pool) for pool in pools}])
         initial = [
             {name: value for pool in pools for name, value in pool.initial(turn).items()}
             for turn in range(_INITIAL_SETS)
         ]
-        label_of, attempts = Labelling(study.trainset, study.split.declared), Counter[Candidate]()
+        label_of, attempts = (
+            Labelling(study.split.demo_rows, study.split.declared),
+            Counter[Candidate](),
+        )
         patience = _PATIENCE_WHEN_SOLVED
         with study.sampler(initial) as sampler:
             for first in range(0, _MAX_PROPOSALS, race.width):
@@ -200,8 +233,7 @@ class _Search:
 
     def _candidate(self, sets: _Sets) -> tuple[dspy.Module, str]:
         _assign(program := self._base.program.deepcopy(), sets)
-        each = [str(demos) if len(sets) == 1 else f"{demos} for {k}" for k, demos in sets.items()]
-        return program, self._prefix + " and ".join(each)
+        return program, self._prefix + _describe(sets)
 
     def _are_unaffordable(self) -> bool:
         probed = [each for each in self._sets if len(each.outcomes) == 1]
@@ -224,6 +256,12 @@ def _assign(program: dspy.Module, sets: _Sets) -> None:
     roles = dict(program.named_predictors())
     for name, demos in sets.items():
         demos.assign_to(roles[name])
+
+
+def _describe(sets: _Sets) -> str:
+    if len(kinds := set(map(str, sets.values()))) == 1:
+        return kinds.pop() + " for each role" * (len(sets) > 1)
+    return " and ".join(f"{own} for {path}" for path, own in sets.items())
 
 
 def _size(sets: _Sets) -> float:

@@ -5,9 +5,11 @@ a minibatch of training examples, and has a teacher rewrite one role's instructi
 does no worse on the minibatch enters our race, by whose scores GEPA then picks.
 """
 
+import copy
 import itertools
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +24,7 @@ from stratagem.optimizers.report import InstructionChange
 from stratagem.optimizers.study import Proposer, Study
 from stratagem.runtime.core.media import data_or_text, with_media_named
 from stratagem.runtime.core.parts import roles_of
-from stratagem.runtime.core.text import digest, fields_text, readable, shorten
+from stratagem.runtime.core.text import digest, fields_text, readable, shorten, text_of, words
 from stratagem.runtime.lm.adapter.prompt import instruction_of
 from stratagem.runtime.lm.adapter.reply import fields_in_words
 from stratagem.signatures.tuning import Rewrite
@@ -33,6 +35,8 @@ Instructions = dict[str, str]  # By the role's path. GEPA calls this a candidate
 
 _MINIBATCH = 4
 _MAX_VALUE_LENGTH = 1500  # Characters of an input, an answer or feedback that the teacher reads.
+_QUOTED, _MIN_QUOTED = 7, 3  # Words in a row that copy an input, and that copy the whole of one.
+_SENTENCE = re.compile(r".*?(?:[.!?](?=\s)|[。！？\n]|$)", re.DOTALL)
 _MAX_TEACHER_FAILURES = 3  # In a row.
 
 
@@ -41,6 +45,7 @@ class InstructionProposer(Proposer):
     """Has the teacher, or else the role's own model, rewrite each instruction from its failures."""
 
     share: float = 1.0
+    leaves_one_out = True  # A rewrite may not copy a row.
 
     def applies(self, program: dspy.Module) -> bool:
         return bool(program.predictors())
@@ -50,20 +55,20 @@ class InstructionProposer(Proposer):
 
         base = study.best.program
         start = {path: instruction_of(role.signature) for path, role in base.named_predictors()}
-        demos = [demo for role in base.predictors() for demo in role.demos]
-        trainset = distinct(study.trainset, without=demos) or study.trainset
+        unraced = distinct(study.trainset, without=study.race.examples)
+        trainset = unraced if len(unraced) >= 2 * _MINIBATCH else study.trainset
         adapter = _Adapter(study, base, rounds_per_epoch=math.ceil(len(trainset) / _MINIBATCH))
         if not start or adapter.should_stop():
             return
         optimize(
             start,
             trainset,
-            list(study.race.examples),
+            [copy.copy(example) for example in study.race.examples],
             adapter=adapter,  # type: ignore[arg-type]
             module_selector=adapter.next_role,  # type: ignore[arg-type]
             reflection_minibatch_size=min(_MINIBATCH, len(trainset)),
-            # On so few examples a good rewrite often ties, and the teacher's call is paid for.
-            acceptance_criterion="improvement_or_equal",
+            # On so few examples a good rewrite often ties. Of several roles, most aren't at fault.
+            acceptance_criterion="strict_improvement" if len(start) > 1 else "improvement_or_equal",
             stop_callbacks=adapter.should_stop,
             logger=adapter,
             seed=study.seed + len(study.race.candidates),  # A larger budget takes another path.
@@ -93,7 +98,8 @@ class _Adapter:
         self._roles = dict(base.named_predictors())
         self._patience = 2 * rounds_per_epoch + len(self._roles)
         self._error: Exception | None = None
-        self._validation = set(map(id, study.race.examples))
+        self._training = set(map(id, study.trainset))
+        self._phrases = {p for row in study.split.demo_rows for p in _phrases_of(row)}
         self._turns = itertools.cycle(self._roles)
         self._seen: set[str] = set()
         self._idle_rounds = self._rewrites = self._raced = 0
@@ -117,7 +123,7 @@ class _Adapter:
             or len(self._teacher_failures) >= _MAX_TEACHER_FAILURES
             or study.is_solved
             or not study.has_budget(for_candidate=False)
-            or not study.affords(study.race.leader, len(self._validation) + 2 * _MINIBATCH)
+            or not study.affords(study.race.leader, len(study.race.examples) + 2 * _MINIBATCH)
         )
 
     def evaluate(
@@ -131,12 +137,12 @@ class _Adapter:
             if candidate[path] != instruction_of(role.signature):
                 role.signature = role.signature.with_instructions(candidate[path])
         with self._step(*(digest(candidate, id(example)) for example in batch)):
-            if id(batch[0]) in self._validation:
+            if id(batch[0]) not in self._training:
                 outcomes = self._race(program)
             else:
                 outcomes = self._study.evaluate(program, batch, mode="trace")
         scores = [outcome.score or 0 for outcome in outcomes]
-        lowest = min(0, *scores, *(o.score or 0 for o in self._study.race.baseline.outcomes))
+        lowest = min(0, *scores, *(o.score or 0 for o in self._study.race.incumbent.outcomes))
         scores += [lowest] * (len(batch) - len(scores))
         return EvaluationBatch(outputs=[None] * len(batch), scores=scores, trajectories=outcomes)
 
@@ -223,7 +229,29 @@ class _Adapter:
             return ""
         self._teacher_failures.clear()
         self._rewrites += 1
-        return str(outcome.prediction.new_instruction).strip()
+        return self._without_copies(str(outcome.prediction.new_instruction), instruction)
+
+    def _without_copies(self, text: str, old: str) -> str:
+        """Drop each sentence that quotes a training input, unless the old instruction did."""
+        quotes = self._phrases - _ngrams(old)
+        return "".join(s for s in _SENTENCE.findall(text) if not _ngrams(s) & quotes).strip()
+
+
+def _phrases_of(row: dspy.Example) -> set[tuple[str, ...]]:
+    """Return the word sequences that would be a copy of the row's inputs."""
+    inputs = [words(text_of(with_media_named(value, []))) for value in row.inputs().values()]
+    return {
+        p for own in inputs for p in _windows(own, min(len(own), _QUOTED)) if len(p) >= _MIN_QUOTED
+    }
+
+
+def _ngrams(text: str) -> set[tuple[str, ...]]:
+    found = words(text)
+    return {each for size in range(_MIN_QUOTED, _QUOTED + 1) for each in _windows(found, size)}
+
+
+def _windows(items: list[str], size: int) -> Iterator[tuple[str, ...]]:
+    return (tuple(items[at : at + size]) for at in range(len(items) - size + 1))
 
 
 def _case(outcome: Outcome, path: str, role: dspy.Predict, is_private: bool) -> dict[str, str]:
@@ -232,7 +260,7 @@ def _case(outcome: Outcome, path: str, role: dspy.Predict, is_private: bool) -> 
     seen = dict(outcome.demos).get(path, {})
     inputs = {name: seen[name] for name in signature.input_fields if name in seen}
     outputs = {name: seen[name] for name in signature.output_fields if name in seen}
-    answer = {} if is_private else dict(outcome.prediction or {})
+    answer = {} if is_private else outcome.outputs or {}
     parts = {
         "It read": inputs or dict(example.inputs()),
         "It wrote": outputs,
@@ -240,8 +268,9 @@ def _case(outcome: Outcome, path: str, role: dspy.Predict, is_private: bool) -> 
         "The right answer": dict(example.labels()) if outcome.score != 1 else {},
     }
     case = {title: _text(values) for title, values in parts.items() if values}
-    case["Score"] = f"{outcome.score:.2g} of 1"
-    if not is_private and (feedback := outcome.feedback or str(outcome.error or "")):
+    case["Score"] = f"{outcome.score:.2g}" + " of 1" * (0 <= (outcome.score or 0) <= 1)
+    feedback = outcome.role_feedback.get(path) or outcome.feedback or str(outcome.error or "")
+    if not is_private and feedback:
         case["Feedback"] = shorten(feedback, _MAX_VALUE_LENGTH)
     return case
 

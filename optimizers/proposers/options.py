@@ -1,4 +1,4 @@
-"""Proposing values for a program's `Tunable`s, and for its patterns' `search_settings`."""
+"""Proposing values for a program's `Tunable`s, its patterns' `search_settings` and reply forms."""
 
 import itertools
 import math
@@ -13,6 +13,7 @@ from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.tuned import Tunable
 from stratagem.runtime.core.errors import InputError, StorageError
 from stratagem.runtime.core.parts import ROOT, parts_of
+from stratagem.runtime.run.role import Role
 
 _MAX_PROPOSALS = 40
 _MAX_DRAWS = 10  # For a combination that hasn't been tried.
@@ -40,9 +41,13 @@ class OptionProposer(Proposer):
     """Proposes settings at any depth of the program. Optuna draws from their joint space."""
 
     share: float = 1.0
+    leaves_one_out = True
 
     def applies(self, program: dspy.Module) -> bool:
         return bool(_search_space(program))
+
+    def uses_teacher(self, program: dspy.Module, rows: object) -> bool:
+        return False
 
     def propose(self, study: Study) -> str | None:
         base = study.best
@@ -72,6 +77,35 @@ class OptionProposer(Proposer):
         ranked = sorted(estimates, key=estimates.__getitem__, reverse=True)
         lines = [f"  {estimates[c]:.3f}  {_describe(space, c) or 'unchanged'}" for c in ranked]
         return "\n".join(["Settings, by their estimated validation score:", *lines])
+
+
+@dataclass(eq=False, kw_only=True)
+class ReplyFormProposer(Proposer):
+    """Tries plain text in place of JSON, for every role that reasons before it answers."""
+
+    share: float = 0.5
+    leaves_one_out = True
+
+    def applies(self, program: dspy.Module) -> bool:
+        return bool(_reasoning_roles(program))
+
+    def uses_teacher(self, program: dspy.Module, rows: object) -> bool:
+        return False
+
+    def propose(self, study: Study) -> None:
+        base = study.best
+        program = base.program.deepcopy()
+        if not (roles := _reasoning_roles(program)) or not study.has_budget():
+            return
+        is_text = all(role.reply_form == "text" for role in roles)
+        for role in roles:
+            role.reply_form = "json" if is_text else "text"
+        prefix = "" if base is study.race.baseline else f"{base.summary}, "
+        study.submit(program, f"{prefix}reasoning as {'JSON' if is_text else 'plain text'}")
+
+
+def _reasoning_roles(program: dspy.Module) -> list[Role]:
+    return [r for r in program.predictors() if isinstance(r, Role) and "text" in r.reply_forms]
 
 
 def _try(study: Study, base: Any, space: list[_Dimension], choices: Sequence[int]) -> float | None:

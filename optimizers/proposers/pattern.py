@@ -1,5 +1,6 @@
 """Proposing other patterns for the task, after AutoPDL (Spiess et al., arXiv 2504.04365)."""
 
+import copy
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,6 +30,7 @@ from stratagem.runtime.core.errors import (
     Note,
     StorageError,
 )
+from stratagem.runtime.core.parts import ROOT, parts_of, roles_of
 from stratagem.runtime.core.task import signature_of
 from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.tools.builtin import python
@@ -44,7 +46,7 @@ _CLASSIFIER, _BASELINE, _SCREENING, _PROMOTING, _TUNING = 0.12, 0.15, 0.4, 0.11,
 class _Entrant(NamedTuple):
     rank: tuple[Any, ...]
     summary: str
-    program: Pattern
+    program: dspy.Module
 
 
 @dataclass(eq=False, kw_only=True)
@@ -92,16 +94,19 @@ class PatternProposer(Proposer):
         for proposer in (self._demos, self._structures, self._classifier):
             proposer.prepare(study, program)
 
+    def default(self, study: Study, program: dspy.Module) -> str | None:
+        return self._demos.default(study, program)
+
     def propose(self, study: Study) -> None:
         race, start = study.race, study.best
         # These two go first, since they gain the most for the fewest calls.
         with study.share(_CLASSIFIER):
-            if Classifier in self._classes():
+            if Classifier in self._classes() and _places(start.program) == [ROOT]:
                 self._classifier.submit_for(study, start.program, self.embedder)
         with study.share(_BASELINE):
             self._tune(study, start)
         with study.share(_SCREENING):
-            screened = self._screen(study, signature_of(start.program))
+            screened = self._screen(study, race.baseline.program)
         with study.share(_PROMOTING):
             while study.has_budget(for_candidate=False) and race.promote():
                 pass
@@ -124,9 +129,12 @@ class PatternProposer(Proposer):
         if study.has_budget() and not isinstance(base.program, Classifier):
             self._demos.tune(study, base)
 
-    def _screen(self, study: Study, task: Any) -> list[Candidate]:
+    def _screen(self, study: Study, student: dspy.Module) -> list[Candidate]:
         """Evaluate each pattern on its first batch. One that crashes on this task is left out."""
-        entrants, screened = self._entrants(task, study.demos), []
+        found = (
+            each for at in _places(student) for each in self._entrants(student, at, study.demos)
+        )
+        entrants, screened = sorted(found, key=lambda entrant: entrant.rank), []
         while entrants and not (study.is_solved and study.race.leader.calls <= 1):
             if not study.has_budget():
                 untried = ", ".join(entrant.summary for entrant in entrants)
@@ -136,6 +144,8 @@ class PatternProposer(Proposer):
             try:
                 self._demos.add_found_traces(study, program)  # A small model needs them for tools.
                 self._structures.prepare(study, program)
+                if default := self._demos.default(study, program):
+                    summary += f" with {default}"
                 candidate = study.submit(program, summary, advance=False)
             except (BudgetExceededError, ModelChanged, ModelError, StorageError):
                 raise
@@ -148,8 +158,13 @@ class PatternProposer(Proposer):
                 study.note("too_expensive", f"The budget can't fully evaluate {summary}.")
         return screened
 
-    def _entrants(self, task: Any, worked: list[Worked]) -> list[_Entrant]:
-        """Each pattern's first setting before any second, the user's own and the small first."""
+    def _entrants(self, student: dspy.Module, path: str, worked: list[Worked]) -> list[_Entrant]:
+        """Return the student with each pattern at this path, ranked by the order to try them in.
+
+        Each pattern's first setting comes before any second. Among those, the user's own come
+        first, then those that use the evaluator and the tools, and the small before the large.
+        """
+        task = signature_of(parts_of(student, dspy.Module)[path])
         supplies = {"tools": list(self.tools), "evaluator": self.evaluator, "demos": worked}
         entrants = []
         for kind in self._classes():
@@ -167,9 +182,20 @@ class PatternProposer(Proposer):
                 options = ", ".join(f"{key}={value}" for key, value in settings.items())
                 is_built_in = kind.__module__.startswith("stratagem.")
                 lacks_tools = bool(self.tools) and "tools" not in given
-                rank = turn, is_built_in, lacks_tools, len(program.predictors()), name
-                entrants.append(_Entrant(rank, f"{name} ({options})" if options else name, program))
-        return sorted(entrants, key=lambda entrant: entrant.rank)
+                lacks_evaluator = bool(self.evaluator) and "evaluator" not in given
+                rank = (
+                    turn,
+                    is_built_in,
+                    lacks_evaluator,
+                    lacks_tools,
+                    len(program.predictors()),
+                    name,
+                )
+                summary = (f"{name} ({options})" if options else name) + f" for {path}" * (
+                    path != ROOT
+                )
+                entrants.append(_Entrant(rank, summary, _replaced(student, path, program)))
+        return entrants
 
     def _classes(self) -> list[type[Pattern]]:
         listed = self.patterns
@@ -184,11 +210,34 @@ class PatternProposer(Proposer):
         return [pattern_named(each) if isinstance(each, str) else each for each in listed]
 
 
+def _places(student: dspy.Module) -> list[str]:
+    """Return the paths at which to try other patterns. A user's module keeps its own code."""
+    if isinstance(student, Pattern) or type(student).__module__.startswith("dspy."):
+        return [ROOT]
+    parts = parts_of(student, (Pattern, dspy.Predict, dspy.ChainOfThought))
+    outermost = [path for path in parts if not any(path.startswith(f"{p}.") for p in parts)]
+    return [
+        path for path in outermost if path != ROOT and not getattr(parts[path], "_compiled", False)
+    ]
+
+
+def _replaced(student: dspy.Module, path: str, new: Pattern) -> dspy.Module:
+    """Return a copy of the student that has the pattern at this path."""
+    if path == ROOT:
+        return new
+    old = parts_of(student, dspy.Module)[path]
+    for role in new.predictors():
+        role.lm = next((each.lm for each in roles_of(old).values()), None)
+    return copy.deepcopy(student, {id(old): new})
+
+
 def _finalists(study: Study, start: Candidate, screened: list[Candidate]) -> list[Candidate]:
     """The best setting of each of the best patterns, if it can be afforded and isn't the start."""
     race = study.race
     ranked = sorted([start, *screened], key=lambda c: (-round(race.estimate(c), 9), c.price))
-    best_of_kind = {type(each.program): each for each in reversed(ranked) if race.rules.allow(each)}
+    best_of_kind = {
+        _kinds(each.program): each for each in reversed(ranked) if race.rules.allow(each)
+    }
     return [
         each
         for each in dict.fromkeys(ranked)
@@ -196,3 +245,7 @@ def _finalists(study: Study, start: Candidate, screened: list[Candidate]) -> lis
         and each is not start
         and study.affords(each, len(race.examples))
     ][:_FINALISTS]
+
+
+def _kinds(program: dspy.Module) -> tuple[type, ...]:
+    return tuple(map(type, parts_of(program, dspy.Module).values()))

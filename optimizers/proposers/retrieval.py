@@ -88,6 +88,9 @@ class RetrievalProposer(Proposer):
     def applies(self, program: dspy.Module) -> bool:
         return bool(tunable_rags(program))
 
+    def uses_teacher(self, program: dspy.Module, rows: object) -> bool:
+        return False
+
     def prepare(self, study: Study, program: dspy.Module) -> None:
         self._points, examples = {}, [*study.trainset, *study.split.validation]
         for path, rag in tunable_rags(program).items():

@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 # What `load` is given, or restores by itself.
 _NOT_SETTINGS = frozenset({"budget", "demos", "embedder", "signature", "tools"})
 _KEPT_ON_REBUILD = frozenset({"_arguments", "_compiled", "budget", "callbacks", "history", "tools"})
-_TUNED_IN_A_ROLE = frozenset({"callbacks", "demos", "embedder", "history", "lm", "traces", "train"})
+_TUNED_IN_A_ROLE = frozenset(
+    {"callbacks", "covering", "demos", "embedder", "history", "lm", "shortlist"}
+)
 
 
 @dataclass(frozen=True)

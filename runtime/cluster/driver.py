@@ -70,7 +70,9 @@ class Cluster:
             "rm": dspy.settings.rm,
             "adapter": adapter and without_mixin(adapter),
         }
-        ours = {name: getattr(context, name) for name in ("sample", "provided", "notes")}
+        ours = {
+            name: getattr(context, name) for name in ("sample", "provided", "notes", "held_out")
+        }
         task = messages.Task(number, self._inbox.name, work, own, settings, ours)
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Any]()
 

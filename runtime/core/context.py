@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import dspy
 
 from stratagem.runtime.bridge.converters import thread_local_overrides
+from stratagem.runtime.core.held_out import HeldOut
 from stratagem.runtime.core.journal import Journal
 from stratagem.runtime.core.ledger import Ledger
 from stratagem.runtime.core.position import Position
@@ -69,6 +70,7 @@ class Context:
         speculative: Set where no new call to an undeclared tool may be made. It gets their names.
         media: Images, audio and files from tools, as a further input for every predictor.
         sample: Set where requests are samples, to a name that no other sample has.
+        held_out: Set in a search, to the example whose own demos must not be shown.
         notes: Further inputs for every predictor, such as the lessons of earlier attempts.
         watcher: Is told each step of a run as it ends.
         stream_listener: Is given replies as they are written.
@@ -95,6 +97,7 @@ class Context:
     speculative: list[str] | None = None
     media: Sequence[Any] = ()
     sample: str | None = None
+    held_out: HeldOut | None = None
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     watcher: Callable[[Step], None] | None = None
     stream_listener: StreamListener | None = None

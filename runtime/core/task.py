@@ -21,6 +21,7 @@ from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.core.record import SHADOWABLE_METHODS
 from stratagem.runtime.core.values import as_read
 
+MODEL_LABELLED = "model_labelled"  # A key of each row and demo whose labels are a model's.
 SignatureLike = str | type[dspy.Signature]
 
 _STANDARD_TYPES = {
@@ -155,6 +156,12 @@ def checked_inputs(signature: type[dspy.Signature], given: Mapping[str, Any]) ->
     return inputs
 
 
+def declared_labels(program: dspy.Module) -> set[str]:
+    """Return the names of the outputs whose type lists their labels."""
+    outputs = [role.signature.output_fields for role in roles_of(program).values()]
+    return {name for fields in outputs for name, field in fields.items() if label_set(field)}
+
+
 def checked_demo(signature: type[dspy.Signature], demo: Any, which: str) -> dspy.Example:
     """Validate a user's demo, and return it as an example of the signature's fields."""
     if not isinstance(demo, Mapping | dspy.Example):
@@ -164,7 +171,7 @@ def checked_demo(signature: type[dspy.Signature], demo: Any, which: str) -> dspy
         if value is None and not is_optional(field):
             raise InputError(f"{which} has no {name!r}. Add it.")
         _check_value(f"The {name!r} of {which.lower()}", field, value)
-    values = {name: demo[name] for name in signature.fields if name in demo}
+    values = {name: demo[name] for name in (*signature.fields, MODEL_LABELLED) if name in demo}
     example: dspy.Example = dspy.Example(values).with_inputs(*signature.input_fields)
     return example
 

@@ -112,7 +112,9 @@ class _MeteredAdapter(InterceptedAdapter):
         signature, inputs = with_notes(call.signature, call.inputs)
         if not (is_lean := isinstance(self, LeanAdapter)):
             signature, inputs = for_other_adapters(signature, inputs)
-        options = _for_sample(call.lm, call.lm_kwargs)
+        options, demos = _for_sample(call.lm, call.lm_kwargs), call.demos
+        if held_out := current().held_out:
+            demos = [demo for demo in demos if not held_out.excludes(demo)]
         # Fenced code may have ended before its reply was cut off, which our adapter can tell.
         may_be_cut = is_lean and bool(FencedForm.of(call.signature))
         with (
@@ -121,7 +123,7 @@ class _MeteredAdapter(InterceptedAdapter):
             _streamed(call.signature, self),
         ):
             try:
-                yield AdapterCall(metered(call.lm), options, signature, call.demos, inputs)
+                yield AdapterCall(metered(call.lm), options, signature, demos, inputs)
             except FlaggedError as error:
                 raise ReplyError(f"The model gave no reply. {error}", call.signature) from None
             except (dspy.LMError, BudgetExceededError) as error:

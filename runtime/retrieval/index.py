@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from dspy.utils.lazy_import import require
@@ -69,6 +69,28 @@ class Index:
                 weights = np.minimum(weights, weights[positions == capped_by].sum())
             np.add.at(scores, positions, weights)
         return scores
+
+    def covering(self, query: str, count: int, is_allowed: Callable[[int], bool]) -> list[int]:
+        """Choose texts greedily, each for the BM25 weight of the query's terms that it adds.
+
+        Once nothing is added, covering starts over (Gupta et al., arXiv 2305.14907).
+        """
+        postings = [self._postings(term) for term in dict.fromkeys(self._terms(query))]
+        covered, is_open = np.zeros(len(postings)), np.ones(self._size, dtype=bool)
+        chosen: list[int] = []
+        while len(chosen) < count and is_open.any():
+            gains = np.zeros(self._size)
+            for (positions, weights), level in zip(postings, covered, strict=True):
+                gains[positions] += np.maximum(weights - level, 0)
+            best = int(np.where(is_open, gains, -1).argmax())
+            if not gains[best] and covered.any():
+                covered[:] = 0
+                continue
+            is_open[best] = False
+            if is_allowed(best):
+                chosen.append(best)
+                covered = np.maximum(covered, [w[at == best].sum() for at, w in postings])
+        return chosen
 
     def idf(self, term: str) -> float:
         """Return a term's inverse document frequency, which is the most that BM25 scores it."""

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,18 +11,25 @@ import dspy
 from stratagem.runtime.core.checks import check_function
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.loops import off_loop
-from stratagem.runtime.core.task import is_optional, label_set, own_instructions, unused_name
-from stratagem.runtime.core.text import as_text, jsonable
+from stratagem.runtime.core.task import (
+    MODEL_LABELLED,
+    is_optional,
+    label_set,
+    own_instructions,
+    unused_name,
+)
+from stratagem.runtime.core.text import jsonable
 from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.fenced import fenced_by_default, is_code, mark_of, marked
 from stratagem.runtime.lm.adapter.plain_text import is_plain_text, reasoning_fields, with_plain_text
 from stratagem.runtime.lm.adapter.prompt import task_in_words
 from stratagem.runtime.lm.adapter.reply import form_of
-from stratagem.runtime.retrieval.index import Index
 from stratagem.runtime.retrieval.vectors import Embedder
+from stratagem.runtime.run.nearest_demos import DemoIndex, labels_among, text_in
 from stratagem.signatures.turns import Turn
 
-MIN_LABEL_LENGTH = 4  # Labels such as 5, B or no would match inputs by chance.
+_FLAGS = ("covering", "shortlist")  # Saved only if set.
+_MIN_LABEL_LENGTH = 4  # Labels such as 5, B or no would match inputs by chance.
 
 
 class _Renamed(dict[str, str]):
@@ -55,7 +61,9 @@ class Role(dspy.Predict):
 
     Attributes:
         nearest: If set, each call shows only so many of `demos`: those most like its input.
-        embedder: What likeness is measured with. By default, BM25.
+        covering: Whether those are chosen to cover the input's words together, by BM25.
+        shortlist: Whether a label is then chosen among the labels of those demos alone.
+        embedder: What similarity is measured with. By default, BM25.
         renamed: The prompt's name for each of the role's fields. It holds those that differ.
     """
 
@@ -89,13 +97,14 @@ class Role(dspy.Predict):
         self._own_fields = [renamed[name] for name in own]
         self._untuned = wording
         self.nearest: int | None = None
+        self.covering = self.shortlist = False
         self.embedder: Embedder | None = None
-        self._index = _DemoIndex()
+        self._index = DemoIndex()
         self._task_inputs = list(task.input_fields)
         self._task_labels = [
             name
             for name, field in task.output_fields.items()
-            if any(len(str(label)) >= MIN_LABEL_LENGTH for label in label_set(field))
+            if any(len(str(label)) >= _MIN_LABEL_LENGTH for label in label_set(field))
         ]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -127,7 +136,8 @@ class Role(dspy.Predict):
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
         """Return a demo for this role, from the task's fields and the role's own."""
         values = {**task_fields, **self._in_prompt(own_fields)}
-        shown = {name: values[name] for name in self.signature.fields if name in values}
+        names = [*self.signature.fields, MODEL_LABELLED]
+        shown = {name: values[name] for name in names if name in values}
         return dspy.Example(shown).with_inputs(*self.signature.input_fields)
 
     def narrowed(self, **types: Any) -> Any:
@@ -137,17 +147,18 @@ class Role(dspy.Predict):
     def forward(self, **inputs: Any) -> Any:
         inputs = complete_inputs(self, inputs)
         if self.nearest and "demos" not in inputs:
-            inputs["demos"] = self._nearest_demos(inputs)
+            inputs = self._with_nearest_demos(inputs)
         return dspy.Predict.forward(self, **inputs)
 
     async def aforward(self, **inputs: Any) -> Any:
         inputs = complete_inputs(self, inputs)
         if self.nearest and "demos" not in inputs:
-            inputs["demos"] = await off_loop(lambda: self._nearest_demos(inputs))
+            inputs = await off_loop(functools.partial(self._with_nearest_demos, inputs))
         return await super().aforward(**inputs)
 
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
         state = {**super().dump_state(json_mode), "nearest": self.nearest}
+        state |= {name: True for name in _FLAGS if getattr(self, name)}
         if fenced := [name for name, f in self.signature.output_fields.items() if mark_of(f)]:
             state["fenced"] = fenced
         if self.reply_form != "json":
@@ -159,7 +170,7 @@ class Role(dspy.Predict):
     def load_state(self, state: dict[str, Any], **options: Any) -> "Role":
         lm, state = self.lm, dict(state)
         fenced, reply_form = state.pop("fenced", ()), state.pop("reply_form", "json")
-        super().load_state(state, **options)
+        super().load_state(dict.fromkeys(_FLAGS, False) | state, **options)
         marks = {name: name in fenced for name in self.signature.output_fields}
         self.signature = marked(self.signature, marks)
         self.reply_form = reply_form
@@ -189,17 +200,24 @@ class Role(dspy.Predict):
             for name, value in own_fields.items()
         }
 
-    def _nearest_demos(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """Return the nearest demos, the nearest last, next to the input."""
-        demos = list(self.demos)
-        if not demos:
-            return []
+    def _with_nearest_demos(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if not (demos := list(self.demos)) or not self.nearest:
+            return inputs
         names = self._task_inputs  # Not the role's own, so that a loop keeps its demos.
         # A label's name often has the word that the few demos of that label lack.
-        labels = [] if self.embedder else self._task_labels
-        index = self._index.of(demos, [*names, *labels], self.embedder)
-        ranked = index.ranked(_text(inputs, names))
-        return [demos[position] for position, _ in ranked[: self.nearest]][::-1]
+        fields = names if self.embedder and not self.covering else [*names, *self._task_labels]
+        demos = self._index.select(
+            demos,
+            fields,
+            text_in(inputs, names),
+            self.nearest,
+            embedder=self.embedder,
+            covering=self.covering,
+        )
+        signature = inputs.get("signature") or self.signature
+        if self.shortlist and (types := labels_among(signature, demos)):
+            inputs = inputs | {"signature": _narrowed(signature, tuple(types.items()))}
+        return inputs | {"demos": demos}
 
 
 def complete_inputs(predictor: dspy.Predict, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -224,26 +242,3 @@ def _narrowed(signature: Any, types: tuple[tuple[str, Any], ...]) -> Any:
     for name, annotation in types:
         signature = signature.with_updated_fields(name, type_=annotation)
     return signature
-
-
-class _DemoIndex:
-    """The index of a role's demos, made again when an optimizer has replaced them."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._source: list[Any] = []
-
-    def of(self, demos: list[Any], names: list[str], embedder: Embedder | None) -> Index:
-        with self._lock:
-            source = [embedder, *demos]
-            if list(map(id, source)) != list(map(id, self._source)):
-                self._index = Index([_text(demo, names) for demo in demos], embedder, loose=True)
-                self._source = source
-            return self._index
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _DemoIndex, ()
-
-
-def _text(values: Mapping[str, Any], names: list[str]) -> str:
-    return "\n".join(as_text(values[name]) for name in names if values.get(name) is not None)

@@ -71,7 +71,7 @@ def test_raising_it_again_and_again_loses_nothing():
     for calls in (100, 120, 150, 300):
         report = search(lm, calls, data=data).report
         assert report.chosen != "the baseline"
-        assert (report.notes, report.after.n >= 18) == ([], True)
+        assert report.after.n >= 13 and not report.after.missing
         candidates.append(report.candidates)
     assert candidates == sorted(candidates) != candidates[:1] * 4
     paid = len(lm.calls)

@@ -50,7 +50,8 @@ def in_process(*arguments, cwd=None):
         try:
             said = ""
             while not (found := re.search(r"Serving .*? at (\S+)\. ", said)):
-                assert (line := process.stderr.readline()), said
+                line = process.stderr.readline()
+                assert line, said
                 said += line
             threading.Thread(target=sys.stderr.writelines, args=(process.stderr,)).start()
             yield process, found[1]

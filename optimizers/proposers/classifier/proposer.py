@@ -87,6 +87,9 @@ class ClassifierProposer(Proposer):
     def applies(self, program: dspy.Module) -> bool:
         return isinstance(program, Cascade) or bool(parts_of(program, Classifier))
 
+    def uses_teacher(self, program: dspy.Module, rows: object) -> bool:
+        return False
+
     def cross_validates(self, program: Any) -> TypeGuard[Classifier]:
         """A subclass with a loop of its own must really be run to be scored, so it is raced."""
         return isinstance(program, Classifier) and type(program).solve is Classifier.solve

@@ -7,7 +7,7 @@ from typing import Any
 import dspy
 
 from stratagem.data.labels import closed_set
-from stratagem.data.splitting import groups_to_hold_out
+from stratagem.data.splitting import MIN_EXAMPLES, groups_to_hold_out, is_model_labelled
 from stratagem.modules.classifier import Classifier
 from stratagem.modules.classifying.ensemble import LMPrediction
 from stratagem.modules.classifying.examples import Examples
@@ -70,13 +70,16 @@ def cross_validated(
     """Return the rows in the order given, and for each fold the other folds' examples.
 
     A group of near-duplicates stays in one fold, and only its first example becomes a row.
+    Model-labelled examples are fitted on in every fold, and become rows only if few are true.
 
     Args:
         whole: What `fit_on` made of these examples.
     """
     groups, _ = groups_to_hold_out(examples, outputs=[whole.labels.output.name])
     count = next((n for size, n in _FOLDS_UP_TO.items() if len(examples) <= size), _FEWEST_FOLDS)
-    by_label = sorted(sorted(set(groups)), key=whole.targets.__getitem__)
+    true = {at for at in groups if not is_model_labelled(examples[at])}
+    scorable = true if len(true) >= MIN_EXAMPLES else set(groups) - true or true
+    by_label = sorted(sorted(scorable), key=whole.targets.__getitem__)
     rows, folds = dict[int, Row](), list[Examples]()
     for fold in range(min(count, len(by_label))):
         held_out = by_label[fold::count]

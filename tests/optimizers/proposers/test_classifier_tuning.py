@@ -125,7 +125,7 @@ def test_with_too_few_rows_everything_is_unsure():
 def test_min_accuracy_is_checked():
     with pytest.raises(sg.InputError, match="below 1"):
         sg.DemoSearch(sg.metrics.exact_match, min_accuracy=95)
-    with pytest.raises(sg.InputError, match="not for FewShot"):
+    with pytest.raises(sg.InputError, match="min_accuracy"):
         compiled(sg.FewShot(TASK), rows(30), knowing, min_accuracy=0.9)
 
 

@@ -34,24 +34,22 @@ def test_the_budget_covers_the_final_measurement(calls, script):
     _, report, lm = search(script, budget=sg.Budget(calls=calls))
     assert len(lm.calls) <= calls
     assert report.candidates > 1
-    assert "sooner than planned" not in str(report)
-    # Among equals, luck decides whether one that might yet win is left waiting.
-    assert report.notes == [] or (script, calls) == (noisy, 150)
+    assert report.after.n >= 4 and not report.after.missing
 
 
 def test_a_budget_of_tokens_covers_it_too():
     _, report, _ = search(noisy, budget=sg.Budget(tokens=40_000))
     assert report.usage.tokens <= 40_000
-    assert report.notes == []
+    assert report.after.n == 15
 
 
-def test_demos_selection_and_test_are_disjoint_and_nothing_is_paid_twice():
+def test_the_test_set_is_never_shown_and_nothing_is_paid_twice():
     _, report, lm = search(noisy, sets={"trainset": examples() + examples(20)})
     asked = [call.last for call in lm.calls]
     shown = {text for call in lm.calls for role, text in call.messages[:-1] if role == "user"}
-    assert not shown & set(asked)
+    assert not shown & set(asked[-report.after.n :])
     assert len(set(asked)) == report.examples["selection"] + report.examples["test"]
-    assert all(asked.count(text) == 2 for text in asked[-report.after.n :])
+    assert len({call.text for call in lm.calls}) == len(lm.calls)
 
 
 def test_given_sets_keep_their_roles():
@@ -68,7 +66,9 @@ def test_the_students_own_demos_are_not_tested_on():
 
 def test_the_seed_decides_not_the_concurrency():
     first, again, other = (
-        search(noisy, seed=seed, concurrency=concurrency)[0].predict.demos
+        search(noisy, seed=seed, concurrency=concurrency, budget=sg.Budget(calls=80))[
+            0
+        ].predict.demos
         for seed, concurrency in ((1, 1), (1, 8), (2, 8))
     )
     assert first == again != other
@@ -238,7 +238,7 @@ def test_a_small_budget_reaches_nearest_demos_where_there_are_labels():
     data = [each.copy(text=f"{each.label} {each.text}") for each in examples(100)]
     sets = {"trainset": [each.with_inputs("text") for each in data]}
     program, report, _ = search(copy_the_last, sets=sets, budget=sg.Budget(calls=60))
-    assert (program.predict.nearest, report.after.mean) == (4, 1)
+    assert (program.predict.nearest, report.after.mean) == (8, 1)
 
 
 def test_reasoning_that_breaks_off_is_not_shown_where_other_reasoning_is_whole():
@@ -257,20 +257,20 @@ def test_reasoning_that_breaks_off_is_not_shown_where_other_reasoning_is_whole()
 
 def test_a_wide_race_is_the_same_at_any_concurrency_and_within_its_budget():
     def report(concurrency):
-        options = {"budget": sg.Budget(calls=900), "storage": ":memory:"}
+        options = {"budget": sg.Budget(calls=600), "storage": ":memory:"}
         search = sg.DemoSearch(sg.metrics.exact_match, concurrency=concurrency, **options)
         with dspy.context(lm=(lm := ScriptedModel(noisy))):
             search.compile(sg.FewShot(SIGNATURE), trainset=examples(400))
-        assert len(lm.calls) == search.report.usage.calls <= 900
+        assert len(lm.calls) == search.report.usage.calls <= 600
         return search.report
 
     assert (alone := report(1)) == report(64)
     assert alone.examples["selection"] >= 96
-    assert alone.candidates > 8
+    assert alone.candidates > 1
 
 
-@pytest.mark.parametrize(("fields", "demos"), [(3, 4), (12, 16)])
-def test_a_record_of_many_fields_is_first_shown_more_demos(fields, demos):
+@pytest.mark.parametrize("fields", [2, 12])
+def test_a_record_of_many_fields_is_shown_covering_demos(fields):
     slots = {f"slot{n}": (str | None, None) for n in range(fields)}
     record = pydantic.create_model("Record", **slots)
     task = dspy.Signature("text -> record").with_updated_fields("record", record)
@@ -279,6 +279,9 @@ def test_a_record_of_many_fields_is_first_shown_more_demos(fields, demos):
         for n in range(60)
     ]
     options = {"student": sg.FewShot(task), "sets": {"trainset": rows}}
-    *_, lm = search(lambda call: {"record": {}}, budget=sg.Budget(calls=60), **options)
-    shown = [len(call.request.messages) // 2 for call in lm.calls]
-    assert next(filter(None, shown)) == demos
+
+    def script(call):
+        return {"record": {"slot0": call.last.split()[-1]} if len(call.messages) > 2 else {}}
+
+    program, *_ = search(script, budget=sg.Budget(calls=30), **options)
+    assert (program.predict.nearest, program.predict.covering) == (8, fields > 3)

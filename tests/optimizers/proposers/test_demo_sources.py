@@ -39,11 +39,11 @@ def knows_only_its_demos(call):
     return {"label": label} if label in shown else call.valid_reply()
 
 
-def test_the_nearest_demos_come_from_all_that_the_report_counts():
+def test_the_nearest_demos_come_from_every_row():
     labels = [f"topic{number:02}" for number in range(40)]
     student = sg.FewShot(task_with(labels))
     program, report, _ = compiled(student, knows_only_its_demos, rows_of(labels, 800), calls=80)
-    assert len(program.predict.demos) == report.examples["demos"] == 360
+    assert (report.examples["demos"], len(program.predict.demos)) == (600, 800)
 
 
 def test_a_large_set_goes_mostly_to_the_demos():
