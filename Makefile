@@ -5,7 +5,6 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 MERMAID := mermaid-13.0.0
 DEMO_MODEL ?= ibm-granite/granite-4.0-350m
-DEMO_EMBEDDER ?= sentence-transformers/all-MiniLM-L6-v2
 
 # A strict editable install links each file, so it is redone when the list of files changes.
 SOURCES := $(shell find app data modules optimizers runtime signatures \
@@ -17,14 +16,10 @@ INSTALLED := $(VENV)/.installed-$(SOURCES)
 install: $(INSTALLED)
 
 demo: install
-	@mkdir -p out
-	$(BIN)/stratagem compile data/sets/tickets_en.csv --signature "text -> label" \
-		--model $(DEMO_MODEL) --embedder $(DEMO_EMBEDDER) --max-calls 60 -o out/tickets.json
-	$(BIN)/stratagem run out/tickets.json --model $(DEMO_MODEL) \
-		text="The courier says my parcel was handed over, but nobody here has seen it."
+	$(BIN)/python examples/atlas.py $(DEMO_MODEL)
 
 test: install
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal --cov
 
 test-model: install
 	$(BIN)/pytest -q -m real_model

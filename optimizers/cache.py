@@ -17,7 +17,6 @@ from stratagem.optimizers.fingerprints import model_fingerprint
 from stratagem.runtime.bridge.calls import ModelCall
 from stratagem.runtime.bridge.converters import request_to_dict
 from stratagem.runtime.core.ledger import Ledger
-from stratagem.runtime.core.messages import PromptMessage, messages_of
 from stratagem.runtime.core.record import Usage
 from stratagem.runtime.core.response_cache import StoredReply
 from stratagem.runtime.core.text import digest
@@ -92,7 +91,6 @@ class RunReplies:
         new_usage: The same for those that no other run of the search has used.
         replayed_seconds: How long the stored ones took when they were fetched.
         replayed_models: The fingerprints of the models whose replies predate this compile.
-        prompts: The messages of each request.
     """
 
     def __init__(self, cache: ResponseCache, ledger: Ledger, *, fresh: bool = False) -> None:
@@ -104,13 +102,11 @@ class RunReplies:
         self.usage = Usage()
         self.replayed_seconds = 0.0
         self.replayed_models: set[str] = set()
-        self.prompts: list[list[PromptMessage]] = []
         self._asked = Counter[str]()
 
     def entry_for(self, call: ModelCall) -> "_Entry":
         prompt, model = call.prompt, model_fingerprint(call.lm)
         if isinstance(prompt, Request):
-            self.prompts.append(messages_of(prompt))
             prompt = request_to_dict(prompt)
         request = digest(model, prompt, call.options)
         self._asked[request] += 1  # A run that asks the same twice wants two samples.

@@ -21,7 +21,6 @@ from stratagem.runtime.core.context import current
 from stratagem.runtime.core.display import brief
 from stratagem.runtime.core.errors import BudgetExceededError, InputError, Note, failed_request
 from stratagem.runtime.core.ledger import Ledger
-from stratagem.runtime.core.messages import PromptMessage
 from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.core.record import RunRecord, Usage
 from stratagem.runtime.core.recorder import outputs_of
@@ -72,7 +71,6 @@ class Outcome:
         role_feedback: In a traced run, what a metric with GEPA's arguments said of each role.
         fields: Each field's score, where the metric is `fields`.
         demos: For a search, each role's path and fields along the way to the answer.
-        prompts: For a search's report, the messages of each request.
     """
 
     example: dspy.Example
@@ -84,7 +82,6 @@ class Outcome:
     seconds: float
     saw_gold: bool = False
     demos: list[RoleDemo] = field(default_factory=list)
-    prompts: list[list[PromptMessage]] = field(default_factory=list)
     overflowed: bool = False
     confidence: float | None = None
     feedback: str = ""

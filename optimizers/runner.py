@@ -46,7 +46,7 @@ class Mode(StrEnum):
     SCORE = "score"
     TRACE = "trace"  # Its trace is kept.
     DEMOS = "demos"  # Its trace is kept, and is passed to the metric, as DSPy's bootstrapping does.
-    TEST = "test"  # Its prompts are kept, and if the budget refuses it, it stays unmeasured.
+    TEST = "test"  # If the budget refuses it, it stays unmeasured.
     PREDICT = "predict"  # It is not scored.
 
 
@@ -242,7 +242,6 @@ class Runner:
             outcome,
             usage=replies.usage,
             seconds=outcome.seconds + replies.replayed_seconds,
-            prompts=replies.prompts if job.mode is Mode.TEST else [],
         )
         return _Result(outcome, None, frozenset(replies.replayed_models))
 

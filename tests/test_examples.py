@@ -29,11 +29,11 @@ def test_public_names_only(file):
             assert node.attr.startswith("__") or not node.attr.startswith("_")
 
 
-def test_atlas(capsys):
+def test_atlas(capsys, tmp_path):
     plans = {worked.inputs["question"]: worked.plan.steps for worked in atlas().solutions}
     lm = ScriptedModel(lambda call: call.valid_reply(plan=plans.get(call.last)))
-    runpy.run_path(EXAMPLES / "atlas.py")["main"](lm)
-    assert f"-> {atlas().examples[15].answer}\n  answer" in capsys.readouterr().out
+    runpy.run_path(EXAMPLES / "atlas.py")["main"](lm, tmp_path / "atlas.json")
+    assert f"-> {atlas().examples[0].answer}\n  answer" in capsys.readouterr().out
 
 
 class TestDebate(PatternContract):

@@ -16,6 +16,7 @@ from stratagem.report.examples import NO_ANSWER, ExampleList
 from stratagem.runtime.core.display import STYLE, Html
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.files import check_report_path, replacing
+from stratagem.runtime.core.record import ModelStep
 from stratagem.runtime.core.recorder import task_outputs
 from stratagem.runtime.core.text import fold
 
@@ -62,7 +63,7 @@ def _search_values(findings: Findings) -> dict[str, Any]:
         "cost_plot": plots.quality_against_cost(findings),
         "progress_plot": plots.progress_against_calls(findings),
         "confusion": _confusion(findings.tested, findings.label_of),
-        "prompts": next((outcome.prompts for outcome in findings.tested if outcome.prompts), []),
+        "prompts": next(filter(None, map(_prompts, findings.tested)), []),
         "examples": ExampleList({"Given": findings.tested}),
     }
 
@@ -86,6 +87,11 @@ def _evaluation_values(result: Evaluation | Comparison) -> dict[str, Any]:
         "notes": [f"{name}: {note}" for name, side in sides.items() for note in side.notes],
         "examples": ExampleList(outcomes, result.numbers, changes),
     }
+
+
+def _prompts(outcome: Outcome) -> list[Any]:
+    steps = outcome.run.all_steps() if outcome.run else ()
+    return [step.messages for step in steps if isinstance(step, ModelStep) and step.requests]
 
 
 def _confusion(outcomes: list[Outcome], label_of: Labelling) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import dspy
 
@@ -23,7 +23,7 @@ from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.fenced import fenced_by_default, is_code, mark_of, marked
 from stratagem.runtime.lm.adapter.plain_text import is_plain_text, reasoning_fields, with_plain_text
 from stratagem.runtime.lm.adapter.prompt import task_in_words
-from stratagem.runtime.lm.adapter.reply import form_of
+from stratagem.runtime.lm.adapter.reply import UNLISTED, form_of
 from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.run.nearest_demos import DemoIndex, labels_among, text_in
 from stratagem.signatures.turns import Turn
@@ -62,7 +62,7 @@ class Role(dspy.Predict):
     Attributes:
         nearest: If set, each call shows only so many of `demos`: those most like its input.
         covering: Whether those are chosen to cover the input's words together, by BM25.
-        shortlist: Whether a label is then chosen among the labels of those demos alone.
+        shortlist: Whether a label must then be one of those demos'. The prompt lists no labels.
         embedder: What similarity is measured with. By default, BM25.
         renamed: The prompt's name for each of the role's fields. It holds those that differ.
     """
@@ -216,7 +216,7 @@ class Role(dspy.Predict):
         )
         signature = inputs.get("signature") or self.signature
         if self.shortlist and (types := labels_among(signature, demos)):
-            inputs = inputs | {"signature": _narrowed(signature, tuple(types.items()))}
+            inputs = inputs | {"signature": _shortlisted(signature, tuple(types.items()))}
         return inputs | {"demos": demos}
 
 
@@ -241,4 +241,13 @@ def complete_inputs(predictor: dspy.Predict, inputs: dict[str, Any]) -> dict[str
 def _narrowed(signature: Any, types: tuple[tuple[str, Any], ...]) -> Any:
     for name, annotation in types:
         signature = signature.with_updated_fields(name, type_=annotation)
+    return signature
+
+
+@functools.lru_cache(maxsize=256)
+def _shortlisted(signature: Any, types: tuple[tuple[str, Any], ...]) -> Any:
+    """A small model follows its demos better if no list of labels competes with them."""
+    for name, labels in types:
+        are_texts = all(isinstance(label, str) for label in get_args(labels))
+        signature = signature.with_updated_fields(name, type_=labels, **{UNLISTED: are_texts})
     return signature

@@ -49,7 +49,7 @@ def paired_outcomes(study: Study, tuning: Tuning) -> tuple[list[Outcome], list[O
     for at, answer in enumerate(answers):
         if query := answer.row.outcome:
             usage = query.uncached if answer.was_queried else after[at].uncached
-            after[at] = replace(after[at], prompts=query.prompts, uncached=usage)
+            after[at] = replace(after[at], run=query.run, uncached=usage)
     return [*before, *failed], [*after, *failed]
 
 

@@ -18,7 +18,7 @@ from stratagem.runtime.core.task import is_optional
 
 # A small set gets more folds, so that each regression lacks few of its rows.
 _FOLDS_UP_TO = {500: 10, 3000: 5}
-_FEWEST_FOLDS = 3
+_MIN_FOLDS = 3
 
 
 @dataclass(eq=False)
@@ -76,7 +76,7 @@ def cross_validated(
         whole: What `fit_on` made of these examples.
     """
     groups, _ = groups_to_hold_out(examples, outputs=[whole.labels.output.name])
-    count = next((n for size, n in _FOLDS_UP_TO.items() if len(examples) <= size), _FEWEST_FOLDS)
+    count = next((n for size, n in _FOLDS_UP_TO.items() if len(examples) <= size), _MIN_FOLDS)
     true = {at for at in groups if not is_model_labelled(examples[at])}
     scorable = true if len(true) >= MIN_EXAMPLES else set(groups) - true or true
     by_label = sorted(sorted(scorable), key=whole.targets.__getitem__)

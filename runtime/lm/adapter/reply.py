@@ -24,6 +24,7 @@ from stratagem.runtime.lm.adapter.thinking import without_thinking
 from stratagem.signatures.react import MAKES_CALLS, NATIVE_TOOLS
 from stratagem.signatures.turns import answer_type_in
 
+UNLISTED = "unlisted"  # Marks an output whose labels the schema enforces, but the prompt omits.
 _CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _OBJECT_START = re.compile(r'\{\s*["}]')
 _JSON_REPLY = re.compile(r'(\s*|[^`]*```json\s*)\{\s*"')
@@ -88,12 +89,18 @@ class ReplyForm:
         self.schema = schema
         self.fenced = FencedForm.of(signature)
         self.text = TextForm.of(signature, schema)
-        self.shape = describe(schema)
+        self.shape = describe(self._without_unlisted())
         self.instruction = f"Reply in JSON: {self.shape}"
         if own_form := self.fenced or self.text:
             self.shape = self.instruction = own_form.instruction
         self.response_format = response_format(schema)
         self._find_answer()
+
+    def _without_unlisted(self) -> Schema:
+        """Return the schema to describe, in which a field marked `UNLISTED` is any string."""
+        marked = [name for name, f in self._fields.items() if f.json_schema_extra.get(UNLISTED)]
+        strings = {name: {"type": "string"} for name in marked}
+        return self.schema | {"properties": self.schema["properties"] | strings}
 
     def _find_answer(self) -> None:
         self.answer_field, self.thought_field, self.answer_names = "", "", list[str]()

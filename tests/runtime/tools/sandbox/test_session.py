@@ -97,7 +97,7 @@ def test_a_crash_costs_only_the_variables():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Monty has a CPU clock only on Linux.")
 def test_time_without_the_cpu_does_not_count():
-    async def starved():
+    async def preempted():
         async with Session(seconds=0.5) as session:
             await session.run("1")
             process = session._worker.pid
@@ -110,7 +110,7 @@ def test_time_without_the_cpu_does_not_count():
             os.kill(process, signal.SIGCONT)
             return await running
 
-    assert asyncio.run(starved()).value == 499_999
+    assert asyncio.run(preempted()).value == 499_999
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
