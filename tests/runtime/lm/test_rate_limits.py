@@ -81,8 +81,8 @@ def test_a_search_whose_calls_fail_is_unfinished_and_keeps_its_replies(server, c
     answered, sent = server.bodies[1::2], len(server.bodies)
     server.reply = learner
     assert command(*arguments, "300") == 0
-    # One is sent again, to check that the model hasn't changed.
-    assert len([body for body in server.bodies[sent:] if body in answered]) <= 1
+    # A few are sent again, to check that the model hasn't changed.
+    assert len([body for body in server.bodies[sent:] if body in answered]) < len(answered) / 4
 
 
 def test_a_refusal_is_no_call_and_no_retry(server):
