@@ -31,6 +31,7 @@ DEFAULT_MAX_AGE_DAYS = 30
 MAX_TRAINING_ROWS = 1000
 _DAY = 86_400
 _SECONDS_BETWEEN_EXPIRIES = 3600
+_DELAY_PER_ROW, _MAX_DELAY = 0.001, 0.02  # In seconds.
 _SCHEMA_LOCK = 0x5354524154  # Any number that other users of the database are unlikely to take.
 
 Row = dict[str, Any]
@@ -110,7 +111,7 @@ class RunLog:
         self._engine, self.name = _engine(location, create)
         self._is_sqlite, self._is_temporary = self._engine.name == "sqlite", location is None
         self._writer = ThreadPoolExecutor(1, "stratagem-log")
-        self._lock, self._queued = threading.Lock(), list[Row]()
+        self._lock, self._queued, self._delay = threading.Lock(), list[Row](), 0.0
         try:
             self._open(create)
         except InputError:
@@ -213,8 +214,11 @@ class RunLog:
             return self._commit
 
     def _write_queued(self) -> None:
+        time.sleep(self._delay)
         with self._lock:
             rows, self._queued = self._queued, []
+        # Concurrent writers wait a moment to share a commit. A lone one never waits.
+        self._delay = min((len(rows) - 1) * _DELAY_PER_ROW, _MAX_DELAY)
         with self._transaction(sync=False) as connection:
             if (now := time.time()) >= self._next_expiry:
                 is_old = RUNS.c.time < now - self._max_age
