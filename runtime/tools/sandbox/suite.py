@@ -167,6 +167,8 @@ class _Normalizer(ast.NodeTransformer):
                 return ast.Assert(test, message)
             case ast.Tuple(elts=[_, *_] as tests):  # A tuple would always be true.
                 return ast.Assert(ast.BoolOp(ast.And(), tests) if tests[1:] else tests[0])
+            case ast.GeneratorExp() as tests:  # So would a generator.
+                return ast.Assert(ast.Call(ast.Name("all", ast.Load()), [tests], []), node.msg)
         return node
 
     def visit_If(self, node: ast.If) -> ast.stmt | list[ast.stmt]:
@@ -180,6 +182,8 @@ def _is_condition(node: ast.expr) -> bool:
             return all(map(_is_condition, values))
         case ast.Tuple(elts=[first, _]):
             return _is_condition(first)
+        case ast.Call(func=ast.Name(id="all" | "any"), args=[items]):
+            return isinstance(items, ast.GeneratorExp | ast.ListComp) and _is_condition(items.elt)
     return isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), ast.Not)
 
 

@@ -164,3 +164,11 @@ def test_feedback_quotes_no_code_of_ours():
 )
 def test_a_test_means_what_it_would_in_python(code, tests, score):
     assert sg.unit_tests()({"tests": tests}, dspy.Prediction(code=code)).score == score
+
+
+@pytest.mark.parametrize("form", ["assert ({})", "all({})", "any([{}])"])
+def test_comparisons_in_a_comprehension_are_checked(form):
+    tests = {"tests": "assert add(0, 0) == 0\n" + form.format("add(n, 1) == n + 1 for n in [1, 2]")}
+    check = sg.unit_tests(code="code", tests="tests")
+    codes = [dspy.Prediction(code=f"def add(a, b): return a {sign} b") for sign in "+-"]
+    assert [check(tests, code).score for code in codes] == [1, 0.5]
