@@ -10,6 +10,7 @@ import asyncio
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -104,6 +105,8 @@ class Ledger:
         self._credit = 0  # Those of them that this ledger may now use.
         self._dollars = 0.0  # Unlike `usage.cost`, never None.
         self._in_flight: dict[Ledger, tuple[dict[str, float], object]] = {}
+        self._reserved: dict[str, float] = {}  # The worst case of its own request.
+        self._forfeited = defaultdict[str, float](float)
         self._depth: int = parent._depth if parent else 0  # How many runs it lies in.
         self._deepest = 0
 
@@ -186,10 +189,10 @@ class Ledger:
                             raise self._refusal(ledger, unit, "has too little left for a request")
                     if is_short:
                         granted = min(granted, int(room / rate.per_token))
-            amounts = {
-                unit: math.inf if request.exclusive else rate.prompt + granted * rate.per_token
-                for unit, rate in request.rates.items()
+            self._reserved = {
+                unit: rate.prompt + granted * rate.per_token for unit, rate in request.rates.items()
             }
+            amounts = {k: math.inf if request.exclusive else n for k, n in self._reserved.items()}
             for ledger in self._chain:
                 ledger._in_flight[self] = amounts, request.loop
             return granted
@@ -199,6 +202,14 @@ class Ledger:
         with _LOCK:
             for ledger in self._chain if self in self._in_flight else ():
                 ledger._in_flight.pop(self, None)
+
+    def forfeit(self) -> None:
+        """Keep the reservation of an abandoned request, which the server may still bill."""
+        with _LOCK:
+            for ledger in self._chain if self in self._in_flight else ():
+                ledger._in_flight.pop(self, None)
+                for unit, amount in self._reserved.items():
+                    ledger._forfeited[unit] += amount
 
     def admit(self) -> None:
         """Count a request that is about to be sent, or raise `BudgetExceededError`."""
@@ -299,7 +310,7 @@ class Ledger:
         spent = _amounts(self.usage) | {"cost": self._dollars}
         limit: float = getattr(self._budget, unit)
         held = self._held if unit == "calls" else 0
-        return limit - spent[unit] - held - _amounts(self.kept_back)[unit]
+        return limit - spent[unit] - self._forfeited[unit] - held - _amounts(self.kept_back)[unit]
 
     def _unhold(self, calls: int) -> None:
         self._credit -= calls

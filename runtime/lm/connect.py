@@ -103,6 +103,8 @@ def connect(
         raise InputError(
             f"prices must be dollars for a million (prompt, completion) tokens, not {prices!r}."
         )
+    if names := sorted({"max_tokens", "max_completion_tokens", "n"} & set(extra_body or ())):
+        raise InputError(f"No budget can limit {names[0]} in extra_body. Pass it as {names[0]}=.")
     endpoint = Endpoint(
         url=_checked_url(base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI),
         key=_header("The API key", os.getenv("OPENAI_API_KEY", "") if api_key is None else api_key),

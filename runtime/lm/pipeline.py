@@ -268,6 +268,7 @@ class _Request:
             return self._call.send()
         reply = in_thread(self._call.send)  # A synchronous request can only be left behind.
         if not wait([reply], seconds).done:
+            self._ledger.forfeit()
             raise self._ledger.out_of_time()
         return reply.result()
 
@@ -277,11 +278,15 @@ class _Request:
         try:
             async with self._ledger.on_time():
                 return await self._call.send_async(chunks)
-        except BaseException:
+        except BaseException as error:
             if chunks and chunks.texts:  # They are billed, though the server's count never came.
                 usage = usage_of_broken_stream(self._call, chunks.texts)
+                usage = self._reserver.with_cost(usage) if self._reserver else usage
                 self._ledger.charge(usage, cached=False, cut_off=False)
                 self._pay(usage)
+                self._ledger.release()
+            elif isinstance(error, asyncio.CancelledError | BudgetExceededError):
+                self._ledger.forfeit()
             raise
 
     def charge(self, reply: ModelReply, span: Span) -> Any:
@@ -323,7 +328,9 @@ class _Request:
     def delay_after(self, error: dspy.LMError, span: Span) -> float:
         """Return the seconds to wait before the next try. If there is to be none, this raises."""
         span.fail(error := self._server.classify(error, self._call))
-        if not isinstance(error, dspy.LMRateLimitError):
+        if isinstance(error, dspy.LMTimeoutError):
+            self._ledger.forfeit()
+        elif not isinstance(error, dspy.LMRateLimitError):
             self._ledger.release()
         if self._reserver and self._reserver.should_shorten(error):
             return 0.0

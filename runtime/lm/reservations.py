@@ -127,7 +127,12 @@ class Reserver:
         if not self._own_limit:
             fits = max(min(billing.reply_tokens, self._ceiling), 2 * usage.completion_tokens)
             billing.reply_tokens = min(fits, self._ceiling)
-        if usage.cost is None and self._limits_cost and (prices := billing.prices):
+        return self.with_cost(usage)
+
+    def with_cost(self, usage: Usage) -> Usage:
+        """Return the usage. If it has no cost and cost is limited, estimate an upper bound."""
+        is_missing = usage.cost is None and self._limits_cost
+        if is_missing and (prices := listed_prices(self._call.lm) or self._billing.prices):
             cost = usage.prompt_tokens * prices[0] + usage.completion_tokens * prices[1]
             return replace(usage, cost=cost, estimated=True)
         return usage

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import stratagem as sg
 from stratagem.testing import Reply, ScriptedModel
 from support.agents import act, add, call
-from support.server import completion, failure
+from support.server import completion, failure, stream
 from support.tasks import ask
 
 TASK, PRICES = "question -> answer", (1, 100)
@@ -174,3 +174,39 @@ def test_a_cached_reply_is_free_under_a_limit_on_tokens():
         for _ in range(2):
             ask(sg.ZeroShot(TASK), lm, question="Is it cached under a limit?")
     assert (spent.usage.calls, spent.usage.cache_hits, len(lm.calls)) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("how", ["timeout", "cancelled", "deadline"])
+def test_an_abandoned_request_keeps_its_reservation(server, how):
+    server.reply = lambda _: server.closing.wait(5) and None
+    timeout = 0.05 if how == "timeout" else 5
+    lm = sg.connect(
+        "m", base_url=server.url, prices=PRICES, max_tokens=1000, timeout=timeout, retries=0
+    )
+    program = sg.ZeroShot(TASK, budget=sg.Budget(seconds=0.05 if how == "deadline" else None))
+    with dspy.context(lm=lm), sg.Budget(cost=0.25) as spent:
+        for _ in range(6):
+            with suppress(sg.StratagemError, TimeoutError):
+                answer = program.acall(question="?")
+                asyncio.run(asyncio.wait_for(answer, 0.05 if how == "cancelled" else 5))
+    assert 0 < spent.usage.calls <= 3
+    assert sum(body["max_tokens"] for body in server.bodies) * PRICES[1] / 1e6 <= 0.25
+
+
+def test_a_broken_stream_is_charged_at_the_listed_prices(server):
+    server.reply = [stream({"content": '{"answer": "' + "word " * 400}, finish_reason=None)]
+    lm = dspy.LM(
+        "openai/gpt-4o", "chat", api_base=server.url, api_key="k", cache=False, num_retries=0
+    )
+    with dspy.context(lm=lm), sg.Budget(cost=0.02) as spent:
+        for _ in range(8):
+            with pytest.raises(sg.StratagemError):
+                list(sg.stream(sg.ZeroShot(TASK), question="?"))
+    assert spent.usage.cost > 0
+    assert len(server.bodies) < 8
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n"])
+def test_extra_body_cannot_override_a_reservation(server, name):
+    with pytest.raises(sg.InputError):
+        sg.connect("m", base_url=server.url, extra_body={name: 1000})
