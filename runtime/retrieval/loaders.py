@@ -17,7 +17,7 @@ Span = tuple[int, int, str]  # The start, the end and the heading of a part of a
 INDEX_FILE = "stratagem-index.npz"
 _PARTS_PER_BLOCK = 8
 _MAY_HAVE_HEADINGS = re.compile(r"^ {0,3}(#|[=-]+\s*$)", re.MULTILINE)
-_FRONT_MATTER = re.compile(r"\A---\n.*?\n---$", re.DOTALL | re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\A---\n(?!\n).*?\n---$", re.DOTALL | re.MULTILINE)
 
 
 class Document(NamedTuple):
@@ -119,7 +119,7 @@ def _files_under(path: Path) -> Iterator[Path]:
         yield path
         return
     for child in children:
-        if not (child.name.startswith(".") or child.name == INDEX_FILE):
+        if not (child.name.startswith((".", "~$")) or child.name == INDEX_FILE):  # ~$ is Word's.
             yield from [child] if child.is_symlink() else _files_under(child)
 
 

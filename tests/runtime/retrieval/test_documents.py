@@ -236,3 +236,10 @@ def test_the_index_scores_exactly_as_bm25s_does(texts, query):
     bm25.index([index._loose_terms(text) or [" "] for text in texts], show_progress=False)
     expected = bm25.get_scores(index._loose_terms(query) or [" "])
     assert index.Index(texts, loose=True).scores(query).tolist() == expected.tolist()
+
+
+def test_a_leading_rule_is_no_front_matter_and_a_lock_file_is_no_document(tmp_path):
+    (tmp_path / "terms.md").write_text("---\n\n# Refunds\n\nThirty days.\n\n---\n\nEnd.")
+    (tmp_path / "~$terms.docx").write_bytes(b"\x05owner")
+    documents = sg.Documents(tmp_path)
+    assert (documents.search("thirty")[0].heading, documents.skipped) == ("Refunds", {})
