@@ -92,7 +92,7 @@ def _request(program: Any, arguments: list[str]) -> dict[str, Any]:
     """Return the body that the program sends for chat completions, without the model's name."""
     if type(program) not in _ONE_CALL:
         raise InputError(
-            f"A {type(program).__name__} is more than one request. Use `stratagem serve` to call "
+            f"A {type(program).__name__} is not one fixed request. Use `stratagem serve` to call "
             "it from another language, or export its runs with --runs."
         )
     task = signature_of(program)
