@@ -181,6 +181,7 @@ def compile_command(
     classes = [pattern_from(name) for name in names if name != "auto"]
     earlier = None
     if start:
+        options.use_saved_adapter(command, start)
         earlier = load(start, allow_changes=True, into=module and module.deepcopy(), **supplies)
     if earlier and not task:
         task, signature = task_to_extend(earlier)
@@ -253,13 +254,15 @@ def compile_command(
     if max_cost is not None:  # Its refusals and warnings come before the requests for prices.
         search._setup(student, **sets)
     search.executor = options.executor_at(command, scheduler)
-    with dspy.context(lm=(opened := choice.open())):
+    continued = earlier if type(earlier) is type(student) else None
+    opened = choice.open(continued) if model or base_url or lm else choice.open_for(continued)
+    with dspy.context(lm=opened):
         if teacher:
             search.teacher = choice.teacher(teacher, teacher_url, teacher_rates).open()
         if per_role and search.teacher:
-            search.models = [opened, search.teacher]
+            search.models = [opened or choice.open(), search.teacher]
         if max_cost is not None:
-            spent = models.check_costs_are_known(opened, "--prices")
+            spent = models.check_costs_are_known(opened, "--prices") if opened else 0.0
             if search.teacher:
                 spent += models.check_costs_are_known(search.teacher, "--teacher-prices")
             for judge in judges_models(search.metric):

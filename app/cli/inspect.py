@@ -80,7 +80,10 @@ def _role(role: RoleSpec, demos: bool) -> Iterator[str]:
         yield f"own model: {role.own_model}"
     if role.needs_embedder:
         yield f"embedder: {role.embedder or 'your own, to be given at load'}"
-    shown = f", of which a prompt shows the {role.nearest} nearest" if role.nearest else ""
+    which = "that together cover the input's words" if role.covering else "nearest"
+    shown = f", of which a prompt shows the {role.nearest} {which}" if role.nearest else ""
     yield f"demos: {len(role.demos)}{shown}"
+    if role.nearest and role.shortlist:
+        yield "shortlist: the answer must be the label of a demo that is shown"
     for demo in role.demos if demos else ():
         yield f"  {json.dumps(demo, ensure_ascii=False)}"

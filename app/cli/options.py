@@ -12,6 +12,7 @@ import typer
 from stratagem.artifact.format import read_artifact
 from stratagem.artifact.loading import load
 from stratagem.cli.documents import open_documents
+from stratagem.cli.output import tell
 from stratagem.cli.user_code import (
     function_in_file,
     program_from,
@@ -19,6 +20,7 @@ from stratagem.cli.user_code import (
     signature_from,
     tools_in_file,
 )
+from stratagem.data.formats import is_run_log
 from stratagem.data.reading import read_examples, read_rows
 from stratagem.runtime.cluster.client import client_at
 from stratagem.runtime.core.errors import InputError
@@ -125,8 +127,10 @@ def inputs_in(file: Path, task: Any, columns: list[str] | None, encoding: str | 
     """Return each row's inputs, whether or not it has labels."""
     rows = read_rows(file, task.input_fields, {}, column_titles(columns), encoding, "train")
     if errors := [row.cells for row in rows if isinstance(row.cells, InputError)]:
-        raise errors[0]
-    return [row.cells for row in rows]
+        if len(errors) == len(rows) or not is_run_log(file):  # Nobody can edit a caller's input.
+            raise errors[0]
+        tell(f"Skipping {len(errors)} of {len(rows)} runs, whose inputs can't be read.")
+    return [row.cells for row in rows if not isinstance(row.cells, InputError)]
 
 
 def provide_for(
@@ -176,9 +180,8 @@ def open_program(
         run_file(str(pattern))
     check = function_in_file(evaluator) if evaluator else None
     own = program_from(program, signature) if program else None
-    saved = read_artifact(file).adapter if command else None
-    if command and saved and saved != adapter_name(dspy.settings.adapter):
-        command.with_resource(dspy.context(adapter=stock_adapter(saved)))
+    if command:
+        use_saved_adapter(command, file)
     loaded = load(
         file,
         tools=tools_in_file(tools),
@@ -191,6 +194,12 @@ def open_program(
     if own:
         own.signature = signature_of(own)
     return loaded
+
+
+def use_saved_adapter(command: typer.Context, file: Path) -> None:
+    """Set the adapter that the program was saved under, until the command ends."""
+    if (saved := read_artifact(file).adapter) and saved != adapter_name(dspy.settings.adapter):
+        command.with_resource(dspy.context(adapter=stock_adapter(saved)))
 
 
 def code_files(*references: str | Path | None) -> list[Path]:

@@ -18,10 +18,13 @@ from stratagem.runtime.core.media import data_or_text
 from stratagem.runtime.core.parts import parts_of
 from stratagem.runtime.core.record import ModelRequest, RunRecord, Step
 from stratagem.runtime.core.recorder import BARE_OUTPUT, Recorder, outputs_of
-from stratagem.runtime.core.task import signature_of
+from stratagem.runtime.core.task import label_set, signature_of
 from stratagem.runtime.core.text import digest, is_data
 from stratagem.runtime.core.values import snapshot
 from stratagem.runtime.lm.deltas import Delta, Deltas
+
+_AS_THEY_ARE = frozenset((str, int, bool, NoneType))
+_PROMPT_SETTINGS = ("nearest", "covering", "shortlist")
 
 
 async def run_program(
@@ -79,6 +82,9 @@ def version_of(program: dspy.Module) -> str:
         if isinstance(part, dspy.Predict):
             demos = [data_or_text(dict(demo)) for demo in part.demos]
             state += [path, part.signature.dump_state(), demos, part.config]
+            state += [(k, v) for k in _PROMPT_SETTINGS if (v := getattr(part, k, None))]
+            state += ["text"] if getattr(part, "reply_form", None) == "text" else []
+            state += filter(None, map(label_set, part.signature.output_fields.values()))
         elif isinstance(part, Parameter):
             state += [path, part.dump_state()]
         elif is_pattern(part):
@@ -98,17 +104,27 @@ def record_json(record: RunRecord, *, steps: bool = True) -> dict[str, Any]:
 
 
 def _json(value: Any) -> Any:
-    if (kind := type(value)) in (str, int, bool, NoneType) or (kind is float and isfinite(value)):
-        return value  # A server converts a record for each request, and most of it is these.
+    """A server converts a record for each request, so the commonest types come first."""
+    kind: Any = type(value)
+    if kind in _AS_THEY_ARE or (kind is float and isfinite(value)):
+        return value
     if kind is ModelRequest:
         return {"messages": list(map(dict, value.messages)), "reply": value.reply}
     if kind is dict and all(type(k) is str and type(v) in (str, float) for k, v in value.items()):
         return {key: _json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return list(map(_json, value))
-    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+    if not hasattr(kind, "__dataclass_fields__"):
         return data_or_text(value)
-    data = {field.name: _json(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Step):
-        return {"kind": re.sub("(?<=.)(Step|Record)$", "", type(value).__name__).lower()} | data
-    return data
+    head, names = _layout(kind)
+    return head | {
+        name: item if type(item := getattr(value, name)) in _AS_THEY_ARE else _json(item)
+        for name in names
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(cls: Any) -> tuple[dict[str, str], list[str]]:
+    """Return the constant entries of a dataclass's JSON form, and the names of its fields."""
+    head = {"kind": re.sub("(?<=.)(Step|Record)$", "", cls.__name__).lower()}
+    return head if issubclass(cls, Step) else {}, [each.name for each in dataclasses.fields(cls)]
