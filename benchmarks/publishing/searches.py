@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 from publishing.cells import accuracy, code, gain, scores, table
 from scipy.stats import bootstrap
-from shared.common import RESULTS, SMALL_MODEL, Journal
+from shared.common import GRANITE, RESULTS, SMALL_MODEL, Journal
 
 OURS = "DemoSearch"
 
@@ -49,6 +49,37 @@ def compiling_means():
                     f"{fmean(line[key] for line in lines):,.0f}"
                     for key in ("calls", "tokens", "tokens_an_input")
                 ),
+            ]
+            for name, lines in found.items()
+        ],
+    )
+
+
+def five_tasks(model=GRANITE):
+    """A lead is pooled over the tasks that both have been run on."""
+    found = defaultdict(dict)
+    for line in Journal("five_tasks").find(model=model):
+        found[line["program"]][line["task"]] = line
+    tasks = list(dict.fromkeys(task for lines in found.values() for task in lines))
+
+    def lead(lines):
+        both = [task for task in lines if task in found.get(OURS, ())]
+        pooled = [[x for task in both for x in own[task]["scores"]] for own in (lines, found[OURS])]
+        return gain(*pooled) if both and lines is not found[OURS] else ""
+
+    return table(
+        [
+            "Program",
+            *(t.replace("_", " ") for t in tasks),
+            "Our lead, in points",
+            "Calls to compile",
+        ],
+        [
+            [
+                code(name),
+                *(accuracy(lines[task]["scores"]) if task in lines else "" for task in tasks),
+                lead(lines) if OURS in found else "",
+                f"{fmean(line['calls'] for line in lines.values()):,.0f}",
             ]
             for name, lines in found.items()
         ],
@@ -148,6 +179,7 @@ def estimates():
 
 
 TABLES = (
+    five_tasks,
     compiling,
     compiling_means,
     chinese_models,
