@@ -175,7 +175,7 @@ def evaluate(
         spending(budget) as ledger,
         progress_bar(progress, len(checked)) as show,
     ):
-        scorer = Scorer(metric, cluster)
+        scorer = Scorer(metric, cluster, allow_side_effects)
 
         async def work(position: int) -> None:
             if cluster is None:

@@ -139,10 +139,10 @@ class Scale:
 class Scorer:
     """Runs a program on an example, and scores it."""
 
-    def __init__(self, metric: Metric, cluster: "Cluster | None" = None) -> None:
+    def __init__(self, metric: Metric, cluster: "Cluster | None", allow_side_effects: bool) -> None:
         check_metric(metric)
         self._cluster = cluster
-        self._metric = metric
+        self._metric, self._allow_side_effects = metric, allow_side_effects
         self._consecutive_failures = 0
         self._versions = weakref.WeakKeyDictionary[dspy.Module, str]()
 
@@ -169,9 +169,13 @@ class Scorer:
         )
         if self._cluster:
             options = {"trace": trace, "as_demo": as_demo, "score": score, "version": version}
+            options["allow_side_effects"] = self._allow_side_effects
             return await self._run_on(self._cluster, program, example, options)
         prediction, error, steps, started = None, None, list[Any](), time.monotonic()
-        with spending(context=current().but(unattended=True), trace=steps) as ledger:
+        # `tools_within` misses the tools of an agent that `forward` builds or a function calls.
+        withheld = None if self._allow_side_effects else list[Tool]()
+        context = current().but(unattended=True, withheld=withheld)
+        with spending(context=context, trace=steps) as ledger:
             try:
                 inputs = dict(example.inputs().items())
                 prediction, run = await run_program(program, inputs, version=version)
@@ -179,6 +183,7 @@ class Scorer:
                 raise
             except Exception as failure:
                 error, run = failure, vars(failure)["run"]
+        check_side_effects(withheld or (), allowed=False)
         seconds = time.monotonic() - started
         outcome = Outcome(
             example,
@@ -326,7 +331,9 @@ def _ran_out_of_time(outcome: Outcome) -> bool:
 async def _run_on_worker(
     metric: Metric, program: dspy.Module, example: dspy.Example, options: Any
 ) -> Outcome:
-    return await Scorer(metric).run(program, example, **options)
+    options = dict(options)
+    scorer = Scorer(metric, None, options.pop("allow_side_effects"))
+    return await scorer.run(program, example, **options)
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

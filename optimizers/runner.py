@@ -108,7 +108,7 @@ class Runner:
         self.activity = "Starting"
         self.refusal: BudgetExceededError | None = None
         self.is_unverified = False
-        self._scorer = Scorer(metric, cluster)
+        self._scorer = Scorer(metric, cluster, allow_side_effects)
         self._cache, self._budget, self._cluster, self._show = cache, budget, cluster, show
         self._concurrency, self._allow_side_effects = concurrency, allow_side_effects
         self._outcomes: dict[str, Outcome] = {}

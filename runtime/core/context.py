@@ -62,6 +62,7 @@ class Context:
         journal: What the outermost run, or the tool call around this block, has done so far.
         resumed: Set for a run that is about to be resumed.
         unattended: Set in a search or an evaluation, where nobody can approve a call.
+        withheld: Set where no tool with side effects may run. It gets those that were asked for.
         provided: The caller's values for tools.
         provider: The `provide` block that gave them.
         bound: Those of them that a paused run's state is bound to.
@@ -89,6 +90,7 @@ class Context:
     journal: Journal | None = None
     resumed: Resumed | None = None
     unattended: bool = False
+    withheld: list[Any] | None = None
     provided: Mapping[str, Any] = field(default_factory=dict, repr=False)
     provider: Any = field(default=None, repr=False)
     bound: Mapping[str, Any] = field(default_factory=dict, repr=False)

@@ -64,6 +64,9 @@ async def check_approved(tool: Tool, call: ToolCall, args: dict[str, Any], entry
 
     A decision is kept under the call's tool and arguments, so it can apply to no other call.
     """
+    if tool.side_effects and tool.approval is not True and (held := current().withheld) is not None:
+        held.append(tool)
+        raise CallError("Not run, since it has side effects.")
     if entry.decision is True:
         if _is_bound(tool, entry.for_whom):
             return

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+import dspy
 import pytest
 
 import stratagem as sg
@@ -57,3 +58,27 @@ def test_a_write_under_way_at_the_deadline_is_not_said_to_be_undone(pattern, fir
     tools, lm = [sg.Tool(send, side_effects=True)], ScriptedModel([first, {"answer": "x"}])
     ask(pattern(TASK, tools=tools, budget=sg.Budget(seconds=1.5)), lm)
     assert "may still take effect" in lm.calls[1].last
+
+
+@pytest.mark.parametrize("job", ["evaluate", "compile"])
+def test_an_agent_that_forward_builds_has_no_side_effects_unless_allowed(job):
+    paid, metric = [], sg.metrics.exact_match
+    rows = [dspy.Example(question=f"{n}?", answer="x").with_inputs("question") for n in range(12)]
+
+    class Program(dspy.Module):
+        def __init__(self):
+            self.predict = dspy.Predict(TASK)
+
+        def forward(self, question):
+            return sg.ReAct(TASK, tools=[payer(paid)])(question=question)
+
+    lm = ScriptedModel(lambda c: finish("x") if "paid" in c.last else act(call("pay", amount=5)))
+    with dspy.context(lm=lm):
+        with pytest.raises(sg.InputError, match="allow_side_effects"):
+            if job == "evaluate":
+                sg.evaluate(Program(), rows, metric=metric)
+            else:
+                sg.DemoSearch(metric).compile(Program(), trainset=rows)
+        assert not paid
+        sg.evaluate(Program(), rows[:2], metric=metric, allow_side_effects=True)
+    assert paid == [5, 5]
