@@ -13,7 +13,7 @@ from stratagem.runtime.core.context import Context, current, using
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.ledger import Ledger, Limits
 from stratagem.runtime.core.record import Usage
-from stratagem.runtime.lm.metering import metered, metered_adapter
+from stratagem.runtime.lm.metering import metered, metered_adapter, plain_code_settings
 
 _open_blocks: ContextVar[tuple[AbstractContextManager[Ledger], ...]] = ContextVar(
     "open_blocks", default=()
@@ -50,7 +50,7 @@ class Budget(Limits):
                 check_number(f"Budget's {name}", amount, least=0)
 
     def __enter__(self) -> "Spent":
-        block = spending(self)
+        block = spending(self, **plain_code_settings())
         ledger = block.__enter__()
         _open_blocks.set((*_open_blocks.get(), block))
         return Spent(ledger)

@@ -6,10 +6,11 @@ Inside a budget, each is replaced by a copy that also inherits one of the classe
 import functools
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import dspy
+from dspy.utils.callback import BaseCallback
 from dspy.utils.exceptions import AdapterParseError
 
 from stratagem.runtime.bridge.calls import ModelCall
@@ -142,6 +143,30 @@ def metered(lm: dspy.BaseLM) -> dspy.BaseLM:
 
 def metered_adapter(adapter: dspy.Adapter | None) -> dspy.Adapter:
     return _STOCK_ADAPTER if adapter is None else with_mixin(adapter, _MeteredAdapter)
+
+
+class _AdapterGuard(BaseCallback):
+    """Meters an adapter that a plain module sets inside a budget, for each predictor's call."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, ExitStack] = {}
+
+    def on_module_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
+        adapter = dspy.settings.adapter
+        if isinstance(instance, dspy.Predict) and not isinstance(adapter, _MeteredAdapter):
+            self._open[call_id] = stack = ExitStack()
+            stack.enter_context(dspy.context(adapter=metered_adapter(adapter)))
+
+    def on_module_end(self, call_id: str, outputs: Any, exception: Any = None) -> None:
+        if stack := self._open.pop(call_id, None):
+            stack.close()
+
+
+def plain_code_settings() -> dict[str, Any]:
+    """Return the DSPy settings for a block of the user's code, which may set its own adapter."""
+    callbacks = dspy.settings.callbacks or []
+    is_guarded = any(isinstance(each, _AdapterGuard) for each in callbacks)
+    return {} if is_guarded else {"callbacks": [*callbacks, _AdapterGuard()]}
 
 
 def chosen_adapter() -> dspy.Adapter | None:

@@ -22,6 +22,7 @@ from stratagem.runtime.core.task import label_set, signature_of
 from stratagem.runtime.core.text import digest, is_data
 from stratagem.runtime.core.values import snapshot
 from stratagem.runtime.lm.deltas import Delta, Deltas
+from stratagem.runtime.lm.metering import plain_code_settings
 
 _AS_THEY_ARE = frozenset((str, int, bool, NoneType))
 _PROMPT_SETTINGS = ("nearest", "covering", "shortlist")
@@ -54,7 +55,8 @@ async def run_program(
     def record(returned: Any, error: BaseException | None) -> RunRecord:
         return dataclasses.replace(recorder.finish(given, ledger, returned, error), version=version)
 
-    with spending(budget, context) as ledger:
+    settings = {} if is_pattern(program) else plain_code_settings()
+    with spending(budget, context, **settings) as ledger:
         try:
             async with ledger.on_time():
                 returned = await (streamed(call, fields, on_delta) if on_delta else call())

@@ -38,6 +38,7 @@ from stratagem.runtime.core.values import snapshot
 from stratagem.runtime.core.writes import WriteLog
 from stratagem.runtime.lm.adapter.lean import unusable
 from stratagem.runtime.lm.deltas import ItemReader
+from stratagem.runtime.lm.metering import plain_code_settings
 from stratagem.runtime.lm.notes import noting, with_media_for
 from stratagem.runtime.lm.pipeline import uncached_if_unusable
 from stratagem.runtime.run.answers import Answers
@@ -201,7 +202,8 @@ class Run:
             self.record(step)
             return nested
 
-        with spending(context=context, trace=trace) as ledger:
+        settings = plain_code_settings() if is_plain else {}
+        with spending(context=context, trace=trace, **settings) as ledger:
             try:
                 with inside(name):
                     raw = await call_module(role, inputs | keywords)

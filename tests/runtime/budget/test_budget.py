@@ -176,3 +176,26 @@ def test_cancelling_a_call_leaves_no_task():
 def test_bad_limits_are_refused(limits):
     with pytest.raises(sg.InputError, match=next(iter(limits))):
         sg.Budget(**limits)
+
+
+@pytest.mark.parametrize("where", ["block", "evaluation", "pattern"])
+def test_a_module_that_sets_its_own_model_and_adapter_keeps_to_the_budget(server, where):
+    class Program(dspy.Module):
+        def __init__(self):
+            self.predict = dspy.Predict(TASK)
+
+        def forward(self, question):
+            with dspy.context(lm=stock(server), adapter=dspy.JSONAdapter()):
+                return [self.predict(question=question) for _ in range(5)][-1]
+
+    budget, row = sg.Budget(calls=2), dspy.Example(question="?", answer="ok")
+    with dspy.context(lm=ScriptedModel()), contextlib.suppress(sg.BudgetExceededError):
+        if where == "block":
+            with budget:
+                Program()(question="?")
+        elif where == "pattern":
+            sg.SelfConsistency(Program(), budget=budget)(question="?")
+        else:
+            rows = [row.with_inputs("question")]
+            sg.evaluate(Program(), rows, metric=sg.metrics.exact_match, budget=budget)
+    assert len(server.bodies) == 2
