@@ -11,7 +11,7 @@ import dspy
 from stratagem.data.labels import closed_set
 from stratagem.runtime.core.errors import InputError, Note
 from stratagem.runtime.core.media import holds_media
-from stratagem.runtime.core.task import MODEL_LABELLED
+from stratagem.runtime.core.task import MARKS, MODEL_LABELLED
 from stratagem.runtime.core.text import as_text, digest, fold, readable, text_of
 from stratagem.runtime.retrieval.near_duplicates import group_rows
 
@@ -21,7 +21,7 @@ _VALIDATION_SHARE = 0.3
 # Further rows would hardly narrow an interval, and serve better as demos.
 _MAX_TEST_ROWS = 500
 _MAX_VALIDATION_ROWS = 600
-_NOT_LABELS = ("reasoning", MODEL_LABELLED)
+_NOT_LABELS = ("reasoning", *MARKS)
 _ROWS_FOR_FIXED_DEMOS = 24
 _MIN_ROWS_PER_TEMPLATE = 5
 _MAX_QUOTED_ROWS, _MAX_QUOTED_LENGTH = 5, 80
@@ -178,11 +178,6 @@ def split(
 
 def is_model_labelled(row: Any) -> bool:
     return bool(row.get(MODEL_LABELLED))
-
-
-def can_be_scored(*sets: Sequence[dspy.Example] | None) -> bool:
-    """True if there are enough true labels to split."""
-    return sum(not is_model_labelled(row) for rows in sets for row in rows or ()) >= MIN_EXAMPLES
 
 
 def with_training_rows(parts: Split, rows: Sequence[dspy.Example]) -> Split:

@@ -21,11 +21,12 @@ from stratagem.optimizers.outcome import (
     models_of,
 )
 from stratagem.optimizers.report import in_dollars
+from stratagem.runtime.authoring.tuned import Tuned
 from stratagem.runtime.budget import Budget, spending
 from stratagem.runtime.core.calling import call_blocking
 from stratagem.runtime.core.display import brief, rows_table, tag, view
 from stratagem.runtime.core.errors import InputError, StratagemError
-from stratagem.runtime.core.parts import roles_of
+from stratagem.runtime.core.parts import parts_of, roles_of
 from stratagem.runtime.core.record import Usage
 from stratagem.runtime.core.recorder import task_outputs
 from stratagem.runtime.core.text import readable
@@ -203,9 +204,17 @@ def _pinned(metric: Metric, lm: dspy.BaseLM | None, adapter: dspy.Adapter | None
 
 
 def held_out(programs: Sequence[dspy.Module], examples: Sequence[dspy.Example]) -> list[int]:
-    """Return the numbers, from 1, of the examples that are no program's own demos."""
+    """Return the numbers, from 1, of the examples that are no program's own demos.
+
+    `evaluate` leaves an example out of its own nearest demos, but not out of a fitted model.
+    """
     names = list(examples[0].inputs().keys())
-    roles = [role for program in programs for role in roles_of(program).values()]
+    roles = [
+        role
+        for program in programs
+        for role in roles_of(program).values()
+        if not getattr(role, "nearest", None) or parts_of(program, Tuned)
+    ]
     demos = {input_key(demo, names) for role in roles for demo in role.demos}
     numbers = [n for n, each in enumerate(examples, 1) if input_key(each, names) not in demos]
     if excluded := len(examples) - len(numbers):

@@ -29,7 +29,7 @@ class SearchBudget:
     Attributes:
         used: What the search's distinct replies cost, whenever that was paid.
         ledger: What the search has really paid, over all its restarts.
-        limits: The budget of the present stage.
+        limits: The budget of the present round.
         reserved: The fraction of that which is set aside for later proposers.
     """
 
@@ -72,19 +72,19 @@ class SearchBudget:
         return fits and self._process.affords(more, forecast.seconds)
 
     def keep_back(self, forecast: Forecast) -> None:
-        """Refuse any request that would leave less than this of the present stage's budget."""
+        """Refuse any request that would leave less than this of the present round's budget."""
         self.ledger.kept_back = forecast.usage
 
-    def stages(self) -> Iterator[int]:
+    def rounds(self) -> Iterator[None]:
         """Plan with each smaller budget that the search was completed with, and then its own.
 
         A search whose budget was increased thus replays all that it has paid for, and continues.
         """
         whole, earlier = self._whole, self._store.budgets()
         smaller = [each for each in earlier if _is_within(each, whole) and each != whole]
-        for stage, limits in enumerate([*sorted(smaller, key=_amounts), whole]):
+        for limits in (*sorted(smaller, key=_amounts), whole):
             self.limits = limits
-            yield stage
+            yield
         if whole.seconds is None and all(_is_within(each, whole) for each in earlier):
             self._store.add_budget(whole)
 

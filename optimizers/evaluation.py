@@ -27,10 +27,13 @@ from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.cluster.client import open_cluster
+from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.display import rows_table, tag, view
 from stratagem.runtime.core.errors import InputError, Note
+from stratagem.runtime.core.held_out import HeldOut
 from stratagem.runtime.core.loops import off_loop
 from stratagem.runtime.core.media import data_or_text, with_media_named
+from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.core.record import Usage
 from stratagem.runtime.core.text import text_of
 from stratagem.runtime.lm.rate_limiter import waiting_in_words
@@ -155,6 +158,7 @@ def evaluate(
 
     A failed request is not a wrong answer: its example is listed in `failures`, and the score
     counts it as `missing`. A wrong key, or five failures or crashes in a row, raise the error.
+    A program that shows its nearest demos is never shown the example itself.
 
     Args:
         budget: For the whole evaluation, the metric's own calls included.
@@ -170,6 +174,7 @@ def evaluate(
     checked = checked_examples(examples, "examples")
     done: dict[int, Outcome] = {}
     prefetcher = Prefetcher(program, checked)
+    retrieves = any(getattr(role, "nearest", None) for role in roles_of(program).values())
     with (
         open_cluster(executor) as cluster,
         spending(budget) as ledger,
@@ -180,7 +185,9 @@ def evaluate(
         async def work(position: int) -> None:
             if cluster is None:
                 await prefetcher.reach(position)
-            done[position] = await scorer.run(program, checked[position])
+            example = checked[position]
+            with using(current().but(held_out=HeldOut.of([example]) if retrieves else None)):
+                done[position] = await scorer.run(program, example)
             show("Examples", len(done))
 
         for_each(range(len(checked)), work, concurrency_for(program, concurrency, cluster))

@@ -122,9 +122,16 @@ class ReportBuilder:
         is_agreement = any(is_model_labelled(each.example) for each in after)
         if pseudo := sum(map(is_model_labelled, split.all_training_rows)):
             use = (
-                "The scores show agreement, not accuracy" if is_agreement else "None was scored on"
+                "The scores show agreement, not accuracy" if is_agreement else "None was tested on"
             )
             notes.append(Note("model_labels", f"{pseudo:,} rows have a model's labels. {use}."))
+        if tested and (gain := compare(old, new)).mean < 0 and not gain.within_noise:
+            notes.append(
+                Note("worse", "The winner tested worse than the baseline. Keep the baseline.")
+            )
+        raced_on = set(map(id, race.examples))
+        rows = split.demo_rows if race.incumbent is not race.baseline else split.train
+        reused = len(raced_on.intersection(map(id, rows)))
         measured = [outcome for outcome in after if outcome.score is not None]
         common: dict[str, Any] = {
             "optimizer": type(self._optimizer).__name__,
@@ -139,11 +146,10 @@ class ReportBuilder:
             "chosen": winner.summary,
             "candidates": len(points),
             "examples": {
-                "demos": len(
-                    split.demo_rows if race.incumbent is not race.baseline else split.train
-                ),
+                "demos": len(rows),
                 "selection": len(race.examples or split.train),
                 "test": tested,
+                **({"leave_one_out": reused} if reused else {}),
             },
             "tokens_per_input": (round(first.price.tokens, 1), round(last.price.tokens, 1)),
             "calls_per_input": (round(first.calls, 2), round(last.calls, 2)),

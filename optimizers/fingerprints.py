@@ -9,7 +9,8 @@ import inspect
 import secrets
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
+from enum import Enum
 from typing import Any
 
 import dspy
@@ -60,14 +61,26 @@ def program_fingerprint(program: dspy.Module) -> str:
     return digest(parts)
 
 
-def attributes_fingerprint(owner: object) -> dict[str, Any]:
-    """Identify an object's public attributes that are JSON data or plain functions."""
-    return {
-        name: function_fingerprint(value)
-        for name, value in vars(owner).items()
-        if not (name.startswith("_") or name in _VOLATILE)
-        and (is_data(value) or isinstance(value, types.FunctionType | functools.partial))
-    }
+def attributes_fingerprint(owner: object, depth: int = 2) -> dict[str, Any]:
+    """Identify an object's public attributes that are data, functions or a user's settings."""
+    found = {}
+    for name, value in vars(owner).items():
+        if name.startswith("_") or name in _VOLATILE:
+            continue
+        if is_data(value) or isinstance(value, types.FunctionType | functools.partial):
+            found[name] = function_fingerprint(value)
+        elif isinstance(value, Enum | Set):
+            found[name] = sorted(map(str, value)) if isinstance(value, Set) else str(value)
+        elif depth and _is_users_object(value):
+            found[name] = attributes_fingerprint(value, depth - 1)
+    return found
+
+
+def _is_users_object(value: object) -> bool:
+    is_ours = type(value).__module__.partition(".")[0] in ("builtins", "dspy", "stratagem")
+    return hasattr(value, "__dict__") and not (
+        is_ours or isinstance(value, type | dspy.Module | dspy.BaseLM)
+    )
 
 
 def embedder_fingerprint(embedder: Embedder, text: str) -> str:

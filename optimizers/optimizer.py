@@ -14,7 +14,7 @@ from stratagem.optimizers.budget import SearchBudget
 from stratagem.optimizers.cache import ResponseCache
 from stratagem.optimizers.evaluation import progress_bar
 from stratagem.optimizers.findings import Findings, FrontPoint, ReportBuilder
-from stratagem.optimizers.outcome import Metric, check_metric
+from stratagem.optimizers.outcome import Metric, check_metric, models_of
 from stratagem.optimizers.planner import Planner
 from stratagem.optimizers.proposers import default_proposers, starting_program, with_models
 from stratagem.optimizers.proposers.distillation import label_with_teacher
@@ -189,44 +189,47 @@ class Optimizer(Teleprompter):
                 return self.best
 
     def _search(self, setup: Setup, runner: Runner, budget: SearchBudget) -> None:
-        """The one loop. It leaves its result in `_findings`, also if it is interrupted."""
+        """Run the whole search. It leaves its result in `_findings`, also if it is interrupted."""
         if setup.unlabelled:
-            setup = replace(
-                setup, split=setup.split_with(label_with_teacher(setup, runner, budget))
-            )
-        program, proposers, split = setup.program.deepcopy(), setup.proposers, setup.split
-        validation, runner.groups = list(split.validation), split.groups
-        if all(each.leaves_one_out for each in proposers):
-            validation += split.further_validation
-        baseline = Candidate(program, "the baseline")
-        planner = Planner(baseline, validation, split.test, setup.rules, runner, budget)
-        study = Study(setup, planner, runner, budget)
-        builder, notes = ReportBuilder(self, setup, study, planner, runner, budget), study.notes[:]
+            labelled = label_with_teacher(setup, runner, budget)
+            setup = replace(setup, split=setup.split_with(labelled))
+        planner = Planner(
+            setup.program.deepcopy(),
+            setup.validation,
+            setup.split.test,
+            setup.rules,
+            runner,
+            budget,
+        )
+        study, runner.groups = Study(setup, planner, runner, budget), setup.split.groups
+        builder = ReportBuilder(self, setup, study, planner, runner, budget)
         try:
-            for stage in budget.stages():
-                study.notes[:] = notes
-                if setup.is_cross_validated:
-                    proposers[0].prepare(study, program)
-                    continue
-                if not stage:
-                    planner.start(self._prepare(study, proposers))
-                    notes = study.notes[:]
-                planner.evaluate_incumbent()
-                builder.sections = self._propose(study, proposers, budget)
-                planner.test(study.best)
+            if not setup.is_cross_validated:
+                planner.start(self._default(study, setup.proposers))
+            lasting_notes = list(study.notes)
+            # There is one round, unless the search has finished before on a smaller budget. That
+            # one is then replayed first, so that the larger budget continues from its result.
+            for _ in budget.rounds():
+                study.notes[:] = lasting_notes
+                if setup.is_cross_validated:  # Its one proposer both fits and scores.
+                    setup.proposers[0].prepare(study, study.race.baseline.program)
+                else:
+                    planner.evaluate_incumbent()
+                    builder.sections = self._propose(study, setup.proposers, budget)
+                    planner.test(study.best)
             runner.verify_replays()
             preparation.check_winner(study)
         except BaseException as error:
             self._findings = None if isinstance(error, ModelChanged) else builder.interrupted()
             raise
-        self._findings = builder.finished()
+        self._findings = builder.finished()  # The proposers refit the winner on every row.
 
-    def _prepare(self, study: Study, proposers: list[Proposer]) -> Candidate | None:
+    def _default(self, study: Study, proposers: list[Proposer]) -> Candidate | None:
         """Fit the baseline's parts, and return the default: the best program known for no calls."""
         baseline = study.race.baseline
         for proposer in proposers:
             proposer.prepare(study, baseline.program)
-        baseline.model_rank = study.candidate(baseline.program, "").model_rank
+        baseline.model_rank = study.model_rank(*models_of(baseline.program))
         program = baseline.program.deepcopy()
         changes = [change for each in proposers if (change := each.default(study, program))]
         return study.candidate(program, ", ".join(changes)) if changes else None
@@ -236,7 +239,7 @@ class Optimizer(Teleprompter):
     ) -> dict[str, str]:
         """Run each proposer on its share of the budget. Return their sections of the report."""
         sections, race, waiting = {}, study.race, [each for each in proposers if each.share]
-        study.choose(None)
+        study.choose(None)  # An earlier round may have chosen its winner.
         try:
             while waiting:
                 proposer, *waiting = waiting

@@ -45,19 +45,19 @@ class Planner:
 
     def __init__(
         self,
-        baseline: Candidate,
+        baseline: dspy.Module,
         validation: Sequence[dspy.Example],
         test: Sequence[dspy.Example],
         rules: Rules,
         runner: Runner,
         budget: SearchBudget,
     ) -> None:
-        self.race = Race(self, [], baseline, rules)
+        self.race = Race(self, [], Candidate(baseline, "the baseline"), rules)
         self.before: list[Outcome] = []
         self.after: list[Outcome] = []
         self.progress: list[Progress] = []
         self._validation, self._test, self._runner, self._budget = validation, test, runner, budget
-        self._winner, self._test_size = baseline, 0
+        self._winner, self._test_size = self.race.baseline, 0
         self._forecasts: dict[tuple[Candidate, int], Forecast] = {}
 
     def start(self, default: Candidate | None) -> None:
@@ -101,6 +101,7 @@ class Planner:
         self._extend(race.baseline, min(BATCH, size))
         race.examples = self._validation[:size]
         self.update(leader=race.leader, winner=race.winner)
+        race.advance(race.baseline)  # A default can do harm, so this question comes first.
 
     def test(self, winner: Candidate) -> None:
         """Evaluate the baseline and the winner on as much of the test set as the budget covers."""

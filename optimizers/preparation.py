@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import dspy
 
 from stratagem.data.splitting import (
+    MIN_EXAMPLES,
     Split,
-    can_be_scored,
     input_key,
     is_model_labelled,
     split,
@@ -34,13 +34,16 @@ from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.core.context import current
 from stratagem.runtime.core.errors import InputError, Note
+from stratagem.runtime.core.held_out import source_of
 from stratagem.runtime.core.media import check_can_be_saved
 from stratagem.runtime.core.parts import parts_of, roles_of
-from stratagem.runtime.core.task import MODEL_LABELLED, declared_labels, signature_of
+from stratagem.runtime.core.task import MODEL_LABELLED, SOURCE, declared_labels, signature_of
 from stratagem.runtime.core.text import digest, text_of
 from stratagem.runtime.tools.tool import Tool, tools_within
 
 logger = logging.getLogger(__name__)
+
+_MIN_TRAINING_ROWS = 4
 
 
 class Options(Protocol):
@@ -104,6 +107,8 @@ def set_up(
         None if valset is None else checked_examples(valset, "valset"),
         None if testset is None else checked_examples(testset, "testset"),
     )
+    if any(map(is_model_labelled, [*(rows.validation or ()), *(rows.test or ())])):
+        raise InputError("valset and testset take true labels. Put a model's in the trainset.")
     is_cross_validated = len(proposers) == 1 and proposers[0].cross_validates(program)
 
     def split_with(labelled: Sequence[dspy.Example]) -> Split:
@@ -112,7 +117,7 @@ def set_up(
         return with_earlier_labels(parts, program) if start and parts.validation else parts
 
     # Too few true labels are split only once the teacher has added its own.
-    parts = Split(rows.train, [], []) if inputs and not can_be_scored(*rows) else split_with([])
+    parts = Split(rows.train, [], []) if inputs and not rows.are_enough else split_with([])
     _check_demos_can_be_saved(program, parts.train)
     for note in notes:
         logger.warning(note)
@@ -121,7 +126,7 @@ def set_up(
         program=program,
         split=parts,
         unlabelled=inputs,
-        split_with=split_with if not can_be_scored(*rows) else partial(with_training_rows, parts),
+        split_with=split_with if not rows.are_enough else partial(with_training_rows, parts),
         proposers=proposers,
         demos=worked,
         rules=Rules(options.margin, options.max_tokens_per_input, options.max_calls_per_input),
@@ -139,6 +144,12 @@ class _Rows(NamedTuple):
     validation: list[dspy.Example] | None
     test: list[dspy.Example] | None
 
+    @property
+    def are_enough(self) -> bool:
+        """True if the true labels alone can fill all three sets."""
+        true = [sum(not is_model_labelled(row) for row in own or ()) for own in self]
+        return true[0] >= _MIN_TRAINING_ROWS and sum(true) >= MIN_EXAMPLES
+
 
 def _split(
     program: dspy.Module, rows: _Rows, worked: list[Worked], seed: int, for_folds: bool
@@ -146,7 +157,7 @@ def _split(
     """Model-labelled rows are only trained on, unless there are too few true ones to score on."""
     true = [row for row in rows.train if not is_model_labelled(row)]
     pseudo = [row for row in rows.train if is_model_labelled(row)]
-    scored, unscored = (true, pseudo) if can_be_scored(*rows) or not pseudo else (pseudo, true)
+    scored, unscored = (true, pseudo) if rows.are_enough or not pseudo else (pseudo, true)
     if not scored:
         scored, unscored = unscored, []
     if not scored:
@@ -165,6 +176,9 @@ def _split(
             for demo in role.demos
             if not (getattr(role, "nearest", None) and input_key(demo, names) in listed)
         ]
+        fixed = (role for role in roles_of(program).values() if not getattr(role, "nearest", None))
+        if sources := {demo.get(SOURCE) for role in fixed for demo in role.demos} - {None}:
+            shown += [row for own in rows for row in own or () if source_of(row) in sources]
         shown += [each.inputs for each in worked]
         declared = declared_labels(program)
         parts = split(scored, rows.validation, rows.test, seed=seed, shown=shown, declared=declared)
@@ -183,7 +197,7 @@ def _retrieved_demos(program: dspy.Module, like: dspy.Example) -> list[dspy.Exam
             *like.inputs()
         )
         for demo in demos
-        if dict(like).keys() <= dict(demo).keys()
+        if dict(like).keys() <= dict(demo).keys() and SOURCE not in demo
     ]
 
 

@@ -123,7 +123,7 @@ class Race:
     Attributes:
         candidates: In the order in which they entered. The first is the baseline.
         incumbent: The baseline, or else the default that the proposers made of it with no calls.
-            It takes a significant lead to replace a default.
+            A proposed candidate needs a significant lead to replace a default.
         examples: The validation set. More may be appended.
         ran_out_of_budget: Whether a candidate was held back only for lack of budget.
     """
@@ -215,9 +215,9 @@ class Race:
         self.candidates += new
         viable = list(new)
         if probe:
-            self._advance(dict.fromkeys(viable, 1))
+            self._evaluate(dict.fromkeys(viable, 1))
             viable = [each for each in new if not self.overflows(each) and self._can_complete(each)]
-        self._advance(dict.fromkeys(viable, BATCH))
+        self._evaluate(dict.fromkeys(viable, BATCH))
         if advance and len(viable) > 1:
             self.promote()
         elif advance and viable:
@@ -253,7 +253,7 @@ class Race:
             must_complete = is_ahead and not can_complete(strongest, more=BATCH)
             chosen = strongest if must_complete else max(able, key=upper_bound)
             goals[chosen] = min(_end_of_batch(goals[chosen]), size)
-        self._advance({each: goal for each, goal in goals.items() if goal > len(each.outcomes)})
+        self._evaluate({each: goal for each, goal in goals.items() if goal > len(each.outcomes)})
         return True
 
     def finish(self) -> None:
@@ -269,9 +269,9 @@ class Race:
     def complete(self, candidate: Candidate) -> None:
         """Evaluate it on every example, whatever its chances, if the budget allows."""
         if self._evaluator.affords(candidate, self.remaining(candidate)):
-            self._advance({candidate: len(self.examples)})
+            self._evaluate({candidate: len(self.examples)})
 
-    def _advance(self, goals: Mapping[Candidate, int]) -> None:
+    def _evaluate(self, goals: Mapping[Candidate, int]) -> None:
         """Evaluate each candidate up to so many examples."""
         work = {each: self.examples[len(each.outcomes) : goal] for each, goal in goals.items()}
         if work:
@@ -283,15 +283,15 @@ class Race:
         """One batch, or in a wide race up to four times as many examples as it has had."""
         done = len(candidate.outcomes)
         more = min(self.width, max(4 * done // BATCH, 1)) - 1
-        self._advance({candidate: _end_of_batch(done) + more * BATCH})
+        self._evaluate({candidate: _end_of_batch(done) + more * BATCH})
 
     def _beats_incumbent(self, candidate: Candidate) -> bool:
-        """True if it is no worse than the baseline, or significantly better than a default."""
+        """True if it is no worse. To replace a default, any but the baseline needs a clear lead."""
         incumbent = self.incumbent
         if candidate is incumbent or not self.rules.allow(incumbent):
             return True
         differences = _differences(candidate, incumbent)
-        if incumbent is self.baseline:
+        if self.baseline in (incumbent, candidate):
             return sum(differences) >= -_EPSILON
         slack = self.rules.margin * len(differences) if candidate.price < incumbent.price else 0
         return sum(differences) + slack >= _EVIDENCE * math.hypot(*differences) - _EPSILON

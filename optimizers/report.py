@@ -46,7 +46,7 @@ class StageEffect(pydantic.BaseModel, frozen=True):
 
     def __str__(self) -> str:
         if self.gain is None:
-            said = "tuned, but the budget left no room to ablate it" if self.tuned else "not tuned"
+            said = "tuned, with an effect that could not be told" if self.tuned else "not tuned"
         else:
             said = (
                 f"tuning gained {self.gain:+.2f}"
@@ -193,9 +193,10 @@ class SearchReport(pydantic.BaseModel, frozen=True):
         else:
             yield "The search was interrupted, so there is no test score. Run it again to resume."
         yield f"Chose {self.chosen}. Candidates raced: {self.candidates}."
+        reused = f" ({n} by leave-one-out)" if (n := counts.get("leave_one_out")) else ""
         yield (
             f"Examples: {counts.get('demos')} for training, {counts.get('selection')} for "
-            f"validation, {counts.get('test')} for testing."
+            f"validation{reused}, {counts.get('test')} for testing."
         )
         yield "Tokens for each input: {:,.0f} before, {:,.0f} after.".format(*self.tokens_per_input)
         yield "Calls for each input: {:g} before, {:g} after.".format(*self.calls_per_input)

@@ -1,7 +1,6 @@
 """Running programs for a search: through the response cache, and once for each example."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -24,11 +23,12 @@ from stratagem.optimizers.outcome import (
 )
 from stratagem.runtime.core.calling import run_work
 from stratagem.runtime.core.context import current, using
-from stratagem.runtime.core.errors import BudgetExceededError, Note
-from stratagem.runtime.core.held_out import HeldOut, demo_key
+from stratagem.runtime.core.errors import BudgetExceededError, InputError, Note
+from stratagem.runtime.core.held_out import HeldOut
 from stratagem.runtime.core.ledger import Ledger
+from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.core.record import Usage
-from stratagem.runtime.core.text import as_text, digest, fields_text
+from stratagem.runtime.core.text import digest, fields_text
 from stratagem.runtime.tools.tool import tools_within
 
 if TYPE_CHECKING:
@@ -115,7 +115,6 @@ class Runner:
         self._replays: list[tuple[Job, _Result]] = []
         self._has_verified = False
         self.groups: Mapping[int, Sequence[dspy.Example]] = {}
-        self._traces = defaultdict[int, set[str]](set)
         cache.counted.clear()
 
     def concurrency(self, program: dspy.Module) -> int:
@@ -134,7 +133,14 @@ class Runner:
         """
         if self._cache.fetched and self._replays and not self._has_verified:
             self.verify_replays()  # Before much is paid on top of them.
+        roles = [role for job in jobs for role in roles_of(job.program).values()]
+        logged = [role.history[-1:] for role in roles]
         results = self._results(jobs, fresh=False)
+        if logged != [role.history[-1:] for role in roles]:  # Within a run, history is disabled.
+            raise InputError(
+                "The program calls a model from a thread of its own, where no budget counts it. "
+                "Use dspy.Parallel, or start each job with contextvars.copy_context().run."
+            )
         for job, own in zip(jobs, results, strict=True):
             if job.mode is not Mode.PREDICT:
                 self.scale.observe(result.outcome for result in own)
@@ -191,7 +197,6 @@ class Runner:
                 made = await self._execute(job, example, fresh)
             if not (fresh or made.refusal or key in self._outcomes):
                 self._outcomes[key] = made.outcome
-                self._remember_traces(example, made.outcome)
             return made
 
         async def results(job: Job) -> list[_Result]:
@@ -200,20 +205,13 @@ class Runner:
 
         return run_work(all_of(map(results, jobs)), self._concurrency)
 
-    def _held_out(self, example: dspy.Example) -> HeldOut | None:
-        if not (group := self.groups.get(id(example))):
-            return None
-        rows = [{name: as_text(value) for name, value in dict(row).items()} for row in group]
-        return HeldOut(rows, list(dict(example.inputs())), frozenset(self._traces[id(group)]))
-
-    def _remember_traces(self, example: dspy.Example, outcome: Outcome) -> None:
-        if group := self.groups.get(id(example)):
-            self._traces[id(group)].update(demo_key(demo.fields) for demo in outcome.demos)
-
     async def _execute(self, job: Job, example: dspy.Example, fresh: bool) -> _Result:
         """The outcome's `usage` is what its replies cost, those to the metric included."""
-        payer = Ledger(self._budget.ledger)
-        replies, held_out = RunReplies(self._cache, payer, fresh=fresh), self._held_out(example)
+        payer, group = Ledger(self._budget.ledger), self.groups.get(id(example))
+        replies, held_out = (
+            RunReplies(self._cache, payer, fresh=fresh),
+            HeldOut.of(group) if group else None,
+        )
         # The run's own ledgers start a new chain, so that its limits bind the same in a replay.
         context = current().but(
             ledger=None, stored_replies=replies, sample=job.sample, held_out=held_out

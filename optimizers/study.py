@@ -116,6 +116,12 @@ class Setup:
     is_cross_validated: bool
     notes: list[Note]
 
+    @property
+    def validation(self) -> list[dspy.Example]:
+        """The rows that the race may use. With leave-one-out, training rows follow the others."""
+        can_reuse = all(each.leaves_one_out for each in self.proposers)
+        return [*self.split.validation, *(self.split.further_validation if can_reuse else ())]
+
 
 class Study:
     """One compile in progress, as a proposer sees it.
@@ -209,13 +215,12 @@ class Study:
 
     def candidate(self, program: dspy.Module, summary: str) -> Candidate:
         """Return a candidate that is not in the race."""
-        ranks = [self.model_rank(lm) for lm in models_of(program)] if self.models else []
-        return Candidate(program, summary, model_rank=fmean(ranks or [0]))
+        return Candidate(program, summary, model_rank=self.model_rank(*models_of(program)))
 
-    def model_rank(self, lm: dspy.BaseLM) -> int:
-        """Return its position among `models`. Any other model comes after them."""
-        known = [*map(model_fingerprint, self.models), own := model_fingerprint(lm)]
-        return known.index(own)
+    def model_rank(self, *lms: dspy.BaseLM) -> float:
+        """Return their mean position among `models`. Any other model comes after those."""
+        known = list(map(model_fingerprint, self.models))
+        return fmean([[*known, own].index(own) for own in map(model_fingerprint, lms)] or [0])
 
     def choose(self, candidate: Candidate | None) -> None:
         """End the race with this winner. None leaves the choice to the race again."""

@@ -15,7 +15,7 @@ from stratagem.artifact.signatures import from_spec
 from stratagem.artifact.tools import as_saved, tool_difference
 from stratagem.runtime.authoring.registry import pattern_named
 from stratagem.runtime.core.errors import InputError
-from stratagem.runtime.core.parts import ROOT, SUBAGENTS
+from stratagem.runtime.core.parts import ROOT, SUBAGENTS, outermost
 from stratagem.runtime.core.text import is_data, jsonable
 from stratagem.runtime.tools.tool import Tool
 from stratagem.runtime.tools.toolbox import Toolbox
@@ -25,9 +25,14 @@ _SUBAGENT = re.compile(rf"{SUBAGENTS}\[([^]]+)\]$")
 
 
 def build(
-    file: Path, artifact: Artifact, tools: Toolbox, hooks: dict[str, Any], signature: Any
+    file: Path,
+    artifact: Artifact,
+    tools: Toolbox,
+    hooks: dict[str, Any],
+    signature: Any,
+    root: str = ROOT,
 ) -> dspy.Module:
-    """Make the program. Parts with the fields of `signature`, if one is given, use its types."""
+    """Make the program, or its part at `root`. Those with a `signature`'s fields use its types."""
     subagents = {found[1]: path for path in artifact.patterns if (found := _SUBAGENT.search(path))}
 
     @functools.cache
@@ -65,6 +70,8 @@ def build(
         supplies |= {name: hooks[name] for name in spec.needs}
         return kind(task, **spec.settings, **supplies)
 
+    if root != ROOT:
+        return part(root)
     saved = _tools_to_be_given(artifact, subagents, tools)
     if artifact.report and artifact.report.optimizer == "PatternSearch":
         # Whoever loads it needn't know whether the winner uses what the search was given.
@@ -95,6 +102,19 @@ def _tools_to_be_given(
 def set_options(program: dspy.Module, options: Iterable[tuple[str, str, Any]]) -> None:
     for path, option, value in options:
         setattr(patterns_of(program)[path], option, value)
+
+
+def searched_patterns(artifact: Artifact, program: dspy.Module) -> list[str]:
+    """Return the paths at which a search has exchanged a pattern inside the user's module."""
+    if not artifact.report or artifact.report.optimizer not in ("Optimizer", "PatternSearch"):
+        return []
+    return [
+        path
+        for path, pattern in outermost(patterns_of(program)).items()
+        if path != ROOT
+        and path in artifact.patterns
+        and artifact.patterns[path].name not in (None, pattern.pattern_name)
+    ]
 
 
 def searched_options(artifact: Artifact, program: dspy.Module) -> list[tuple[str, str, Any]]:

@@ -92,6 +92,7 @@ class RoleSpec(_Part):
     unsaved_options: list[str] = []
     demos: list[dict[str, Any]] = []
     model_labelled: list[pydantic.NonNegativeInt] = []  # The positions of those demos.
+    sources: dict[pydantic.NonNegativeInt, str] = {}  # Of the bootstrapped demos, by position.
 
 
 class ModuleSpec(_Part):

@@ -8,7 +8,7 @@ from typing import Any
 
 import dspy
 
-from stratagem.artifact.building import build, searched_options, set_options
+from stratagem.artifact.building import build, searched_options, searched_patterns, set_options
 from stratagem.artifact.contents import (
     constructor_options,
     module_spec,
@@ -33,8 +33,8 @@ from stratagem.optimizers.report import attach
 from stratagem.runtime.authoring.compiled_for import CompiledFor
 from stratagem.runtime.core.errors import InputError, StratagemError
 from stratagem.runtime.core.media import from_data
-from stratagem.runtime.core.parts import ROOT, roles_of
-from stratagem.runtime.core.task import MODEL_LABELLED, validator
+from stratagem.runtime.core.parts import ROOT, replace_parts, roles_of
+from stratagem.runtime.core.task import MODEL_LABELLED, SOURCE, validator
 from stratagem.runtime.local.embedder import LISTED_EMBEDDERS, LocalEmbedder
 from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.run.role import Role
@@ -75,6 +75,11 @@ def load(
         raise InputError(f"into must be a dspy.Module instance or a signature class, not {into!r}.")
     try:
         hooks = {k: v for k, v in {**hooks, "evaluator": evaluator}.items() if v is not None}
+        if isinstance(into, dspy.Module) and (paths := searched_patterns(artifact, into)):
+            new = {path: build(file, artifact, Toolbox(tools), hooks, None, path) for path in paths}
+            replace_parts(trial := into.deepcopy(), copy.deepcopy(new))
+            load(file, into=trial, models=models, embedder=embedder, allow_changes=allow_changes)
+            replace_parts(into, new)
         if isinstance(into, dspy.Module) and (searched := searched_options(artifact, into)):
             # Options can change the roles, so a copy shows first that the whole file then fits.
             set_options(trial := into.deepcopy(), searched)
@@ -237,7 +242,11 @@ def _changes(role: dspy.Predict, spec: RoleSpec) -> dict[str, Any]:
         ],
         "config": {**role.config, **spec.options},
     }
-    for at in set(spec.model_labelled).intersection(range(len(spec.demos))):
-        changes["demos"][at][MODEL_LABELLED] = True
+    model_labelled = set(spec.model_labelled)
+    for at, demo in enumerate(changes["demos"]):
+        if at in model_labelled:
+            demo[MODEL_LABELLED] = True
+        if at in spec.sources:
+            demo[SOURCE] = spec.sources[at]
     selection = {name: getattr(spec, name) for name in ("nearest", "covering", "shortlist")}
     return changes | (selection if isinstance(role, Role) else {})

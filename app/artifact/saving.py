@@ -34,7 +34,7 @@ from stratagem.runtime.core.files import replacing
 from stratagem.runtime.core.limits import DEEPEST_ARTIFACT, MAX_ARTIFACT_BYTES, is_deeper
 from stratagem.runtime.core.media import as_data, holds_media
 from stratagem.runtime.core.parts import ROOT, parts_of, roles_of
-from stratagem.runtime.core.task import MODEL_LABELLED
+from stratagem.runtime.core.task import MODEL_LABELLED, SOURCE
 from stratagem.runtime.core.text import as_text, is_data, jsonable
 from stratagem.runtime.core.values import as_read
 from stratagem.runtime.lm.adapter.names import DEFAULT_ADAPTER, LEAN_ADAPTER, adapter_name
@@ -157,6 +157,7 @@ def _role(role: dspy.Predict, *, always_embeds: bool, is_lean: bool) -> RoleSpec
         unsaved_options=sorted({*lost_options, *role.config} - options.keys()),
         demos=[_demo(role.signature, demo, is_lean) for demo in role.demos],
         model_labelled=[at for at, demo in enumerate(role.demos) if demo.get(MODEL_LABELLED)],
+        sources={at: demo[SOURCE] for at, demo in enumerate(role.demos) if SOURCE in demo},
     )
 
 

@@ -15,10 +15,11 @@ from stratagem.optimizers.study import Study
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.worked import Worked
 from stratagem.runtime.core.errors import InputError
+from stratagem.runtime.core.held_out import source_of
 from stratagem.runtime.core.parts import SUBAGENTS, parts_of, roles_of
 from stratagem.runtime.core.record import Result
 from stratagem.runtime.core.stop_reason import StopReason
-from stratagem.runtime.core.task import MODEL_LABELLED, declared_labels, is_optional
+from stratagem.runtime.core.task import MARKS, MODEL_LABELLED, SOURCE, declared_labels, is_optional
 from stratagem.runtime.core.text import answer_key, text_of, words
 from stratagem.runtime.core.writes import call_key
 from stratagem.runtime.tools.tool import side_effects_of, tools_within
@@ -180,9 +181,11 @@ def _bootstrap(
             steps = [*outcome.demos, *_demos_of_stopped_run(teacher, outcome)]
             is_whole = not any(_breaks_off(fields) for _, fields in steps)
             successes += is_whole
+            marks = {SOURCE: source_of(row := outcome.example)}
+            marks |= {MODEL_LABELLED: row[MODEL_LABELLED]} if MODEL_LABELLED in row else {}
             for name, fields in steps:
                 if name in found:
-                    demo = Demo(label_of(outcome.example), _demo(roles[name], fields))
+                    demo = Demo(label_of(outcome.example), _demo(roles[name], fields | marks))
                     (found if is_whole else truncated)[name].append(demo)
         failures += len(wrong)
         return wrong
@@ -292,7 +295,11 @@ def _breaks_off(fields: dict[str, Any]) -> bool:
 
 
 def _distinct(demos: Sequence[Demo]) -> list[Demo]:
-    return list({text_of(demo.example): demo for demo in demos}.values())
+    return list(
+        {
+            text_of({k: v for k, v in demo.example.items() if k != SOURCE}): demo for demo in demos
+        }.values()
+    )
 
 
 def _by_label(demos: Sequence[Demo]) -> list[list[Demo]]:
@@ -311,8 +318,6 @@ def _fills(role: dspy.Predict, example: dspy.Example) -> bool:
 
 
 def _demo(role: dspy.Predict, values: Any) -> dspy.Example:
-    fields = {
-        name: values[name] for name in (*role.signature.fields, MODEL_LABELLED) if name in values
-    }
+    fields = {name: values[name] for name in (*role.signature.fields, *MARKS) if name in values}
     demo: dspy.Example = dspy.Example(fields).with_inputs(*role.signature.input_fields)
     return demo

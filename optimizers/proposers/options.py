@@ -8,10 +8,11 @@ from typing import Any
 
 import dspy
 
+from stratagem.optimizers.runner import ModelChanged
 from stratagem.optimizers.study import Proposer, Study
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.authoring.tuned import Tunable
-from stratagem.runtime.core.errors import InputError, StorageError
+from stratagem.runtime.core.errors import BudgetExceededError, StorageError
 from stratagem.runtime.core.parts import ROOT, parts_of
 from stratagem.runtime.run.role import Role
 
@@ -118,9 +119,12 @@ def _try(study: Study, base: Any, space: list[_Dimension], choices: Sequence[int
             for name, value in dimension.alternatives[choice].items():
                 setattr(part, name, value)
         return study.race.estimate(study.submit(program, prefix + summary))
-    except StorageError:
+    except (BudgetExceededError, ModelChanged, StorageError):
         raise
-    except (InputError, dspy.LMInvalidRequestError, dspy.LMUnsupportedFeatureError) as error:
+    except Exception as error:
+        is_refusal = isinstance(error, dspy.LMInvalidRequestError | dspy.LMUnsupportedFeatureError)
+        if isinstance(error, dspy.LMError) and not is_refusal:
+            raise
         study.note("candidate_failed", f"{summary} failed, and was left out: {error}")
         return None
 

@@ -1,6 +1,5 @@
 """Proposing other patterns for the task, after AutoPDL (Spiess et al., arXiv 2504.04365)."""
 
-import copy
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,7 +29,7 @@ from stratagem.runtime.core.errors import (
     Note,
     StorageError,
 )
-from stratagem.runtime.core.parts import ROOT, parts_of, roles_of
+from stratagem.runtime.core.parts import ROOT, outermost, parts_of, replace_parts, roles_of
 from stratagem.runtime.core.task import signature_of
 from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.tools.builtin import python
@@ -214,10 +213,8 @@ def _places(student: dspy.Module) -> list[str]:
     """Return the paths at which to try other patterns. A user's module keeps its own code."""
     if isinstance(student, Pattern) or type(student).__module__.startswith("dspy."):
         return [ROOT]
-    parts = parts_of(student, (Pattern, dspy.Predict, dspy.ChainOfThought))
-    outermost = [path for path in parts if not any(path.startswith(f"{p}.") for p in parts)]
     return [
-        path for path in outermost if path != ROOT and not getattr(parts[path], "_compiled", False)
+        path for path, part in outermost(parts_of(student, Pattern)).items() if not part._compiled
     ]
 
 
@@ -228,7 +225,8 @@ def _replaced(student: dspy.Module, path: str, new: Pattern) -> dspy.Module:
     old = parts_of(student, dspy.Module)[path]
     for role in new.predictors():
         role.lm = next((each.lm for each in roles_of(old).values()), None)
-    return copy.deepcopy(student, {id(old): new})
+    replace_parts(changed := student.deepcopy(), {path: new})
+    return changed
 
 
 def _finalists(study: Study, start: Candidate, screened: list[Candidate]) -> list[Candidate]:

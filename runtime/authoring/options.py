@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ class Arguments:
     args: tuple[Any, ...]
     options: Mapping[str, Any]
     initial: Mapping[str, Any]
-    choices: Mapping[str, tuple[Any, ...]]
+    choices: Mapping[str, Sequence[Any]]
     assigned: Mapping[str, Any] = field(default_factory=dict)
     replaced: frozenset[str] = frozenset()
 
@@ -59,6 +59,9 @@ class Arguments:
             given["positional options"] = NotImplemented
         unsaved = _NOT_SETTINGS.union(pattern.shared_state)
         return {k: v for k, v in (_defaults(self.kind) | given).items() if k not in unsaved}
+
+    def is_option(self, name: str) -> bool:
+        return name in _defaults(self.kind) or name in self.options
 
     def is_change_of_option(self, pattern: Any, name: str, value: Any) -> bool:
         """True if `pattern.name = value` means an option, and not an attribute of that name."""
@@ -127,8 +130,9 @@ def set_option(pattern: Any, name: str, value: Any) -> None:
     rebuilt = old.kind(*old.args, **options | {name: value})
     given = {id(each) for each in (*old.args, *options.values()) if isinstance(each, dspy.Module)}
     _merge_attributes(pattern, rebuilt, given)
+    choices = {k: own for k, own in old.choices.items() if k != name or value in own}
     assigned, initial = {**old.assigned, name: value}, rebuilt._arguments.initial
-    vars(pattern)["_arguments"] = replace(old, assigned=assigned, initial=initial)
+    vars(pattern)["_arguments"] = replace(old, assigned=assigned, initial=initial, choices=choices)
     if initial.get(name, NotImplemented) == value:
         vars(pattern)[name] = value  # The caller may continue to use this very list.
 

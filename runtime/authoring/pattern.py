@@ -10,6 +10,7 @@ import dspy
 from stratagem.runtime.authoring.options import Arguments, records_arguments, set_option
 from stratagem.runtime.authoring.paused_state import pause
 from stratagem.runtime.authoring.registry import register
+from stratagem.runtime.authoring.tuned import Tunable
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.bridge.retention import add_to_trace
 from stratagem.runtime.budget import Budget, check_budget, spending
@@ -114,6 +115,11 @@ class Pattern(dspy.Module):
         """Assigning to an option has the effect that passing it to the constructor would have."""
         if name == "budget":
             check_budget(value)
+        if isinstance(value, Tunable) and self._arguments and self._arguments.is_option(name):
+            setattr(self, name, value.value)
+            choices = {**self.tunable_options, name: value.choices}
+            self.__dict__["_arguments"] = replace(self._arguments, choices=choices)
+            return
         if (arguments := self._arguments) and arguments.is_change_of_option(self, name, value):
             set_option(self, name, value)
             return

@@ -19,6 +19,7 @@ _BUILT_IN = (
     "llm-compiler",
     "plan-and-execute",
     "plan-and-solve",
+    "rag",
     "react",
     "reflexion",
     "rewoo",

@@ -56,3 +56,28 @@ def name_of(program: dspy.Module, module: dspy.Module) -> str:
 
 def may_be_part(name: str, value: Any) -> bool:
     return name not in _NOT_PARTS or isinstance(value, dspy.Module | Parameter)
+
+
+def outermost(parts: dict[str, Any]) -> dict[str, Any]:
+    """Return the parts that lie inside none of the others."""
+    prefixes = tuple("" if path == ROOT else f"{path}." for path in parts)
+    return {p: part for p, part in parts.items() if p == ROOT or not p.startswith(prefixes)}
+
+
+def replace_parts(program: dspy.Module, new: dict[str, dspy.Module]) -> None:
+    """Put these modules in place of those at their paths."""
+    modules = parts_of(program, dspy.Module)
+    by_id = {id(modules[path]): module for path, module in new.items()}
+
+    def replaced(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: replaced(each) for key, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(replaced, value))
+        return by_id.get(id(value), value)
+
+    for path, module in modules.items():
+        if any(path == ROOT or inner.startswith(f"{path}.") for inner in new):
+            vars(module).update(
+                {k: replaced(v) for k, v in vars(module).items() if may_be_part(k, v)}
+            )

@@ -21,7 +21,10 @@ from stratagem.runtime.core.parts import roles_of
 from stratagem.runtime.core.record import SHADOWABLE_METHODS
 from stratagem.runtime.core.values import as_read
 
-MODEL_LABELLED = "model_labelled"  # A key of each row and demo whose labels are a model's.
+# Keys that a demo has beside its fields, and that no prompt shows.
+MODEL_LABELLED = "model_labelled"  # Set if its labels are a model's.
+SOURCE = "bootstrapped_from"  # A digest of the row that it was bootstrapped from.
+MARKS = (MODEL_LABELLED, SOURCE)
 SignatureLike = str | type[dspy.Signature]
 
 _STANDARD_TYPES = {
@@ -171,7 +174,7 @@ def checked_demo(signature: type[dspy.Signature], demo: Any, which: str) -> dspy
         if value is None and not is_optional(field):
             raise InputError(f"{which} has no {name!r}. Add it.")
         _check_value(f"The {name!r} of {which.lower()}", field, value)
-    values = {name: demo[name] for name in (*signature.fields, MODEL_LABELLED) if name in demo}
+    values = {name: demo[name] for name in (*signature.fields, *MARKS) if name in demo}
     example: dspy.Example = dspy.Example(values).with_inputs(*signature.input_fields)
     return example
 

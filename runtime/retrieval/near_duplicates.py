@@ -12,9 +12,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-import numpy as np
+from dspy.utils.lazy_import import require
 
 from stratagem.runtime.core.text import fold, words
+
+np = require("numpy")
 
 T = TypeVar("T")
 _Token = tuple[int, str]  # A word or a number, after the position of the input that has it.

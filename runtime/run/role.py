@@ -12,7 +12,7 @@ from stratagem.runtime.core.checks import check_function
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.loops import off_loop
 from stratagem.runtime.core.task import (
-    MODEL_LABELLED,
+    MARKS,
     is_optional,
     label_set,
     own_instructions,
@@ -136,7 +136,7 @@ class Role(dspy.Predict):
     def demo(self, task_fields: Mapping[str, Any], /, **own_fields: Any) -> dspy.Example:
         """Return a demo for this role, from the task's fields and the role's own."""
         values = {**task_fields, **self._in_prompt(own_fields)}
-        names = [*self.signature.fields, MODEL_LABELLED]
+        names = [*self.signature.fields, *MARKS]
         shown = {name: values[name] for name in names if name in values}
         return dspy.Example(shown).with_inputs(*self.signature.input_fields)
 

@@ -33,6 +33,7 @@ IDENTIFIERS = (str, int, UUID)
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 BLANK = "[redacted]"
 MAX_PARTS = 10_000
+_IDENTIFIER = re.compile(r"_(id|user|username|email|account|customer|tenant)$")
 MAX_OBJECT_DEPTH = 2
 MIN_SECRET_CHARS = 4
 MIN_PRIVATE_CHARS = 8
@@ -234,7 +235,7 @@ def _fields_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:
-    """Return an object's public attributes, and the private ones behind its properties."""
+    """Return an object's public attributes, and the private ones that are ids or properties."""
     if isinstance(value, type | ModuleType):
         return {}
     kind = type(value)
@@ -242,7 +243,9 @@ def _attributes_of(value: Any) -> dict[str, Any]:
     return {
         name: getattr(value, name, None)
         for name in (*getattr(value, "__dict__", ()), *slots)
-        if not name.startswith("_") or isinstance(getattr(kind, name[1:], None), property)
+        if not name.startswith("_")
+        or isinstance(getattr(kind, name[1:], None), property)
+        or _IDENTIFIER.search(name)
     }
 
 

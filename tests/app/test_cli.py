@@ -51,9 +51,10 @@ def test_compile_run_eval_and_inspect(cli, monkeypatch):
         "label": "blue"
     }
 
-    _, out, err = cli("eval", "program.json", "data.csv", "--json")
-    assert json.loads(out)["score"]["n"] == 60 - json.loads(out)["demos_excluded"] == 51
-    assert "9 of these examples are the program's own demos" in err
+    _, out, _ = cli("eval", "program.json", "data.csv", "--json")
+    assert (
+        json.loads(out)["score"]["n"] == 60 - json.loads(out)["demos_excluded"] == 60
+    )  # By leave-one-out.
 
     out = cli("inspect", "program.json", "--demos")[1]
     assert 'output label: "blue" | "green" | "red"' in out

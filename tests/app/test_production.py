@@ -34,7 +34,7 @@ sys.addaudithook(lambda event, _: event in network and used.append(event))
 import stratagem
 stratagem.load({str(GOLDEN / "few-shot.json")!r})
 heavy = "optuna typer rich scipy sqlalchemy matplotlib openpyxl openai bm25s requests PIL".split()
-heavy += ["numpy", "stratagem.optimizers.search", "stratagem.modules.lats"]
+heavy += ["numpy", "stratagem.optimizers.optimizer", "stratagem.modules.lats"]
 print(used + [name for name in heavy if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).stdout.strip() == b"[]"

@@ -3,7 +3,7 @@ import pytest
 
 import stratagem as sg
 from stratagem.testing import ScriptedModel
-from support.sorting import TASK, accuracy, compiled, guessing, knowing, rows, truth
+from support.sorting import LABELS, TASK, accuracy, compiled, guessing, knowing, rows, truth
 from support.tasks import ask
 
 
@@ -74,7 +74,7 @@ def test_min_accuracy_sets_the_threshold_over_self_consistency():
 def test_a_cascade_of_modules_that_are_already_compiled_gets_a_threshold_from_all_spare_rows():
     def wavering(call):
         is_hard = int(call.last.split()[-1]) % 5 == 0
-        return {"label": truth(f"{len(cheap_lm.calls) + 5000}" if is_hard else call.last)}
+        return {"label": LABELS[len(cheap_lm.calls) % len(LABELS)] if is_hard else truth(call.last)}
 
     cheap, strong = sg.SelfConsistency(sg.ZeroShot(TASK)), sg.ZeroShot(TASK)
     cheap.set_lm(cheap_lm := ScriptedModel(wavering))

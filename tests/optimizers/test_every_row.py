@@ -150,3 +150,18 @@ def test_a_compiled_program_is_compiled_again_on_the_same_rows():
         (search := sg.InstructionSearch(sg.metrics.exact_match)).compile(program, trainset=rows())
     assert search.report.after.n == 21
     assert not any(call.last in dict(demos_in(call)) for call in lm.calls)
+
+
+def test_evaluate_never_shows_a_row_its_own_nearest_demo():
+    with dspy.context(lm=(lm := ScriptedModel(copies_the_nearest))):
+        sg.evaluate(
+            sg.FewShot(TASK, demos=rows(12), nearest=2), rows(12), metric=sg.metrics.exact_match
+        )
+    assert not any(call.last in dict(demos_in(call)) for call in lm.calls)
+
+
+def test_a_teachers_labels_are_tested_against_a_true_test_set():
+    search = sg.DemoSearch(sg.metrics.exact_match, teacher=ScriptedModel(teacher))
+    with dspy.context(lm=ScriptedModel(copies_the_nearest)):
+        search.compile(sg.FewShot(TASK), unlabelled=rows(60), testset=rows(18, first=60))
+    assert (search.report.metric, search.report.after.n) == ("exact_match", 18)

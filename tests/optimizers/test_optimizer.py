@@ -1,5 +1,7 @@
 """The optimizer is open to a user's proposers and settings, and to DSPy's own optimizers."""
 
+from types import SimpleNamespace
+
 import dspy
 import pytest
 
@@ -164,3 +166,28 @@ def test_results_for_provided_values_become_demos_only_if_they_are_test_data(are
         ).report
     assert any("alice" in str(each.demos) for each in seen) == are_test_data
     assert ("provided_values" in kinds(report)) != are_test_data
+
+
+def test_a_tunable_can_be_assigned_to_an_option():
+    student = sg.ReAct(SIGNATURE, tools=[sg.calculator])
+    student.max_steps = sg.Tunable([3, 5])
+    assert (student.max_steps, student.tunable_options) == (3, {"max_steps": (3, 5)})
+    student.max_steps = 4
+    assert not student.tunable_options
+
+
+def test_a_candidate_that_differs_only_in_a_settings_object_is_run():
+    class Configured(dspy.Module):
+        def __init__(self):
+            self.settings, self.predict = SimpleNamespace(word="none"), sg.ZeroShot(SIGNATURE)
+
+        def forward(self, text):
+            return self.predict(text=f"{self.settings.word} {text}")
+
+    class Words(sg.Proposer):
+        def propose(self, study):
+            (program := study.best.program.deepcopy()).settings.word = "digit"
+            study.submit(program, "digit")
+
+    lm = ScriptedModel(right_if("digit"))
+    assert compiled(Configured(), lm, 80, proposers=[Words()]).report.after.mean == 1

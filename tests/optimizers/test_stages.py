@@ -1,5 +1,7 @@
 """In a pipeline, each stage gets its own demos, feedback and model, and only what helps is kept."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import dspy
 import pytest
 
@@ -114,7 +116,7 @@ def returns_right(example, output, trace=None):
     return output == example.e
 
 
-def test_pattern_search_changes_the_pattern_inside_a_module():
+def test_pattern_search_changes_the_pattern_inside_a_module(tmp_path):
     def script(call):
         return {"reasoning": "Hm.", "e": call.last if "reasoning" in call.outputs else "?"}
 
@@ -123,6 +125,9 @@ def test_pattern_search_changes_the_pattern_inside_a_module():
     )
     program = compiled(search, Wrapper(), ScriptedModel(script))
     assert (type(program), type(program.inner)) == (Wrapper, sg.ChainOfThought)
+    sg.save(program, file := tmp_path / "program.json")
+    with dspy.context(adapter=sg.LeanAdapter()):
+        assert type(sg.load(file, into=Wrapper()).inner) is sg.ChainOfThought
 
 
 def test_a_rewrite_is_made_for_a_bare_output_and_copies_no_row():
@@ -148,3 +153,34 @@ def test_the_best_runs_become_demos_on_any_scale(right, wrong):
     search = sg.DemoSearch(lambda gold, pred: right if gold.e == pred.e else wrong)
     program = compiled(search, sg.ChainOfThought("a -> e"), ScriptedModel(script))
     assert {demo.reasoning for demo in program.predict.demos} == {"Good."}
+
+
+def test_a_later_stages_demos_keep_their_rows_out_of_the_next_test(tmp_path):
+    program = compiled(sg.DemoSearch(sg.metrics.exact_match), Pipeline(), model("solve"))
+    sg.save(program, file := tmp_path / "program.json")
+    with dspy.context(adapter=sg.LeanAdapter()):
+        loaded = sg.load(file, into=Pipeline())
+    for seed in (1, 2, 3):
+        compiled(search := sg.DemoSearch(sg.metrics.exact_match, seed=seed), loaded, model("solve"))
+        tested = {outcome.example.a for outcome in search._findings.tested}
+        assert loaded.solve.demos and not tested & {demo.c for demo in loaded.solve.demos}
+
+
+def test_demos_that_only_the_cheap_model_needs_are_kept():
+    cheap, strong = model("parse"), model(None)
+    cheap.model, strong.model = "cheap", "strong"
+    options = {"models": [cheap, strong], "budget": sg.Budget(calls=700)}
+    compiled(search := sg.DemoSearch(sg.metrics.exact_match, **options), Pipeline(), strong)
+    assert search.report.after.mean == 1
+
+
+def test_calls_from_the_programs_own_threads_are_refused():
+    class Threaded(Pipeline):
+        def forward(self, a):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(self.phrase, d=a).result()
+
+    (student := Threaded()).set_lm(lm := ScriptedModel())
+    with pytest.raises(sg.InputError, match="copy_context"):
+        compiled(sg.DemoSearch(sg.metrics.exact_match), student, None)
+    assert len(lm.calls) <= 4

@@ -218,7 +218,7 @@ def test_a_good_model_takes_over_after_few_replies():
 @pytest.mark.parametrize(
     "script, options, cause",
     [
-        (knowing, {"max_tokens_per_input": 1}, "max_tokens_per_input leaves no room"),
+        (knowing, {"max_tokens_per_input": 1}, "max_tokens_per_input allows no call"),
         (lambda _: "garbage", {"calls": 30}, "0 usable replies are too few"),
     ],
 )

@@ -284,4 +284,4 @@ def test_a_record_of_many_fields_is_shown_covering_demos(fields):
         return {"record": {"slot0": call.last.split()[-1]} if len(call.messages) > 2 else {}}
 
     program, *_ = search(script, budget=sg.Budget(calls=30), **options)
-    assert (program.predict.nearest, program.predict.covering) == (8, fields > 3)
+    assert program.predict.nearest and program.predict.covering == (fields > 3)

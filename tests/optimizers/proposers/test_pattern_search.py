@@ -74,7 +74,7 @@ def test_users_patterns_race_too_and_one_that_crashes_is_left_out():
             return 1 / 0
 
     optimizer = search(None, patterns=[Broken, "lucky-for-a-test"])
-    assert optimizer.report.chosen == "lucky-for-a-test (luck=1)"
+    assert optimizer.report.chosen.startswith("lucky-for-a-test (luck=1)")
     assert "Broken failed, and was left out: division by zero" in optimizer.report.notes
     assert Lucky in sg.proposers.PatternProposer()._classes()
 

@@ -41,7 +41,7 @@ CHANGES = [
     for pattern, entry in PATTERNS.items()
     for name, each in inspect.signature(entry.pattern.__init__).parameters.items()
     if each.kind is each.KEYWORD_ONLY
-    and name not in NOT_SAVED_AS_SETTINGS | HOOKS | {"then", "certificate"}
+    and name not in NOT_SAVED_AS_SETTINGS | HOOKS | {"then", "certificate", "last_lm"}
 ]
 
 

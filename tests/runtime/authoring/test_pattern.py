@@ -88,12 +88,12 @@ def test_no_traced_input_shows_its_own_future():
 
 @pytest.mark.parametrize(
     ("budget", "reason"),
-    [(sg.Budget(calls=3), "call_limit"), (sg.Budget(tokens=150), "token_limit")],
+    [(sg.Budget(calls=3), "call_limit"), (sg.Budget(tokens=900), "token_limit")],
 )
 def test_the_final_answer_is_kept_back(budget, reason):
     out = ask(Ponder(TASK, rounds=99, budget=budget), ScriptedModel())
     assert (out.answer, out.run.stop_reason, out.run.steps[-1].role) == ("text", reason, "conclude")
-    assert out.run.usage.tokens < 150 + out.run.steps[-1].usage.tokens
+    assert out.run.usage.tokens <= 900
 
 
 def test_time_is_kept_back_too():

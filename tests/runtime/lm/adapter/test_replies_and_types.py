@@ -154,7 +154,7 @@ def test_a_demo_fits_the_schema_before_and_after_a_save(line, tmp_path):
     program, lm = sg.ZeroShot(task), ScriptedModel()
     program.predict.demos = [dspy.Example(question="Three?", lines=[line])]
     sg.save(program, tmp_path / "program.json")
-    for each in (program, sg.load(tmp_path / "program.json")):
+    for each in (program, sg.load(tmp_path / "program.json", into=task)):
         ask(each, lm)
         assert json.loads(lm.calls[-1].messages[2].text) == {"lines": [{"price": 3, "size": 1}]}
 
