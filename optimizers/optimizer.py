@@ -14,7 +14,7 @@ from stratagem.optimizers.budget import SearchBudget
 from stratagem.optimizers.cache import ResponseCache
 from stratagem.optimizers.evaluation import progress_bar
 from stratagem.optimizers.findings import Findings, FrontPoint, ReportBuilder
-from stratagem.optimizers.outcome import Metric, check_metric, models_of
+from stratagem.optimizers.outcome import Metric, check_metric
 from stratagem.optimizers.planner import Planner
 from stratagem.optimizers.proposers import default_proposers, starting_program, with_models
 from stratagem.optimizers.proposers.distillation import label_with_teacher
@@ -229,7 +229,6 @@ class Optimizer(Teleprompter):
         baseline = study.race.baseline
         for proposer in proposers:
             proposer.prepare(study, baseline.program)
-        baseline.model_rank = study.model_rank(*models_of(baseline.program))
         program = baseline.program.deepcopy()
         changes = [change for each in proposers if (change := each.default(study, program))]
         return study.candidate(program, ", ".join(changes)) if changes else None

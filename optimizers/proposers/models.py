@@ -24,15 +24,9 @@ class ModelProposer(Proposer):
         return False
 
     def prepare(self, study: Study, program: dspy.Module) -> None:
-        for role in () if dspy.settings.lm else program.predictors():
-            role.lm = role.lm or study.models[0]
-
-    def default(self, study: Study, program: dspy.Module) -> str | None:
-        cheapest = study.models[0]
-        moved = [r for r in program.predictors() if study.model_rank(r.lm or dspy.settings.lm)]
-        for role in moved:
-            role.lm = cheapest
-        return f"every role on {cheapest.model}" if moved else None
+        """Start on the cheapest model, so that the prompts are tuned for it."""
+        for role in program.predictors():
+            role.lm = study.models[0]
 
     def propose(self, study: Study) -> str:
         race, base = study.race, study.best
