@@ -16,10 +16,10 @@ DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
 def main(lm, file=Path("out/atlas.json")):
     world = atlas()  # An invented archipelago, so that no model knows the answers.
-    new, *examples = world.examples
+    *examples, new = world.examples
     tools = [world.look_up, sg.calculator]
     agent = sg.ReWOO("question -> answer: int", tools=tools, max_steps=6, model_tool=False)
-    search = sg.DemoSearch(sg.metrics.exact_match, budget=sg.Budget(calls=70), progress=True)
+    search = sg.DemoSearch(sg.metrics.exact_match, budget=sg.Budget(calls=60), progress=True)
     file.parent.mkdir(exist_ok=True)
     with dspy.context(lm=lm):
         sg.save(search.compile(agent, trainset=examples), file)

@@ -100,6 +100,7 @@ class Planner:
         self._extend(self._winner, size := len(incumbent.outcomes))
         self._extend(race.baseline, min(BATCH, size))
         race.examples = self._validation[:size]
+        race.is_underpowered = size < min(BATCH, len(self._validation))
         self.update(leader=race.leader, winner=race.winner)
         race.advance(race.baseline)  # A default can do harm, so this question comes first.
 

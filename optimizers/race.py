@@ -125,6 +125,7 @@ class Race:
         incumbent: The baseline, or else the default that the proposers made of it with no calls.
             A proposed candidate needs a significant lead to replace a default.
         examples: The validation set. More may be appended.
+        is_underpowered: Whether the budget pays for too few examples to rank good candidates.
         ran_out_of_budget: Whether a candidate was held back only for lack of budget.
     """
 
@@ -139,7 +140,7 @@ class Race:
         self.baseline = self.incumbent = baseline
         self.examples = examples
         self.rules = rules
-        self.ran_out_of_budget = False
+        self.is_underpowered = self.ran_out_of_budget = False
         self._evaluator = evaluator
         self._leaders: dict[object, Candidate] = {}  # Each holds until the next run.
 
@@ -199,7 +200,12 @@ class Race:
         return 2 * count > len(candidate.outcomes)
 
     def has_room(self) -> bool:
-        """True if the budget covers a full evaluation of one new and one active candidate."""
+        """True if the budget covers a full evaluation of one new and one active candidate.
+
+        An underpowered race ends once the baseline is beaten, and leaves the rest to the test.
+        """
+        if self.is_underpowered and self.leader is not self.baseline:
+            return False
         active = [self.remaining(each) for each in self.candidates if len(each.outcomes) > 1]
         runs = len(self.examples) + max(active, default=0) + (self.width - 1) * BATCH
         return self._evaluator.affords(self.leader, runs)

@@ -33,7 +33,7 @@ def test_atlas(capsys, tmp_path):
     plans = {worked.inputs["question"]: worked.plan.steps for worked in atlas().solutions}
     lm = ScriptedModel(lambda call: call.valid_reply(plan=plans.get(call.last)))
     runpy.run_path(EXAMPLES / "atlas.py")["main"](lm, tmp_path / "atlas.json")
-    assert f"-> {atlas().examples[0].answer}\n  answer" in capsys.readouterr().out
+    assert f"-> {atlas().examples[-1].answer}\n  answer" in capsys.readouterr().out
 
 
 class TestDebate(PatternContract):
