@@ -17,7 +17,7 @@ from stratagem.optimizers.planner import Planner, Progress
 from stratagem.optimizers.race import Candidate
 from stratagem.optimizers.report import Point, SearchReport, attach
 from stratagem.optimizers.runner import Runner
-from stratagem.optimizers.statistics import Score, compare, summarize
+from stratagem.optimizers.statistics import Gain, Score, compare, summarize
 from stratagem.optimizers.study import FROZEN, Setup, Study
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.core.errors import Note
@@ -114,24 +114,11 @@ class ReportBuilder:
         raced = race.candidates if race.examples else [winner]
         points = {each: _point(each) for each in raced if each.measured}
         front = race.pareto_front(race.completed) if race.examples else list(points)
-        runs = [*before, *(after if winner is not race.baseline else ())]
-        runs += [outcome for each in race.candidates for outcome in each.outcomes]
-        notes = [*study.notes, *caveats(runs if race.examples else after)]
         dollars = round(1000 * first.price.dollars, 6), round(1000 * last.price.dollars, 6)
         models, metric = models_of(program), metric_name(self._optimizer.metric)
+        gain = compare(old, new) if tested else None
         is_agreement = any(is_model_labelled(each.example) for each in after)
-        if pseudo := sum(map(is_model_labelled, split.all_training_rows)):
-            use = (
-                "The scores show agreement, not accuracy" if is_agreement else "None was tested on"
-            )
-            notes.append(Note("model_labels", f"{pseudo:,} rows have a model's labels. {use}."))
-        if tested and (gain := compare(old, new)).mean < 0 and not gain.within_noise:
-            notes.append(
-                Note("worse", "The winner tested worse than the baseline. Keep the baseline.")
-            )
-        raced_on = set(map(id, race.examples))
-        rows = split.demo_rows if race.incumbent is not race.baseline else split.train
-        reused = len(raced_on.intersection(map(id, rows)))
+        notes = dict.fromkeys([*study.notes, *self._notes_on_scores(after, gain, is_agreement)])
         measured = [outcome for outcome in after if outcome.score is not None]
         common: dict[str, Any] = {
             "optimizer": type(self._optimizer).__name__,
@@ -142,22 +129,17 @@ class ReportBuilder:
             "adapter": adapter_name(chosen_adapter()),
             "before": summarize(old) if tested else None,
             "after": summarize(new) if tested else None,
-            "gain": compare(old, new) if tested else None,
+            "gain": gain,
             "chosen": winner.summary,
             "candidates": len(points),
-            "examples": {
-                "demos": len(rows),
-                "selection": len(race.examples or split.train),
-                "test": tested,
-                **({"leave_one_out": reused} if reused else {}),
-            },
+            "examples": self._sizes(tested),
             "tokens_per_input": (round(first.price.tokens, 1), round(last.price.tokens, 1)),
             "calls_per_input": (round(first.calls, 2), round(last.calls, 2)),
             "dollars_per_thousand": dollars if any(dollars) else None,
             "front": [points[each] for each in front],
             "modules": [],
             "usage": self._budget.ledger.usage,
-            "notes": [Note(n.kind, _URL.sub("(a server)", n)) for n in dict.fromkeys(notes)],
+            "notes": [Note(n.kind, _URL.sub("(a server)", n)) for n in notes],
             "fields": [] if study.is_private else field_reports(measured),
             "sections": self.sections,
         }
@@ -173,6 +155,27 @@ class ReportBuilder:
             tested=measured,
             label_of=Labelling([*split.train, *split.validation, *split.test], split.declared),
         )
+
+    def _sizes(self, tested: int) -> dict[str, int]:
+        race, split = self._study.race, self._setup.split
+        rows = split.train if race.incumbent is race.baseline else split.demo_rows
+        sizes = {"demos": len(rows), "selection": len(race.examples or rows), "test": tested}
+        reused = len(set(map(id, race.examples)).intersection(map(id, rows)))
+        return sizes | ({"leave_one_out": reused} if reused else {})
+
+    def _notes_on_scores(
+        self, after: list[Outcome], gain: Gain | None, is_agreement: bool
+    ) -> Iterator[Note]:
+        race = self._study.race
+        runs = [*after, *(outcome for each in race.candidates for outcome in each.outcomes)]
+        if race.examples and self._study.best is not race.baseline:
+            runs += self._planner.before
+        yield from caveats(runs)
+        if count := sum(map(is_model_labelled, self._setup.split.all_training_rows)):
+            use = "The scores show only agreement" if is_agreement else "None was tested on"
+            yield Note("model_labels", f"{count:,} rows have a model's labels. {use}.")
+        if gain and gain.mean < 0 and not gain.within_noise:
+            yield Note("worse", "The winner tested worse than the baseline. Keep the baseline.")
 
     def _as_returned(self, candidate: Candidate) -> Any:
         """A copy of its program, unfrozen and with the student's shared state."""

@@ -2,48 +2,36 @@
 
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import dspy
 
 from stratagem.data.splitting import (
-    MIN_EXAMPLES,
     Split,
-    input_key,
-    is_model_labelled,
-    split,
-    split_for_folds,
-    with_earlier,
     with_training_rows,
 )
 from stratagem.optimizers import fingerprints
-from stratagem.optimizers.active_learning import inputs_of
+from stratagem.optimizers.datasets import Datasets
 from stratagem.optimizers.outcome import (
     Metric,
     check_side_effects,
-    checked_examples,
     models_of,
 )
 from stratagem.optimizers.race import Rules
 from stratagem.optimizers.study import Proposer, Setup, Study
-from stratagem.optimizers.warm_start import carry_over, with_corrections, with_earlier_labels
+from stratagem.optimizers.warm_start import carry_over, with_earlier_labels
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.authoring.worked import Worked, as_worked
+from stratagem.runtime.authoring.worked import as_worked
 from stratagem.runtime.core.context import current
 from stratagem.runtime.core.errors import InputError, Note
-from stratagem.runtime.core.held_out import source_of
 from stratagem.runtime.core.media import check_can_be_saved
 from stratagem.runtime.core.parts import parts_of, roles_of
-from stratagem.runtime.core.task import MODEL_LABELLED, SOURCE, declared_labels, signature_of
 from stratagem.runtime.core.text import digest, text_of
 from stratagem.runtime.tools.tool import Tool, tools_within
 
 logger = logging.getLogger(__name__)
-
-_MIN_TRAINING_ROWS = 4
 
 
 class Options(Protocol):
@@ -64,12 +52,9 @@ def set_up(
     proposers: Sequence[Proposer],
     options: Options,
     *,
-    trainset: Iterable[dspy.Example],
-    valset: Iterable[dspy.Example] | None = None,
-    testset: Iterable[dspy.Example] | None = None,
-    unlabelled: Iterable[Any] | None = None,
     demos: Iterable[Any] = (),
     start: dspy.Module | None = None,
+    **sets: Any,
 ) -> Setup:
     """Refuse what can't be compiled, and log what the user should know before paying."""
     models_of(student)
@@ -88,36 +73,18 @@ def set_up(
     check_side_effects(tools, options.allow_side_effects)
     personal = [] if options.provided_are_test_data else _tools_with_provided_values(tools)
     notes += _notes_on(tools, personal)
-    inputs = [] if unlabelled is None else _checked_inputs(program, unlabelled, options, personal)
-    may_be_empty = bool(inputs) and not isinstance(trainset, str | os.PathLike)
-    trainset = list(trainset) if may_be_empty else trainset
-    train = [] if may_be_empty and not trainset else checked_examples(trainset, "trainset")
-    if options.teacher and not (
-        inputs
-        or options.teacher in (options.models or ())
-        or any(p.uses_teacher(program, train) for p in proposers)
-    ):
-        raise InputError(
-            "This search would not use the teacher, since the examples label all that it tunes. "
-            "Leave it out, or give it inputs to label as unlabelled= (--unlabelled)."
-        )
-    inherited += _retrieved_demos(program, train[0]) if train else []
-    rows = _Rows(
-        with_earlier(inherited, train),
-        None if valset is None else checked_examples(valset, "valset"),
-        None if testset is None else checked_examples(testset, "testset"),
-    )
-    if any(map(is_model_labelled, [*(rows.validation or ()), *(rows.test or ())])):
-        raise InputError("valset and testset take true labels. Put a model's in the trainset.")
+    rows = Datasets.checked(program, inherited, **sets)
+    _check_teacher(options, program, proposers, rows, personal)
     is_cross_validated = len(proposers) == 1 and proposers[0].cross_validates(program)
 
     def split_with(labelled: Sequence[dspy.Example]) -> Split:
-        all_rows = rows._replace(train=[*rows.train, *labelled])
-        parts = _split(program, all_rows, worked, options.seed, is_cross_validated)
+        every = rows.with_labels(labelled)
+        parts = every.split(program, worked, options.seed, for_folds=is_cross_validated)
         return with_earlier_labels(parts, program) if start and parts.validation else parts
 
     # Too few true labels are split only once the teacher has added its own.
-    parts = Split(rows.train, [], []) if inputs and not rows.are_enough else split_with([])
+    is_deferred = bool(rows.unlabelled) and not rows.has_enough_labels
+    parts = Split(rows.train, [], []) if is_deferred else split_with([])
     _check_demos_can_be_saved(program, parts.train)
     for note in notes:
         logger.warning(note)
@@ -125,8 +92,8 @@ def set_up(
         student=student,
         program=program,
         split=parts,
-        unlabelled=inputs,
-        split_with=split_with if not rows.are_enough else partial(with_training_rows, parts),
+        unlabelled=rows.unlabelled,
+        split_with=split_with if is_deferred else partial(with_training_rows, parts),
         proposers=proposers,
         demos=worked,
         rules=Rules(options.margin, options.max_tokens_per_input, options.max_calls_per_input),
@@ -139,83 +106,26 @@ def set_up(
     )
 
 
-class _Rows(NamedTuple):
-    train: list[dspy.Example]
-    validation: list[dspy.Example] | None
-    test: list[dspy.Example] | None
-
-    @property
-    def are_enough(self) -> bool:
-        """True if the true labels alone can fill all three sets."""
-        true = [sum(not is_model_labelled(row) for row in own or ()) for own in self]
-        return true[0] >= _MIN_TRAINING_ROWS and sum(true) >= MIN_EXAMPLES
-
-
-def _split(
-    program: dspy.Module, rows: _Rows, worked: list[Worked], seed: int, for_folds: bool
-) -> Split:
-    """Model-labelled rows are only trained on, unless there are too few true ones to score on."""
-    true = [row for row in rows.train if not is_model_labelled(row)]
-    pseudo = [row for row in rows.train if is_model_labelled(row)]
-    scored, unscored = (true, pseudo) if rows.are_enough or not pseudo else (pseudo, true)
-    if not scored:
-        scored, unscored = unscored, []
-    if not scored:
-        raise InputError(
-            "The teacher labelled none of the inputs. Check its replies and the budget."
-        )
-    if for_folds:
-        outputs = list(signature_of(program).output_fields)
-        parts = split_for_folds([*scored, *(rows.validation or ())], rows.test, seed, outputs)
-    else:
-        names = list(dict(scored[0].inputs()))
-        listed = {input_key(row, names) for row in rows.train}
-        shown = [
-            demo
-            for role in roles_of(program).values()
-            for demo in role.demos
-            if not (getattr(role, "nearest", None) and input_key(demo, names) in listed)
-        ]
-        fixed = (role for role in roles_of(program).values() if not getattr(role, "nearest", None))
-        if sources := {demo.get(SOURCE) for role in fixed for demo in role.demos} - {None}:
-            shown += [row for own in rows for row in own or () if source_of(row) in sources]
-        shown += [each.inputs for each in worked]
-        declared = declared_labels(program)
-        parts = split(scored, rows.validation, rows.test, seed=seed, shown=shown, declared=declared)
-        parts = with_corrections(parts, program)
-    return with_training_rows(parts, unscored)
-
-
-def _retrieved_demos(program: dspy.Module, like: dspy.Example) -> list[dspy.Example]:
-    """Return as rows the demos that roles retrieve from. Leave-one-out can still score those."""
-    demos = [
-        d for role in program.predictors() if getattr(role, "nearest", None) for d in role.demos
-    ]
-    names = [*dict(like), MODEL_LABELLED]
-    return [
-        dspy.Example({name: demo[name] for name in names if name in demo}).with_inputs(
-            *like.inputs()
-        )
-        for demo in demos
-        if dict(like).keys() <= dict(demo).keys() and SOURCE not in demo
-    ]
-
-
-def _checked_inputs(
-    program: dspy.Module, unlabelled: Iterable[Any], options: Options, personal: list[str]
-) -> list[dspy.Example]:
-    if options.teacher is None:
+def _check_teacher(
+    options: Options,
+    program: dspy.Module,
+    proposers: Sequence[Proposer],
+    rows: Datasets,
+    personal: list[str],
+) -> None:
+    if rows.unlabelled and not options.teacher:
         raise InputError("unlabelled= needs a teacher= to label the inputs (--teacher).")
-    if personal:
+    if rows.unlabelled and personal:
         raise InputError(
             f"{', '.join(personal)} got provided values, so the teacher's answers can't become "
             "demos. Leave out unlabelled=, or set provided_are_test_data=True."
         )
-    if isinstance(unlabelled, str | os.PathLike | Mapping) or not (items := list(unlabelled)):
-        raise InputError("unlabelled takes a list of inputs, each an example, a dict or a text.")
-    signature = signature_of(program)
-    rows = (inputs_of(item, signature) for item in items)
-    return [dspy.Example(row).with_inputs(*row) for row in rows]
+    is_needed = rows.unlabelled or options.teacher in (None, *(options.models or ()))
+    if not (is_needed or any(each.uses_teacher(program, rows.train) for each in proposers)):
+        raise InputError(
+            "This search would not use the teacher, since the examples label all that it tunes. "
+            "Leave it out, or give it inputs to label as unlabelled= (--unlabelled)."
+        )
 
 
 def check_proposers(proposers: object) -> None:

@@ -126,6 +126,8 @@ class Setup:
 class Study:
     """One compile in progress, as a proposer sees it.
 
+    Most proposers need only `best`, `trainset`, `has_budget`, `submit` and `note`.
+
     Attributes:
         trainset: The examples to make demos from, and to fit on.
         split: All the examples. Nothing may be tuned on its `test`.
@@ -176,6 +178,8 @@ class Study:
         """For `finalize`: the winner's outcomes on the test set."""
         return self._planner.after
 
+    # Racing candidates
+
     def submit(self, program: dspy.Module, summary: str, *, advance: bool = True) -> Candidate:
         """Enter a program in the race, and evaluate it on its first batch of validation examples.
 
@@ -197,9 +201,8 @@ class Study:
             self._submitted = {program_fingerprint(each.program): each for each in race.candidates}
         for program, summary in programs:
             if (fingerprint := program_fingerprint(program)) not in self._submitted:
-                new.append(
-                    self._submitted.setdefault(fingerprint, self.candidate(program, summary))
-                )
+                self._submitted[fingerprint] = self.candidate(program, summary)
+                new.append(self._submitted[fingerprint])
             candidates.append(self._submitted[fingerprint])
         # Candidates that are submitted together differ in tokens, but hardly in calls.
         limits = self._budget.limits
@@ -243,6 +246,8 @@ class Study:
         self._planner.before, self._planner.after = before, after
         self._adopted = Candidate(program, summary, after)
 
+    # Running programs outside the race
+
     def evaluate(
         self,
         program: dspy.Module,
@@ -263,6 +268,8 @@ class Study:
         """
         (outcomes,) = self._runner.run(Job(program, examples, Mode(mode), sample, hinted))
         return [replace(each, demos=[]) for each in outcomes] if self.is_private else outcomes
+
+    # The budget
 
     def has_budget(self, *, for_candidate: bool = True) -> bool:
         """True if the present share is not spent, and one more candidate can be fully evaluated.
@@ -287,6 +294,8 @@ class Study:
     def deadline(self) -> AbstractAsyncContextManager[None]:
         """Cancel an `async with` block when the budget's seconds have passed."""
         return self._budget.ledger.on_time()
+
+    # Helpers
 
     def freeze(self, part: dspy.Module) -> None:
         """Keep later proposers from tuning a part of the program. The winner is unfrozen."""

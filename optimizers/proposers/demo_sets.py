@@ -17,7 +17,7 @@ from stratagem.runtime.core.media import holds_media
 from stratagem.runtime.core.task import label_set
 from stratagem.runtime.core.text import jsonable, text_of
 from stratagem.runtime.retrieval.index import Index
-from stratagem.runtime.run.nearest_demos import DemoIndex, single_labels, text_in
+from stratagem.runtime.run.nearest_demos import single_labels, text_in
 from stratagem.runtime.run.role import Role
 
 if TYPE_CHECKING:
@@ -205,7 +205,7 @@ def kinds_for(role: dspy.Predict, demos: Sequence[Demo]) -> list[str]:
 def default_set(
     role: dspy.Predict, demos: list[Demo], max_demos: int, *, shortlist: bool
 ) -> DemoSet:
-    """Return the set that is expected to be best, by `benchmarks/defaults.py`. It takes no call.
+    """Return the set that is expected to be best. It takes no call to find.
 
     Args:
         shortlist: Whether the labels may be narrowed to those of the nearest demos.
@@ -215,32 +215,20 @@ def default_set(
     count = min(_NEAREST if kinds else _FIXED, fitting, max_demos)
     if not kinds or count >= len(demos):
         turns = occurrence_numbers(demo.label for demo in demos)
-        return DemoSet(
-            [demos[at] for at in sorted(range(len(demos)), key=turns.__getitem__)[:count]]
-        )
-    if kinds[0] == "shortlisting" and not (
-        shortlist and _recall(role, demos, count) >= _MIN_RECALL
-    ):
+        interleaved = sorted(range(len(demos)), key=turns.__getitem__)
+        return DemoSet([demos[at] for at in interleaved[:count]])
+    if kinds[0] == "shortlisting" and (not shortlist or _recall(role, demos, count) < _MIN_RECALL):
         kinds = kinds[1:]
     return DemoSet(demos, count, kinds[0])
 
 
 def _recall(role: Any, demos: list[Demo], count: int) -> float:
     """Return how often a demo's label is among those of its nearest other demos."""
-    examples, names, index = (
-        [demo.example for demo in demos],
-        list(role.signature.input_fields),
-        DemoIndex(),
-    )
-    labels, hits = {id(demo.example): demo.label for demo in demos}, []
-    for demo in demos[:: max(len(demos) // _RECALL_SAMPLE, 1)]:
-        query = text_in(demo.example, names)
-        nearest = index.select(
-            examples, names, query, count + 1, embedder=role.embedder, covering=False
-        )
-        hits.append(
-            any(labels[id(each)] == demo.label for each in nearest if each is not demo.example)
-        )
+    texts = [text_in(demo.example, list(role.signature.input_fields)) for demo in demos]
+    index, hits = Index(texts, role.embedder, loose=True), []
+    for at in range(0, len(demos), max(len(demos) // _RECALL_SAMPLE, 1)):
+        others = [position for position, _ in index.ranked(texts[at]) if position != at]
+        hits.append(any(demos[other].label == demos[at].label for other in others[:count]))
     return fmean(hits)
 
 

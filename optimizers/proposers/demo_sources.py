@@ -110,11 +110,8 @@ def assign_defaults(
     """Give each role that the rows label its default demos. One with fixed demos keeps those."""
     if not rows or is_pipeline(program):
         return {}
-    label_of, roles, sets = (
-        Labelling(rows, declared_labels(program)),
-        dict(program.named_predictors()),
-        {},
-    )
+    label_of = Labelling(rows, declared_labels(program))
+    roles, sets = dict(program.named_predictors()), {}
     for name, demos in labelled_demos(program, rows, label_of).items():
         role = roles[name]
         own = DemoSet.of(role, [Demo(label_of(each), _demo(role, each)) for each in role.demos])

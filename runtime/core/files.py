@@ -86,7 +86,7 @@ def decode(path: Path, content: bytes, encoding: str | None) -> str:
         ) from None
     if not (encoding or text.isascii() or codec.lower().startswith("utf")):
         sample = re.search(r"[^\0-\x7f].{0,20}", text)
-        message = "Reading %s as %s, which gives %r. If that is wrong, name its encoding."
+        message = "Reading %s as %s, which gives %r. If that is wrong, save it as UTF-8."
         logger.warning(message, path, codec, sample and sample[0])
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
