@@ -1,6 +1,6 @@
 """Run the examples of the manual's pages on real models, and write what they print into the pages.
 
-All the Python of a page runs from top to bottom, and a shell block runs if an output follows it.
+A page's Python runs from the top to its last output, and a shell block if an output follows it.
 """
 
 import argparse
@@ -35,7 +35,8 @@ def record(page):
 
     def with_output(block):
         if block["output"] is None:
-            if block["language"] == "python" and "langchain" not in block["code"]:
+            is_needed = 'title="Output"' in block.string[block.end() :]
+            if is_needed and block["language"] == "python" and "langchain" not in block["code"]:
                 printed_by(block, module)
             return block[0]
         lines = [line.rstrip() + "\n" for line in printed_by(block, module).splitlines()]
