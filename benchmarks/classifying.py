@@ -3,12 +3,12 @@
 from functools import partial
 
 import dspy
-from compiling import TEST, TRAIN, labels_for
 from shared.common import (
     GRANITE,
     LARGEST_MODEL,
     Journal,
     banking,
+    banking_labels,
     classifying,
     examples_of,
     open_model,
@@ -23,14 +23,14 @@ import stratagem as sg
 from stratagem.data import tickets
 from stratagem.runtime.local.embedder import ENGLISH_EMBEDDER, MULTILINGUAL_EMBEDDER
 
-METRIC, SEED = sg.metrics.exact_match, 1
+METRIC, SEED, TRAIN, TEST = sg.metrics.exact_match, 1, 100, 120
 SNLI = dspy.Signature(
     "premise, hypothesis -> label", "Say how the hypothesis relates to the premise."
 )
 
 
 def few_banking_labels(count, data):
-    labels = labels_for(data, count)
+    labels = banking_labels(data, count)
     train, test = (banking(data, part, SEED, labels) for part in ("train", "test"))
     return classifying(labels), train[:TRAIN], test[:TEST]
 

@@ -3,75 +3,22 @@
 import contextlib
 import io
 import logging
-import random
+import sys
 from functools import cache, partial
-from typing import NamedTuple
 
-import cold_start
 import dspy
-import extracting
-import structures
-from publishing.searches import five_tasks
-from shared.common import (
-    GRANITE,
-    Journal,
-    banking,
-    classifying,
-    examples_of,
-    open_model,
-    parser,
-    rows,
-    shuffled,
-)
+from publishing.searches import five_tasks, five_tasks_costs
+from shared.common import GRANITE, Journal, open_model, parser
+from shared.crf import SlotTagger
 from shared.meter import Meter
-from shared.tasks import WORD_PROBLEM, in_order
+from shared.tasks import TASKS
 
 import stratagem as sg
 from stratagem.optimizers.proposers.demo_sets import MAX_DEMOS
 from stratagem.optimizers.proposers.demo_sources import assign_defaults
 
-TRAIN, TEST, NEAREST, FIXED = 100, 120, 8, 16
+CALLS, NEAREST, FIXED = 120, 8, 16
 embedder = cache(sg.local_embedder)
-
-
-class Task(NamedTuple):
-    student: dspy.Module
-    metric: object
-    train: list
-    test: list
-
-
-def labels(data):
-    every = sorted({row["label"] for row in rows(data / "banking77" / "train.jsonl")})
-    drawn = sorted(random.Random(1).sample(every, 16))
-    task = classifying(drawn)
-    train, test = (examples_of(task, banking(data, part, 2, drawn)) for part in ("train", "test"))
-    return Task(sg.FewShot(task), sg.metrics.exact_match, train[:TRAIN], test[:TEST])
-
-
-def slots(data):
-    task, train, test = extracting.read(data)
-    return Task(sg.FewShot(task), extracting.METRIC, train, test)
-
-
-def word_problems(data):
-    examples = examples_of(WORD_PROBLEM, in_order(data / "svamp" / "test.jsonl"))[400:]
-    student = sg.ChainOfThought(WORD_PROBLEM)
-    return Task(student, sg.metrics.numeric, examples[:TRAIN], examples[TRAIN:][:TEST])
-
-
-def bbh(data):
-    task, train, _ = structures.read("date_understanding", data)
-    listed = examples_of(task, in_order(data / "bbh" / "date_understanding.jsonl"))
-    return Task(sg.ChainOfThought(task), sg.metrics.exact_match, train, listed[:100] + listed[230:])
-
-
-def atlas(data):
-    examples = shuffled(cold_start.WORLD.examples)
-    agent = cold_start.AGENTS["ReWOO"](cold_start.TASK, tools=cold_start.TOOLS)
-    return Task(
-        agent, cold_start.METRIC, examples[: cold_start.TRAIN], examples[cold_start.TRAIN :]
-    )
 
 
 def with_embedder(task):
@@ -91,14 +38,11 @@ def labeled(task, calls):
 
 
 def knn(task, calls):
-    """It bootstraps for each input only where the rows lack a field, such as the reasoning."""
-    needed = 0 if isinstance(task.student, sg.FewShot) else 4
-    options = {
-        "metric": task.metric,
-        "max_bootstrapped_demos": needed,
-        "max_labeled_demos": NEAREST,
-    }
-    return dspy.KNNFewShot(NEAREST, task.train, embedder(), **options).compile(task.student)
+    """Where the rows lack a field, such as the reasoning, the nearest rows' runs are the demos."""
+    labelled = NEAREST if isinstance(task.student, sg.FewShot) else 0
+    counts = {"max_labeled_demos": labelled, "max_bootstrapped_demos": NEAREST - labelled}
+    optimizer = dspy.KNNFewShot(NEAREST, task.train, embedder(), metric=task.metric, **counts)
+    return optimizer.compile(task.student)
 
 
 def mipro(task, calls):
@@ -111,16 +55,17 @@ def mipro(task, calls):
 def ours(task, calls):
     search = sg.DemoSearch(task.metric, budget=sg.Budget(calls=calls), storage=":memory:")
     program = search.compile(with_embedder(task), trainset=task.train)
-    logging.getLogger(__name__).warning("%s", search.report)
+    scores = (f"{point.score.mean:.2f} {point.summary}" for point in search.front)
+    print(search.report, *scores, sep="\n", file=sys.stderr)
     return program
 
 
-TASKS = {each.__name__: each for each in (labels, slots, word_problems, bbh, atlas)}
 PROGRAMS = {
     "The default": default,
     "LabeledFewShot": labeled,
     "KNNFewShot": knn,
     "MIPROv2": mipro,
+    "CRF": lambda task, calls: SlotTagger(task.train),
     "DemoSearch": ours,
 }
 
@@ -132,7 +77,8 @@ def measure(meter, task, compile_, calls):
         result = sg.evaluate(program, task.test, metric=task.metric, concurrency=1)
     if result.score.missing:
         raise next(each.error for each in result.outcomes if each.score is None)
-    tokens = round(meter.take()["tokens"] / len(task.test))
+    meter.take()
+    tokens = round(result.usage.tokens / len(task.test))
     return spent | {
         "tokens_an_input": tokens,
         "scores": [round(o.score, 3) for o in result.outcomes],
@@ -143,18 +89,17 @@ def main():
     flags = parser(__doc__, GRANITE)
     flags.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     flags.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
-    flags.add_argument("--calls", type=int, default=120, help="for each DemoSearch")
+    flags.add_argument("--calls", type=int, default=CALLS, help="for each DemoSearch")
     args, journal = flags.parse_args(), Journal("five_tasks")
     logging.getLogger("dspy").setLevel(logging.ERROR)
     dspy.configure(lm=(lm := open_model(args, max_tokens=400, seed=0)))
     meter = Meter(lm)
-    meter.shortcut = False
     for name in args.tasks:
         task = TASKS[name](args.data)
-        for program in args.only:
+        for program in (each for each in args.only if each != "CRF" or name == "slots"):
             run = partial(measure, meter, task, PROGRAMS[program], args.calls)
             journal.once(run, model=args.model, task=name, program=program)
-    print(five_tasks(args.model))
+    print(five_tasks(args.model), five_tasks_costs(args.model), sep="\n")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,16 @@
 from statistics import fmean
 
 import dspy
-from compiling import labels_for
-from shared.common import banking, classifying, examples_of, parser, record, rows, shuffled
+from shared.common import (
+    banking,
+    banking_labels,
+    classifying,
+    examples_of,
+    parser,
+    record,
+    rows,
+    shuffled,
+)
 
 import stratagem as sg
 
@@ -27,7 +35,7 @@ def shares(program, texts):
 
 def main():
     data = parser(__doc__).parse_args().data
-    labels = labels_for(data, LABELS)
+    labels = banking_labels(data, LABELS)
     task, test = classifying(labels), shuffled(rows(data / "banking77" / "test.jsonl"))
     train = examples_of(task, banking(data, "train", labels=labels)[:TRAIN])
     texts = {

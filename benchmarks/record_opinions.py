@@ -1,8 +1,16 @@
 """Record a regression's scores and a model's probabilities, for `proposals` and `certifying`."""
 
 import dspy
-from compiling import labels_for
-from shared.common import GRANITE, Journal, banking, classifying, examples_of, open_model, parser
+from shared.common import (
+    GRANITE,
+    Journal,
+    banking,
+    banking_labels,
+    classifying,
+    examples_of,
+    open_model,
+    parser,
+)
 
 import stratagem as sg
 from stratagem.modules.classifying.ensemble import query_model, shortlist_of
@@ -37,7 +45,7 @@ def opinions(program, rows):
 def main():
     args = parser(__doc__, GRANITE).parse_args()
     dspy.configure(lm=open_model(args))
-    labels = labels_for(args.data, LABELS)
+    labels = banking_labels(args.data, LABELS)
     task = classifying(labels)
     listed = examples_of(task, banking(args.data, "train", 7, labels))
     # Two rows a label leave the regression weak enough for a model to add something.

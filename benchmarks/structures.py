@@ -1,44 +1,34 @@
 """Self-Discover on BIG-Bench Hard: a large model discovers, and a small one solves."""
 
 from functools import partial
-from typing import Literal
 
 import dspy
-from shared.common import GRANITE, LARGEST_MODEL, Journal, examples_of, open_model, parser, scored
+from shared.common import (
+    BBH,
+    GRANITE,
+    LARGEST_MODEL,
+    Journal,
+    bbh_task,
+    open_model,
+    parser,
+    scored,
+)
 from shared.recording import compiled, recorded
-from shared.tasks import in_order
 
 import stratagem as sg
 
 METRIC, TEST, FOR_THE_CHOICE = sg.metrics.exact_match, 60, 16
-TASKS = {
-    "boolean_expressions": "Evaluate the Boolean expression.",
-    "date_understanding": "Work out the date, and choose the option that gives it.",
-    "disambiguation_qa": "Choose the option that says what the pronoun refers to.",
-    "navigate": "Say whether the moves end at the starting point.",
-    "object_counting": "Count the things that the question asks about.",
-}
 PROGRAMS = ("ChainOfThought", "SelfDiscover", "StructureSearch")
 
 
-def read(name, data):
-    """The task, its training rows and its test rows."""
-    listed = in_order(data / "bbh" / f"{name}.jsonl")
-    answers = sorted({row["answer"] for row in listed})
-    kind = int if all(map(str.isdigit, answers)) else Literal[tuple(answers)]
-    task = dspy.Signature("question -> answer", TASKS[name]).with_updated_fields("answer", kind)
-    examples = examples_of(task, listed)
-    return task, examples[100:200], examples[:TEST]
-
-
 def on_training_rows(name, args):
-    task, train, _ = read(name, args.data)
+    task, train, _ = bbh_task(args.data, name)
     with recorded():
         return scored(sg.ChainOfThought(task), train[:FOR_THE_CHOICE], METRIC, show=args.show)
 
 
 def measure(name, kind, args):
-    task, train, test = read(name, args.data)
+    task, train, test = bbh_task(args.data, name)
     program, found = sg.ChainOfThought(task), {}
     if kind != "ChainOfThought":
         program, teacher = sg.SelfDiscover(task), sg.local(args.teacher, max_tokens=400)
@@ -50,12 +40,12 @@ def measure(name, kind, args):
         program, found = compiled(search, program, trainset=train)
     print(getattr(program, "structure", ""))
     with recorded():
-        return scored(program, train[: args.dev] or test, METRIC, show=args.show) | found
+        return scored(program, train[: args.dev] or test[:TEST], METRIC, show=args.show) | found
 
 
 def main():
     flags = parser(__doc__, GRANITE)
-    flags.add_argument("--tasks", nargs="+", choices=TASKS, help="without it, helps to choose them")
+    flags.add_argument("--tasks", nargs="+", choices=BBH, help="without it, helps to choose them")
     flags.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     flags.add_argument("--teacher", default=LARGEST_MODEL)
     flags.add_argument("--calls", type=int, default=200, help="for each search")
@@ -63,7 +53,7 @@ def main():
     flags.add_argument("--show", action="store_true", help="print the runs")
     args, journal = flags.parse_args(), Journal("structures")
     dspy.configure(lm=open_model(args, max_tokens=500, seed=0))
-    for name in () if args.tasks else TASKS:
+    for name in () if args.tasks else BBH:
         journal.once(partial(on_training_rows, name, args), model=args.model, choice=name)
     for name in args.tasks or ():
         for kind in args.only:

@@ -3,9 +3,17 @@
 from functools import partial
 
 import dspy
-from shared.common import GRANITE, Journal, examples_of, open_model, parser, scored
+from shared.common import (
+    GRANITE,
+    WORD_PROBLEM,
+    Journal,
+    examples_of,
+    in_order,
+    open_model,
+    parser,
+    scored,
+)
 from shared.recording import compiled, recorded
-from shared.tasks import WORD_PROBLEM, in_order
 
 import stratagem as sg
 

@@ -48,9 +48,9 @@ class Atlas:
         return [dspy.Example(worked.fields).with_inputs("question") for worked in self.solutions]
 
 
-def atlas() -> Atlas:
-    """The same 64 questions each time: chained, parallel, and both at once."""
-    rng = random.Random(0)
+def atlas(seed: int = 0) -> Atlas:
+    """Return 64 questions that need chained or parallel look-ups. Each seed has its own facts."""
+    rng = random.Random(seed)
     facts: dict[str, dict[str, Any]] = {}
     for island, capital in zip(_ISLANDS, rng.sample(_TOWNS, len(_ISLANDS)), strict=True):
         facts[island] = {"capital": capital, "area": rng.randrange(40, 900)}

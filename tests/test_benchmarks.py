@@ -33,9 +33,3 @@ def test_a_meter_counts_a_repeat_once_and_a_restart_pays_nothing(server, tmp_pat
             for question in ("Why?", "How?", "Why?"):
                 sg.ZeroShot("question -> answer")(question=question)
         assert counter.take()["calls"] == len(server.bodies) == 2
-
-
-def test_a_stem_tells_its_label_from_the_others():
-    labels = ["card_arrival", "card", "top_up_failed", "top_up_limits", "refund?"]
-    stems = [meter.stem(label, labels) for label in labels]
-    assert stems == ["card_arrival", 'card"', "top_up_failed", "top_up_limits", "refund"]

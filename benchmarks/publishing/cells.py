@@ -19,13 +19,6 @@ def scores(*lines):
     return [int(score) for line in lines for score in line["scores"]]
 
 
-def tally(line):
-    """Scores in any order. Some lines hold only how many were right."""
-    return (
-        scores(line) if "scores" in line else [int(at < line["right"]) for at in range(line["n"])]
-    )
-
-
 def accuracy(scores):
     score = summarize(scores)
     points = (round(100 * share, 6) for share in (score.mean, *score.interval))

@@ -1,7 +1,7 @@
 """The manual's tables on where each pattern pays."""
 
-from publishing.cells import accuracy, code, gain, scores, table, tally
-from shared.common import LARGER_MODEL, Journal
+from publishing.cells import accuracy, code, gain, scores, table
+from shared.common import Journal
 
 COSTS = ["Calls", "Tokens"]
 
@@ -73,21 +73,4 @@ def structures():
     return table(["Task", "Program", "Right", "Gain, in points", *COSTS, "Calls to compile"], body)
 
 
-def patterns(task):
-    lines = Journal("patterns").find(model=LARGER_MODEL, task=task)
-    kinds = {"Bridge": 0, "Comparison": 1} if task == "hotpotqa" else {}
-    return table(
-        ["Program", "Right", *kinds, *COSTS],
-        [
-            [
-                code(line["program"]),
-                accuracy(tally(line)),
-                *(f"{sum(scores(line)[at::2])} of {line['n'] // 2}" for at in kinds.values()),
-                *costs(line)[:2],
-            ]
-            for line in lines
-        ],
-    )
-
-
-TABLES = (patterns, cold_start, word_problems, coding, structures)
+TABLES = (cold_start, word_problems, coding, structures)

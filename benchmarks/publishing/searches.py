@@ -2,88 +2,55 @@
 
 import json
 from collections import defaultdict
-from operator import itemgetter
-from statistics import fmean
 
-import numpy as np
 from publishing.cells import accuracy, code, gain, scores, table
-from scipy.stats import bootstrap
-from shared.common import GRANITE, RESULTS, SMALL_MODEL, Journal
+from shared.common import GRANITE, RESULTS, Journal
 
 OURS = "DemoSearch"
+PROGRAMS = ("The default", "LabeledFewShot", "KNNFewShot", "MIPROv2", "CRF", OURS)
+TASKS = {
+    "labels": "Labels",
+    "slots": "Slots",
+    "word_problems": "Word problems",
+    "bbh": "Dates",
+    "atlas": "Atlas",
+}
 
 
-def optimizers():
-    """Each one's lines, on the tasks and seeds that all have been run on."""
-    journal, found = Journal("compiling"), defaultdict(list)
-    runs = journal.find(model=SMALL_MODEL, optimizer=OURS)
-    for ours in sorted(runs, key=itemgetter("labels", "seed")):
-        for line in journal.find(model=SMALL_MODEL, labels=ours["labels"], seed=ours["seed"]):
-            found[line["optimizer"]].append(line)
-    return found
+def optimizers(model=GRANITE):
+    """The lines of the five tasks, by program and task."""
+    found = defaultdict(dict)
+    for line in Journal("five_tasks").find(model=model):
+        found[line["program"]][line["task"]] = line
+    return {name: found[name] for name in PROGRAMS if name in found}
 
 
-def compiling():
-    found = optimizers()
-    chosen = [f"{r['demos']} {'nearest' if r['nearest'] else 'fixed'} demos" for r in found[OURS]]
-    return table(
-        ["Optimizer", *(f"{r['labels']} labels" for r in found[OURS])],
-        [
-            *([code(name), *(accuracy(scores(r)) for r in lines)] for name, lines in found.items()),
-            ["What it chose", *chosen],
-        ],
-    )
-
-
-def compiling_means():
-    found = optimizers()
-    header = ["Optimizer", "Accuracy", "Our lead, in points", "Calls to compile"]
-    return table(
-        [*header, "Tokens to compile", "Tokens an input"],
-        [
-            [
-                code(name),
-                accuracy(scores(*lines)),
-                "" if name == OURS else gain(scores(*lines), scores(*found[OURS])),
-                *(
-                    f"{fmean(line[key] for line in lines):,.0f}"
-                    for key in ("calls", "tokens", "tokens_an_input")
-                ),
-            ]
-            for name, lines in found.items()
-        ],
-    )
+def pooled(lines, tasks):
+    return [score for task in tasks for score in lines[task]["scores"]]
 
 
 def five_tasks(model=GRANITE):
     """A lead is pooled over the tasks that both have been run on."""
-    found = defaultdict(dict)
-    for line in Journal("five_tasks").find(model=model):
-        found[line["program"]][line["task"]] = line
-    tasks = list(dict.fromkeys(task for lines in found.values() for task in lines))
+    found, body = optimizers(model), []
+    for name, lines in found.items():
+        both = [task for task in lines if name != OURS and task in found.get(OURS, ())]
+        body.append(
+            [code(name), *(accuracy(pooled(lines, [t])) if t in lines else "" for t in TASKS)]
+        )
+        body[-1].append(gain(pooled(lines, both), pooled(found[OURS], both)) if both else "")
+    return table(["Program", *TASKS.values(), "Our lead, pooled"], body)
 
-    def lead(lines):
-        both = [task for task in lines if task in found.get(OURS, ())]
-        pooled = [[x for task in both for x in own[task]["scores"]] for own in (lines, found[OURS])]
-        return gain(*pooled) if both and lines is not found[OURS] else ""
 
-    return table(
-        [
-            "Program",
-            *(t.replace("_", " ") for t in tasks),
-            "Our lead, in points",
-            "Calls to compile",
-        ],
-        [
-            [
-                code(name),
-                *(accuracy(lines[task]["scores"]) if task in lines else "" for task in tasks),
-                lead(lines) if OURS in found else "",
-                f"{fmean(line['calls'] for line in lines.values()):,.0f}",
-            ]
-            for name, lines in found.items()
-        ],
-    )
+def five_tasks_costs(model=GRANITE):
+    def cost(line):
+        return f"{line['calls']:,}; {line['tokens_an_input']:,}"
+
+    body = [
+        [code(name), *(cost(lines[task]) if task in lines else "" for task in TASKS)]
+        for name, lines in optimizers(model).items()
+        if name != "CRF"
+    ]
+    return table(["Calls to compile; tokens an input", *TASKS.values()], body)
 
 
 def chinese_models():
@@ -100,7 +67,7 @@ def classifying():
         body.append([line["run"], f"{line['train']} and {len(ours)}", accuracy(alone)])
         body[-1] += [accuracy(ours), gain(alone, ours), f"{line['calls']:g}"]
         body[-1].append(line["calls_to_compile"])
-    header = ["Run", "Training and test rows", "The regression alone", "Compiled"]
+    header = ["Run", "Training and test rows", "Logistic regression alone", "Compiled"]
     return table([*header, "Gain, in points", "Calls an input", "Calls to compile"], body)
 
 
@@ -113,38 +80,6 @@ def cascading():
         body[-1].append(f"{line['strong calls']} of {len(strong)}")
     header = ["The cheap module", "Alone", "The strong one alone", "The cascade"]
     return table([*header, "Less the strong one, in points", "Strong calls"], body)
-
-
-def slot_f1(line, rows):
-    right, expected, given = np.array(line["slots"])[rows].sum(axis=0)
-    return 200 * right / (expected + given)
-
-
-def resampled(statistic, count):
-    """The statistic of all the rows, and the two ends of its interval."""
-    rows = np.arange(count)
-    found = bootstrap([rows], statistic, n_resamples=2000, method="percentile", rng=0)
-    return statistic(rows), *found.confidence_interval
-
-
-def extracting():
-    journal = Journal("extracting")
-    (ours,) = journal.find(program=OURS)
-
-    def cells(line):
-        count = len(line["slots"])
-        score = resampled(lambda rows: slot_f1(line, rows), count)
-        lead = resampled(lambda rows: slot_f1(ours, rows) - slot_f1(line, rows), count)
-        return [
-            code(line["program"]),
-            "{:.0f} ({:.0f} to {:.0f})".format(*score),
-            "" if line is ours else "{:+.1f} ({:+.0f} to {:+.0f})".format(*lead),
-            f"{line['tokens']:,}",
-            line.get("calls_to_compile", ""),
-        ]
-
-    header = ["Program", "Slot F1", "Our lead, in points", "Tokens an input", "Calls to compile"]
-    return table(header, map(cells, sorted(journal.lines, key=itemgetter("program"))))
 
 
 def instructions():
@@ -171,7 +106,7 @@ def judging():
 def estimates():
     body = []
     for name, found in json.loads((RESULTS / "estimates.json").read_text()).items():
-        body.append([code(name)])
+        body.append([TASKS[name]])
         for expected, spent in found.values():
             body[-1] += [f"{expected:,} and {spent:,}", f"{expected / spent:.2f}"]
     header = ["Compile", "Calls expected and made", "Ratio", "Tokens expected and spent", "Ratio"]
@@ -180,12 +115,10 @@ def estimates():
 
 TABLES = (
     five_tasks,
-    compiling,
-    compiling_means,
+    five_tasks_costs,
     chinese_models,
     classifying,
     cascading,
-    extracting,
     instructions,
     judging,
     estimates,

@@ -16,6 +16,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 LARGEST_MODEL = "HuggingFaceTB/SmolLM3-3B"
+WORD_PROBLEM = dspy.Signature("question -> answer: float")
 RESULTS = Path(__file__).parents[1] / "results"
 SCRATCH = Path(__file__).parents[2] / "build" / "benchmarks"  # For whatever quotes the data.
 BANKING_LABELS = (
@@ -28,6 +29,13 @@ BANKING_LABELS = (
     "top_up_failed",
     "transaction_charged_twice",
 )
+BBH = {
+    "boolean_expressions": "Evaluate the Boolean expression.",
+    "date_understanding": "Work out the date, and choose the option that gives it.",
+    "disambiguation_qa": "Choose the option that says what the pronoun refers to.",
+    "navigate": "Say whether the moves end at the starting point.",
+    "object_counting": "Count the things that the question asks about.",
+}
 
 
 def parser(description, model=None, data=True):
@@ -54,10 +62,34 @@ def shuffled(items, seed=0):
     return random.Random(seed).sample(items, len(items))
 
 
+def in_order(path):
+    """The file's rows, in the one shuffled order that every benchmark uses."""
+    random.Random(0).shuffle(listed := rows(path))
+    return listed
+
+
 def banking(data, part, seed=0, labels=BANKING_LABELS):
     """The rows of these labels, shuffled."""
     listed = rows(data / "banking77" / f"{part}.jsonl")
     return shuffled([row for row in listed if row["label"] in labels], seed)
+
+
+def banking_labels(data, count, seed=0):
+    """The eight labels, or another number of them drawn by seed."""
+    if count == len(BANKING_LABELS):
+        return BANKING_LABELS
+    every = sorted({row["label"] for row in rows(data / "banking77" / "train.jsonl")})
+    return sorted(random.Random(seed).sample(every, count))
+
+
+def bbh_task(data, name):
+    """The task, its 100 training rows, and the other 150."""
+    listed = in_order(data / "bbh" / f"{name}.jsonl")
+    answers = sorted({row["answer"] for row in listed})
+    kind = int if all(map(str.isdigit, answers)) else Literal[tuple(answers)]
+    task = dspy.Signature("question -> answer", BBH[name]).with_updated_fields("answer", kind)
+    examples = examples_of(task, listed)
+    return task, examples[100:200], examples[200:] + examples[99::-1]
 
 
 def chinese_intents(data):

@@ -2,26 +2,17 @@
 
 import hashlib
 import json
-import re
 import sqlite3
 from collections import Counter
-from dataclasses import replace
 
-from dspy.lm15 import Message
 from shared.common import SCRATCH
 
 from stratagem.runtime.lm.chat import wire
 
-OPENING = '{"label": "'
-
 
 class Meter:
     """Stands in front of a model. A request that a contender repeats counts once, as DSPy's cache
-    would make it free.
-
-    Attributes:
-        shortcut: Whether to use `_label_reply`. It suits only our adapter on the embedded model.
-    """
+    would make it free."""
 
     def __init__(self, lm):
         SCRATCH.mkdir(parents=True, exist_ok=True)
@@ -30,7 +21,6 @@ class Meter:
         self._endpoint, self._server = lm.engine.endpoint, lm.server_id
         self._send, self._endpoint.exchange = self._endpoint.exchange, self._exchange
         self._tokens, self._samples = {}, Counter()
-        self.shortcut = lm.embedded
 
     def take(self):
         """The calls and tokens since it was last read."""
@@ -46,18 +36,15 @@ class Meter:
         if kept := self._store.execute("SELECT reply FROM replies WHERE key = ?", [key]).fetchone():
             reply = json.loads(kept[0])
         else:
-            reply = await self._reply(request, labels_of(body) if self.shortcut else None)
+            reply = await self._reply(request)
             with self._store:
                 self._store.execute("REPLACE INTO replies VALUES (?, ?)", [key, json.dumps(reply)])
         self._tokens[key] = sum(reply["usage"].values())
         return wire.response(reply, request.model)
 
-    async def _reply(self, request, labels):
-        if labels:
-            response, text = await self._label_reply(request, labels)
-        else:
-            text = (response := await self._send(request)).text
-        message = {"role": "assistant", "content": text}
+    async def _reply(self, request):
+        response = await self._send(request)
+        message = {"role": "assistant", "content": response.text}
         usage = response.usage
         return {
             "choices": [{"message": message, "finish_reason": response.finish_reason}],
@@ -66,33 +53,3 @@ class Meter:
                 "completion_tokens": usage.output_tokens,
             },
         }
-
-    async def _label_reply(self, request, labels):
-        """Begin the reply for the model, and end it at the word that tells the labels apart.
-
-        The schema would force the rest, so the label is the same, in about half the time.
-        """
-        stems = {stem(label, labels): label for label in labels}
-        self._endpoint.extra_body = {"grammar": f"root ::= {' | '.join(map(json.dumps, stems))}"}
-        messages = (*request.messages, Message.assistant(OPENING))
-        config = replace(request.config, response_format=None)
-        try:
-            response = await self._send(replace(request, messages=messages, config=config))
-        finally:
-            self._endpoint.extra_body = {}
-        return response, json.dumps({"label": stems[response.text.removeprefix(OPENING)]})
-
-
-def labels_of(body):
-    """The labels, if the request asks for one and nothing else."""
-    fields = body.get("response_format", {}).get("json_schema", {}).get("schema", {})
-    fields = fields.get("properties", {})
-    return fields["label"].get("enum") if list(fields) == ["label"] else None
-
-
-def stem(label, labels):
-    """The fewest whole words of the label with which no other begins."""
-    for word in re.finditer(r"[^\W_]+", label):
-        if sum(other.startswith(label[: word.end()]) for other in labels) == 1:
-            return label[: word.end()]
-    return label + '"'
