@@ -292,13 +292,18 @@ class Race:
         self._evaluate({candidate: _end_of_batch(done) + more * BATCH})
 
     def _beats_incumbent(self, candidate: Candidate) -> bool:
-        """True if it is no worse. To replace a default, any but the baseline needs a clear lead."""
+        """True if it is no worse than the baseline, or has a significant lead over a default.
+
+        The baseline also replaces a default that did better on no example.
+        """
         incumbent = self.incumbent
         if candidate is incumbent or not self.rules.allow(incumbent):
             return True
         differences = _differences(candidate, incumbent)
-        if self.baseline in (incumbent, candidate):
+        if incumbent is self.baseline:
             return sum(differences) >= -_EPSILON
+        if candidate is self.baseline and min(differences, default=0) >= -_EPSILON:
+            return True
         slack = self.rules.margin * len(differences) if candidate.price < incumbent.price else 0
         return sum(differences) + slack >= _EVIDENCE * math.hypot(*differences) - _EPSILON
 

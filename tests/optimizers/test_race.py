@@ -27,6 +27,23 @@ def test_no_margin_takes_the_winner_below_the_baseline():
     assert winner_of(row(80, 900), row(79, 10), margin=0.05) == 0
 
 
+def test_the_baseline_replaces_a_default_only_on_evidence():
+    def wins(gains, losses):
+        baseline = [1] * gains + [0] * losses + [1] * (100 - gains - losses)
+        default = [0] * gains + [1] * (100 - gains)
+        start, other = (
+            Candidate(None, "", [outcome(score, tokens) for score in scores])
+            for scores, tokens in ((baseline, 10), (default, 90))
+        )
+        race = Race(Table(0), range(100), start, Rules())
+        race.candidates.append(other)
+        race.incumbent = other
+        return race.winner is start
+
+    assert [wins(0, 0), wins(1, 0), wins(9, 3)] == [True] * 3
+    assert [wins(3, 3), wins(4, 3), wins(0, 2)] == [False] * 3
+
+
 def test_a_cap_rules_out_the_best():
     assert winner_of(row(50), row(90, 900), row(70, 300), max_tokens=500) == 2
 

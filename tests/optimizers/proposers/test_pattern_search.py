@@ -75,7 +75,8 @@ def test_users_patterns_race_too_and_one_that_crashes_is_left_out():
 
     optimizer = search(None, patterns=[Broken, "lucky-for-a-test"])
     assert optimizer.report.chosen.startswith("lucky-for-a-test (luck=1)")
-    assert "Broken failed, and was left out: division by zero" in optimizer.report.notes
+    (note,) = (each for each in optimizer.report.notes if each.kind == "candidate_failed")
+    assert note.startswith("Broken") and note.endswith("division by zero")
     assert Lucky in sg.proposers.PatternProposer()._classes()
 
 
