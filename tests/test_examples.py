@@ -84,21 +84,15 @@ def tutoring(call):
     return reply
 
 
-def test_the_tutor_compiles_saves_and_loads_as_one_program(tmp_path):
-    search = sg.DemoSearch(tutor["metric_for"]("English"), budget=sg.Budget(calls=600), max_demos=5)
-    student = tutor["Tutor"](target="Korean", budget=sg.Budget(seconds=30))
+def test_the_tutor_compiles_saves_and_loads_with_its_two_models(tmp_path):
     with dspy.context(lm=ScriptedModel(tutoring)):
-        compiled = search.compile(student, trainset=tutor["examples"]())
-    sg.save(compiled, tmp_path / "tutor.json")
-    loaded = sg.load(tmp_path / "tutor.json")
-    sent = []
-    for program in (compiled, loaded):
-        lm = ScriptedModel(tutoring)
-        assert ask(program, lm, message="図書館").intent == "word"
-        sent.append([call.request for call in lm.calls])
-    assert sent[0] == sent[1]
-    assert loaded.budget.seconds == 30
-    assert "It is written in English, apart from the Korean" in lm.calls[-1].text
+        tutor["compile_tutor"](tmp_path / "tutor.json", ScriptedModel(tutoring), calls=300)
+    loaded = tutor["load_tutor"](tmp_path / "tutor.json", critic := ScriptedModel(tutoring))
+    assert ask(loaded, drafter := ScriptedModel(tutoring), message="図書館").intent == "word"
+    assert [call.outputs for call in drafter.calls] == [["intent"], ["reply"]]
+    assert [call.outputs for call in critic.calls] == [["checks"]] * 2
+    assert loaded.budget.seconds == tutor["SECONDS"]
+    assert "It is written in English, apart from the Japanese" in critic.calls[-1].text
 
 
 def test_the_tutor_remembers_its_last_reply():

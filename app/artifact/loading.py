@@ -96,7 +96,7 @@ def load(
                 "Load it into the program that it was saved from, or compile again."
             )
         roles = saved_parts(artifact, roles_of(program))
-        own_models = _models_by_role(roles, models or {})
+        own_models = _models_by_role(program, roles, models or {})
         patterns = saved_parts(artifact, patterns_of(program))
         if not allow_changes:
             code = code_in_program(program) if into is not None and artifact.left_out else []
@@ -212,10 +212,15 @@ def _misfit(artifact: Artifact, program: dspy.Module) -> str | None:
     return None
 
 
-def _models_by_role(roles: dict[str, Any], models: Mapping[str, Any]) -> dict[str, dspy.BaseLM]:
+def _models_by_role(
+    program: dspy.Module, roles: dict[str, Any], models: Mapping[str, Any]
+) -> dict[str, dspy.BaseLM]:
+    """A path may also be spelled as by `named_predictors`, which quotes a dict's keys."""
     found: dict[str, dspy.BaseLM] = {}
+    names, paths = {id(role): name for name, role in roles.items()}, [*roles.items()]
+    paths += [(path, role) for path, role in program.named_predictors() if id(role) in names]
     for path, lm in sorted(models.items()):  # So a part comes before the roles within it.
-        if not (within := [name for name in roles if f"{name}.".startswith(f"{path}.")]):
+        if not (within := [names[id(r)] for own, r in paths if f"{own}.".startswith(f"{path}.")]):
             raise InputError(f"There is no role {path!r}. The roles are: {', '.join(roles)}.")
         if not isinstance(lm, dspy.BaseLM):
             raise InputError(f"The model for {path!r} must be a dspy.LM, as connect returns.")

@@ -5,6 +5,7 @@ python examples/tutor/tutor.py --compile tutor.json
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -46,6 +47,7 @@ ONE_LANGUAGE = (
     "Tell a language by its words and grammar, not by its script: "
     "a Japanese sentence with Chinese characters is one language, not two."
 )
+SECONDS = 120  # For one message.
 SCRIPTS = {"English": r"\p{Latin}", "Chinese": r"\p{Han}"}
 JAPANESE = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]*[\p{Hiragana}\p{Katakana}]\p{Han}*"  # Has kana.
 
@@ -111,21 +113,41 @@ def metric_for(main):
     return routed_and_readable
 
 
+def compile_tutor(file, critic, main="English", calls=600):
+    """The configured model drafts and revises, and `critic` checks each draft."""
+    tutor = Tutor(main=main, budget=sg.Budget(seconds=SECONDS))
+    tutor.set_critic(critic)
+    search = sg.DemoSearch(metric_for(main), budget=sg.Budget(calls=calls), progress=True)
+    sg.save(search.compile(tutor, trainset=examples(main)), file)
+    print(search.report)
+
+
+def load_tutor(file, critic):
+    """A file names a role's own model, but can't open it."""
+    paths = [path for path, _ in Tutor().named_predictors() if path.endswith(".critic")]
+    return sg.load(file, models=dict.fromkeys(paths, critic))
+
+
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description="A tutor for learners of Japanese.")
     flags.add_argument("messages", nargs="*", default=["明日は雨が降るそうです。"])
     flags.add_argument("--main", choices=SCRIPTS, default="English")
+    flags.add_argument("--drafter", default="ibm-granite/granite-4.0-350m")
+    flags.add_argument("--critic", default="HuggingFaceTB/SmolLM3-3B")
+    flags.add_argument("--base-url", help="a server that has both models")
     flags.add_argument("--compile", metavar="FILE", help="compile first, and save to this file")
     flags.add_argument("--load", metavar="FILE", help="use a compiled tutor")
     args = flags.parse_args()
-    dspy.configure(lm=sg.local(max_tokens=300))
-    tutor = Tutor(main=args.main, budget=sg.Budget(seconds=120))
+    open_model = partial(sg.connect, base_url=args.base_url) if args.base_url else sg.local
+    drafter, critic = (open_model(name, max_tokens=300) for name in (args.drafter, args.critic))
+    dspy.configure(lm=drafter)
     if args.compile:
-        search = sg.DemoSearch(metric_for(args.main), budget=sg.Budget(calls=600), progress=True)
-        sg.save(search.compile(tutor, trainset=examples(args.main)), args.compile)
-        print(search.report)
+        compile_tutor(args.compile, critic, args.main)
     if file := args.compile or args.load:
-        tutor = sg.load(file)
+        tutor = load_tutor(file, critic)
+    else:
+        tutor = Tutor(main=args.main, budget=sg.Budget(seconds=SECONDS))
+        tutor.set_critic(critic)
     history = None
     for message in args.messages:
         out = tutor(message=message, history=history)
