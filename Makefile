@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+EXTRAS := dask,documents,local,mcp,otel,parquet,postgres,sandbox,serve
 MERMAID := mermaid-13.0.0
 DEMO_MODEL ?= ibm-granite/granite-4.0-350m
 
@@ -11,7 +12,7 @@ SOURCES := $(shell find app data modules optimizers runtime signatures \
 	-type f -not -path '*/__pycache__/*' | sort | cksum | cut -d ' ' -f 1)
 INSTALLED := $(VENV)/.installed-$(SOURCES)
 
-.PHONY: install demo test test-model test-installed docs schema lint pins clean
+.PHONY: install demo test test-model test-installed test-lowest docs reference schema lint pins clean
 
 install: $(INSTALLED)
 
@@ -27,10 +28,20 @@ test-model: install
 test-installed: install
 	$(BIN)/pytest -q -m installed
 
+# The tests, with each dependency at the lowest version that pyproject.toml allows.
+test-lowest: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/lowest
+	$(BIN)/uv pip install --quiet --python build/lowest --resolution lowest-direct ".[$(EXTRAS)]"
+	$(BIN)/uv pip install --quiet --python build/lowest --requirement pyproject.toml --extra dev
+	build/lowest/bin/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+
 docs: install build/docs/$(MERMAID).tgz
-	$(BIN)/typer stratagem.cli.app utils docs --name stratagem --output build/docs/cli.md
+	$(BIN)/python scripts/write_reference.py --check
 	$(BIN)/zensical build --clean --strict
 	tar -xzOf build/docs/$(MERMAID).tgz package/dist/mermaid.min.js > build/docs/site/mermaid.min.js
+
+reference: install
+	$(BIN)/python scripts/write_reference.py
 
 schema: install
 	$(BIN)/python -c 'from stratagem.artifact.format import json_schema; \
@@ -45,7 +56,7 @@ lint: install
 pins:
 	rm -rf build/pins
 	$(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet ".[dask,documents,local,mcp,otel,parquet,postgres,sandbox,serve,dev]"
+	build/pins/bin/python -m pip install --quiet ".[$(EXTRAS),dev]"
 	build/pins/bin/python -m pip list --format=freeze \
 		--exclude stratagem --exclude pip --exclude setuptools > constraints.txt
 
@@ -62,6 +73,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[dask,documents,local,mcp,otel,parquet,postgres,sandbox,serve,dev]" --config-settings editable_mode=strict
+	$(PIP) --editable ".[$(EXTRAS),dev]" --config-settings editable_mode=strict
 	@rm -f $(VENV)/.installed-*
 	@touch $@

@@ -64,7 +64,7 @@ def test_no_output_is_empty(page):
 
 def test_the_reference_has_every_public_name():
     text = "".join(page.read_text("utf-8") for page in PAGES if page.parent.name == "reference")
-    listed = set(re.findall(r"^::: .*\.(\w+)$", text, re.MULTILINE))
+    listed = set(re.findall(r"^<!-- [\w.]*\.(\w+)[: ]", text, re.MULTILINE))
     names = {
         name for module in (sg, sg.metrics, sg.data, authoring, testing) for name in module.__all__
     }
