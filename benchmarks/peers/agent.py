@@ -32,7 +32,7 @@ def ours(pattern):
         import stratagem as sg
 
         dspy.configure(lm=sg.connect(MODEL, base_url=url, api_key=KEY))
-        agent = getattr(sg, pattern)(TASK, tools=[sg.read_only(look_up)])
+        agent = getattr(sg, pattern)(TASK, tools=[sg.Tool(look_up, side_effects=False)])
         return lambda question: agent(question=question).answer
 
     return make
