@@ -23,7 +23,9 @@ def script(body):
     skill = random.Random(str(before)).uniform(0.55, 0.85) if len(before) > 1 else 0.4
     luck = 0.7 * random.Random(row).random() + 0.3 * random.Random(f"{before}{row}").random()
     label = LABELS[int(row.split()[-1]) % len(LABELS) - (luck > skill)]
-    return {"content": json.dumps({"label": label})}, SECONDS
+    field = body["response_format"]["json_schema"]["schema"]["properties"]["label"]
+    allowed = field.get("enum") or [field["const"]]  # The server holds a reply to its schema.
+    return {"content": json.dumps({"label": label if label in allowed else allowed[0]})}, SECONDS
 
 
 def timed(concurrency, seed, file):

@@ -27,6 +27,7 @@ from stratagem.optimizers.statistics import Score, summarize
 from stratagem.runtime.authoring.pattern import Pattern
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.cluster.client import open_cluster
+from stratagem.runtime.core.checks import explains_arguments
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.display import rows_table, tag, view
 from stratagem.runtime.core.errors import InputError, Note
@@ -143,6 +144,7 @@ def _scalar(value: Any) -> Any:
     return text_of(data) if isinstance(data, list | dict) else data
 
 
+@explains_arguments
 def evaluate(
     program: dspy.Module,
     examples: Iterable[dspy.Example],

@@ -24,7 +24,12 @@ from stratagem.optimizers.runner import ModelChanged, Runner
 from stratagem.optimizers.study import Proposer, Setup, Study
 from stratagem.runtime.budget import Budget, check_budget, spending
 from stratagem.runtime.cluster.client import check_executor, open_cluster
-from stratagem.runtime.core.checks import check_count, check_number
+from stratagem.runtime.core.checks import (
+    check_count,
+    check_number,
+    explains_arguments,
+    explains_options,
+)
 from stratagem.runtime.core.context import current, using
 from stratagem.runtime.core.errors import BudgetExceededError, InputError
 from stratagem.runtime.core.record import Usage
@@ -35,6 +40,7 @@ MIN_CALLS = 25
 _MAX_RESERVED = 0.4
 
 
+@explains_options
 @dataclass(eq=False, repr=False)
 class Optimizer(Teleprompter):
     """Races the programs that its proposers suggest, and tests the winner on held-out examples.
@@ -119,6 +125,7 @@ class Optimizer(Teleprompter):
         """The Pareto front of score against cost, the cheapest program first."""
         return self._findings.front if self._findings else []
 
+    @explains_arguments
     def compile(
         self,
         student: Any,

@@ -22,7 +22,7 @@ from stratagem.optimizers.proposers.demo_sets import MAX_DEMOS
 from stratagem.optimizers.proposers.demos import MAX_TOOL_CALLS
 from stratagem.optimizers.study import Proposer
 from stratagem.runtime.authoring.pattern import Pattern
-from stratagem.runtime.core.checks import check_count
+from stratagem.runtime.core.checks import check_count, explains_options
 from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.retrieval.vectors import Embedder
 from stratagem.runtime.tools.toolbox import Toolbox
@@ -33,6 +33,7 @@ class _Preset(Optimizer):
     proposers: None = field(default=None, init=False)
 
 
+@explains_options
 @dataclass(eq=False, repr=False, kw_only=True)
 class DemoSearch(_Preset):
     """Chooses each role's demos: which, how many, in what order, and fixed or nearest.
@@ -70,6 +71,7 @@ class DemoSearch(_Preset):
         return with_retrieval([*proposers, AblationProposer()], student, self.min_accuracy)
 
 
+@explains_options
 @dataclass(eq=False, repr=False, kw_only=True)
 class InstructionSearch(_Preset):
     """Improves each role's instruction from its failures and the metric's feedback, by GEPA.
@@ -95,6 +97,7 @@ class InstructionSearch(_Preset):
         return with_retrieval([*first, *last], student)
 
 
+@explains_options
 @dataclass(eq=False, repr=False, kw_only=True)
 class StructureSearch(_Preset):
     """Chooses the reasoning modules of a `SelfDiscover`, or of each one within a program.
@@ -120,6 +123,7 @@ class StructureSearch(_Preset):
         return [ClassifierProposer(), structures]
 
 
+@explains_options
 @dataclass(eq=False, repr=False, kw_only=True)
 class PatternSearch(_Preset):
     """Races the patterns that fit a task, and tunes the best of them.

@@ -3,6 +3,8 @@
 import pytest
 
 import stratagem as sg
+from stratagem.testing import ScriptedModel
+from support.tasks import ask
 
 TASK = "text -> label"
 
@@ -28,3 +30,34 @@ def search():
 def test_the_error_says_what_to_do(mistake, advice):
     with pytest.raises(sg.InputError, match=advice):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: sg.ReAct(TASK, tools=[sg.calculator], max_iters=3), "Use max_steps="),
+        (lambda: sg.ReAct(TASK, [sg.calculator]), "by name: tools="),
+        (lambda: sg.Optimizer(sg.metrics.exact_match, auto="light"), "Use budget="),
+        (lambda: sg.DemoSearch(sg.metrics.exact_match, max_labeled_demos=4), "Use max_demos="),
+        (lambda: sg.evaluate(None, [], metric=None, num_threads=2), "Use concurrency="),
+        (lambda: search().compile(TASK, unlabeled=[]), "Use unlabelled="),
+        (lambda: range(sg.Tunable([1, 2])), r"`\.value`"),
+    ],
+)
+def test_a_wrong_argument_is_told_its_place(mistake, advice):
+    with pytest.raises(TypeError, match=advice):
+        mistake()
+
+
+@pytest.mark.parametrize("use", [lambda reply: reply, lambda reply: reply.label])
+def test_a_missing_await_is_named(use):
+    class Forgetful(sg.Pattern):
+        def __init__(self, signature):
+            super().__init__(signature)
+            self.writer = sg.Role(self.signature, answers=True)
+
+        async def solve(self, run):
+            return use(run.ask(self.writer))
+
+    with pytest.raises(sg.InputError, match="lacks an `await` before its call of ask"):
+        ask(Forgetful(TASK), ScriptedModel(), text="Hello.")

@@ -1,6 +1,7 @@
 """The base of every pattern."""
 
 import functools
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from stratagem.runtime.authoring.tuned import Tunable
 from stratagem.runtime.authoring.worked import Worked, as_worked
 from stratagem.runtime.bridge.retention import add_to_trace
 from stratagem.runtime.budget import Budget, check_budget, spending
+from stratagem.runtime.core.checks import explains_arguments
 from stratagem.runtime.core.context import current
 from stratagem.runtime.core.display import brief, program_tree, tag, view
 from stratagem.runtime.core.errors import (
@@ -71,7 +73,7 @@ class Pattern(dspy.Module):
         super().__init_subclass__(**kwargs)
         cls.pattern_name = name
         cls.search_settings = vars(cls).get("search_settings", Pattern.search_settings)
-        cls.__init__ = records_arguments(cls.__init__)  # type: ignore[method-assign]
+        cls.__init__ = records_arguments(explains_arguments(cls.__init__))  # type: ignore[method-assign]
         if name is not None:
             register(name, cls)
 
@@ -201,6 +203,18 @@ class Pattern(dspy.Module):
     def _tools_to_provide_for(self) -> frozenset[Tool]:
         return frozenset(tool for tool in tools_within(self) if tool._parameters.provided)
 
+    async def _solved(self, run: Run) -> dspy.Prediction:
+        """Await `solve`, and explain a missing `await` inside it."""
+        try:
+            if not inspect.iscoroutine(found := await self.solve(run)):
+                return found
+        except AttributeError as error:
+            if not inspect.iscoroutine(found := error.obj):
+                raise
+        found.close()
+        name = found.__name__
+        raise InputError(f"{type(self).__name__}.solve lacks an `await` before its call of {name}.")
+
     async def _drive(self, inputs: dict[str, Any], trace: list[Any]) -> Result:
         outer, context = current(), opening_context()
         provided = {
@@ -222,7 +236,7 @@ class Pattern(dspy.Module):
                 try:
                     async with ledger.on_time():
                         with run._sources.active():
-                            answer = await self.solve(run)
+                            answer = await self._solved(run)
                 except (BudgetExceededError, ReplyError, dspy.ContextWindowExceededError) as error:
                     if run.best is None:
                         raise

@@ -43,6 +43,9 @@ class Tunable(Parameter, Generic[T]):
     def __bool__(self) -> bool:
         raise InputError("A Tunable is neither true nor false. Read its value as `.value`.")
 
+    def __index__(self) -> int:
+        raise TypeError("A Tunable is no number. Read its value as `.value`.")
+
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)
 
