@@ -20,7 +20,7 @@ from shared.recording import compiled, recorded
 import stratagem as sg
 
 TRAIN, VALIDATION, TEST = 100, 25, 120
-PROGRAMS = ("As given", "InstructionSearch", "dspy.GEPA")
+PROGRAMS = ("Baseline", "InstructionSearch", "dspy.GEPA")
 
 
 class Inference(dspy.Signature):
@@ -53,7 +53,7 @@ def by_gepa(train, teacher, calls):
 
 def measure(name, args):
     program, found, (train, test) = sg.ZeroShot(Inference), {}, read(args.data)
-    if name != "As given":
+    if name != "Baseline":
         teacher = sg.local(args.teacher, max_tokens=600, seed=0)
     if name == "InstructionSearch":
         search = sg.InstructionSearch(metric, budget=sg.Budget(calls=args.calls), teacher=teacher)

@@ -3,6 +3,7 @@
 from publishing.cells import accuracy, code, gain, scores, table
 from shared.common import Journal
 
+STAGES = {"as given": "Baseline", "compiled": "Compiled", "written demos": "Written demos"}
 COSTS = ["Calls", "Tokens"]
 
 
@@ -26,7 +27,7 @@ def cold_start():
         journal.lines, key=lambda line: (order.index(line["program"]), line["stage"])
     ):
         given = next(iter(journal.find(program=line["program"], stage="as given")), None)
-        body.append([code(line["program"]), line["stage"].capitalize(), len(scores(line))])
+        body.append([code(line["program"]), STAGES[line["stage"]], len(scores(line))])
         body[-1] += [accuracy(scores(line)), against(given, line), *costs(line)]
     header = ["Agent", "Stage", "n", "Right", "Gain, in points"]
     return table([*header, *COSTS, "Calls to compile"], body)

@@ -1,38 +1,27 @@
 """The README's plot. `tables.py` draws it."""
 
-from statistics import fmean
 
 import matplotlib
 from matplotlib.figure import Figure
-from publishing.cells import scores
 from publishing.searches import OURS, optimizers
 from publishing.speed import cpu_a_call, framework_results
-from shared.common import Journal
 
 from stratagem.optimizers.statistics import summarize
 
 BLUE, GREY = "#1f5fa8", "#7b8590"
-SHORTER = {
-    "BootstrapFewShotWithRandomSearch": "BootstrapRS",
-    "openai": "bare openai client",
-}
+SHORTER = {"openai": "bare openai client"}
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "stratagem", "font.size": 9}
 
 
 def accuracy_against_calls(axes):
-    journal = Journal("classifying")
-    runs = [journal.find(run=f"banking77, {count} labels")[0] for count in (8, 16)]
-    classifier = [line | {"calls": line["calls_to_compile"]} for line in runs]
-    for name, lines in (optimizers() | {"Classifier": classifier}).items():
-        score, calls = summarize(scores(*lines)), fmean(line["calls"] for line in lines)
+    labelled = {name: lines["labels"] for name, lines in optimizers().items() if "labels" in lines}
+    for at, (name, line) in enumerate(labelled.items()):
+        score, colour = summarize(line["scores"]), BLUE if name in (OURS, "The default") else GREY
         mean, low, high = (100 * share for share in (score.mean, *score.interval))
-        colour = BLUE if name in (OURS, "Classifier") else GREY
-        axes.errorbar(calls, mean, [[mean - low], [high - mean]], marker="o", color=colour)
-        shift, align = ((0, 13), "center") if name == "MIPROv2" else ((6, -3), "left")
-        style = {"textcoords": "offset points", "color": colour, "ha": align}
-        axes.annotate(SHORTER.get(name, name), (calls, mean), shift, **style)
-    axes.set(title="Compiling a classifier", xlabel="Calls to compile", ylabel="Test accuracy, %")
-    axes.set_xlim(right=axes.get_xlim()[1] * 1.3)
+        axes.barh(at, mean, xerr=[[mean - low], [high - mean]], color=colour)
+    names = [f"{name}, {line['calls']} calls" for name, line in labelled.items()]
+    axes.set_yticks(range(len(names)), names)
+    axes.set(title="Compiling for 16 labels", xlabel="Test accuracy, %", xlim=(0, 100))
 
 
 def cpu_of_agents(axes):

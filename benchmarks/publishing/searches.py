@@ -84,7 +84,7 @@ def cascading():
 
 def instructions():
     journal, body = Journal("instructions"), []
-    (given,) = journal.find(program="As given")
+    (given,) = journal.find(program="Baseline")
     for line in [given, *(line for line in journal.lines if line is not given)]:
         change = "" if line is given else gain(scores(given), scores(line))
         body.append([code(line["program"]), accuracy(scores(line)), change])
