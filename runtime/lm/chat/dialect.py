@@ -50,6 +50,14 @@ def _rename_reasoning(body: Json) -> Json:
     return body | {"messages": messages}
 
 
+def _drop_reasoning(body: Json) -> Json:
+    messages = [
+        {key: value for key, value in each.items() if not key.startswith("reasoning")}
+        for each in body["messages"]
+    ]
+    return body | {"messages": messages}
+
+
 def _acknowledge_tool_results(body: Json) -> Json:
     messages = body["messages"][:1]
     for before, message in pairwise(body["messages"]):
@@ -66,6 +74,7 @@ _REWRITES: dict[str, Callable[[Json], Json]] = {
     "role.{1,3}user.{1,3}after role.{1,3}tool": _acknowledge_tool_results,  # Mistral
     "reasoning_content.{1,30}(must be passed back|is missing)": _add_empty_reasoning,  # DeepSeek
     "reasoning_content.{1,3}is unsupported": _rename_reasoning,  # Groq
+    r"reasoning(_content)?\W+msg\W+extra inputs are not permitted": _drop_reasoning,  # Mistral
 }
 
 

@@ -98,7 +98,8 @@ class Endpoint:
             except ModelError:
                 raise
             except Exception as error:
-                secrets = [self.key, *self.headers.values()]
+                login = [text for name, text in self._headers if name == "Authorization"]
+                secrets = [self.key, *login, *self.headers.values()]
                 failure = failures.translate(error, self.url, request, secrets)
         # Raised out here so that the original error, which may quote the key, isn't chained to it.
         raise self._dialect.learn(request, body, failure, build)

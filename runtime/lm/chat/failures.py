@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import dspy
 import regex
@@ -21,6 +21,7 @@ from stratagem.runtime.lm.provider_errors import Meaning, diagnose, says
 MAX_QUOTE_LENGTH = 300
 MIN_SECRET_LENGTH = 6
 
+_SECRET_NAME = re.compile("key|token|secret|auth|password|sig|code", re.I)
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION = r"(\d+(?:\.\d+)?)(ms|s|m|h)"
 _MAX_DURATION = 1e9  # A larger number is a time since 1970, in seconds or in milliseconds.
@@ -34,7 +35,9 @@ _MIN_TRUNCATED_TOKENS, _MIN_WINDOW, _CHARACTERS_PER_TOKEN = 256, 2048, 5
 def translate(error: Exception, url: str, request: Request, secrets: list[str]) -> ModelError:
     parts = urlsplit(url)
     server = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    said = _quote(error, [*secrets, parts.password or ""])
+    query = [pair.partition("=") for pair in parts.query.split("&")]
+    in_url = [parts.password or "", *(text for name, _, text in query if _SECRET_NAME.search(name))]
+    said = _quote(error, [*secrets, *in_url, *map(unquote, in_url)])
     if isinstance(error, TimeoutError | ReadTimeout):
         message = f"{server} didn't answer in time. Check its load, or raise timeout=."
         return model_error(dspy.LMTimeoutError, message)

@@ -18,6 +18,8 @@ Json = dict[str, Any]
 
 _SIGNATURE = "gemini", "thought_signature"
 _REASONING = "openai-chat", "reasoning"
+_ABORTED = "abort", "error", "insufficient_system_resource"  # vLLM, OpenRouter, DeepSeek
+_CUT_OFF = "length", "model_length", "model_context_window_exceeded"  # OpenAI, Mistral, Z.ai
 
 
 class BadReplyError(Exception):
@@ -40,6 +42,12 @@ def error_in(body: Any) -> Any:
     return body.get("error", body) if isinstance(body, dict) else body
 
 
+def _reported_error(body: Json) -> Any:
+    """Return the error that came after a 200, under its own key or as the whole object."""
+    is_bare = "choices" not in body and "message" in body and "code" in body
+    return body.get("error") or (body if is_bare else None)
+
+
 def rejected_generation(error: Any) -> Json | None:
     """Return a completion to repair, if the server rejected its model's output, as Groq does."""
     code = str(error.get("code")) if isinstance(error, dict) else ""
@@ -53,12 +61,13 @@ def response(body: Any, model: str, *, streamed: bool = False) -> lm15.Response:
     if not isinstance(body, dict):
         raise BadReplyError("its reply is not JSON")
     if not body.get("choices"):
-        raise BadReplyError("its reply has no choices", body.get("error"))
+        raise BadReplyError("its reply has no choices", _reported_error(body))
     choice = body["choices"][0]
     message = choice.get("message") or {}
-    # vLLM ends a reply so when it has aborted it.
-    if (ending := choice.get("finish_reason")) in ("abort", "error"):
+    if (ending := choice.get("finish_reason")) in _ABORTED:
         raise BadReplyError(f"its reply ended in {ending!r}", choice.get("error"))
+    if ending in _CUT_OFF:
+        body = body | {"choices": [choice | {"finish_reason": "length"}]}
     if streamed and message.get("refusal"):
         # lm15's stream events have no refusal, so it is passed on as the filter's.
         body = body | {"choices": [{"message": {}, "finish_reason": "content_filter"}]}
@@ -118,7 +127,7 @@ async def stream_events(events: AsyncIterable[Any], model: str) -> AsyncIterator
     async for event in events:
         # Reading on after the last event lets the connection be used again.
         chunk = {} if event.data.strip() in ("", "[DONE]") else json.loads(event.data)
-        if error := chunk.get("error"):
+        if error := _reported_error(chunk):
             if rejected_generation(error) is None:
                 raise BadReplyError("its stream ended in an error", error)
             last = {"choices": [{"finish_reason": "stop"}], "rejected": True}
@@ -134,6 +143,9 @@ async def stream_events(events: AsyncIterable[Any], model: str) -> AsyncIterator
         yield lm15.StreamDeltaEvent(lm15.ContinuationDelta(state.provider, state.kind, state.data))
     message = {"refusal": reader.message.get("refusal")}
     last = last or {"choices": [{"message": message, "finish_reason": ending}], "usage": usage}
+    # lm15 would complete broken arguments by guessing, and the tool would run on the guess.
+    if ending not in _CUT_OFF and not all(_is_json(each or "{}") for each in reader.calls):
+        last["rejected"] = True
     summary = response(last, model, streamed=True)
     yield lm15.StreamEndEvent(
         finish_reason=summary.finish_reason, usage=summary.usage, provider_data={"usage": usage}
@@ -145,12 +157,12 @@ class _StreamReader:
 
     Attributes:
         message: The latest value of each of the reply's fields, and all its `reasoning_details`.
-        calls: How many tool calls have begun.
+        calls: The arguments so far of each tool call that has begun.
     """
 
     def __init__(self) -> None:
         self.message: Json = {"reasoning_details": []}
-        self.calls = 0
+        self.calls: list[str] = []
         self._high_surrogate = ""
         self._call_at: dict[int, tuple[str | None, int]] = {}
 
@@ -167,9 +179,14 @@ class _StreamReader:
         if text := self._whole_characters(_text(content)):
             yield lm15.TextDelta(text, part_index=1)
         for call in delta.get("tool_calls") or []:
-            function, part = call.get("function") or {}, self._part_of(call)
+            function = call.get("function") or {}
+            if not isinstance(arguments := function.get("arguments") or "", str):
+                arguments = json.dumps(arguments)
+            number = self._number_of(call, bool(function.get("name")) and arguments[:1] == "{")
+            self.calls[number] += arguments
+            part = 2 + number
             yield lm15.ToolCallDelta(
-                function.get("arguments") or "",
+                arguments,
                 part_index=part,
                 id=call.get("id") or None,
                 name=function.get("name") or None,
@@ -195,13 +212,24 @@ class _StreamReader:
             text, self._high_surrogate = text[:-1], text[-1]
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
-    def _part_of(self, call: Json) -> int:
-        """Some servers give every call the same index, and only a new id tells them apart."""
+    def _number_of(self, call: Json, may_begin: bool) -> int:
+        """Some servers give every call one index. A new id or new arguments tell them apart."""
         index, name = call.get("index") or 0, call.get("id") or None
-        if index not in self._call_at or name not in (None, self._call_at[index][0]):
-            self._call_at[index] = name, 2 + self.calls
-            self.calls += 1
+        known = self._call_at.get(index)
+        if not known or (
+            name != known[0] if name else may_begin and _is_json(self.calls[known[1]])
+        ):
+            self._call_at[index] = name, len(self.calls)
+            self.calls.append("")
         return self._call_at[index][1]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _text(content: str | list[Json] | None) -> str:

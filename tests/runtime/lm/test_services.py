@@ -250,3 +250,62 @@ def test_a_stock_model_that_dspy_does_not_list_is_sent_the_schema(server, lm):
 def test_a_login_in_the_url_is_sent_as_basic_authentication(server):
     sg.connect("m", base_url=server.url.replace("//", "//me:p%40ss@"))("Hi")
     assert server.headers[0]["Authorization"] == "Basic bWU6cEBzcw=="
+
+
+def test_thinking_that_is_refused_as_an_extra_input_is_left_out(server, run):
+    where = ["body", "messages", 2, "assistant", "reasoning_content"]
+    detail = {"type": "extra_forbidden", "loc": where, "msg": "Extra inputs are not permitted"}
+
+    def reply(body):
+        if any("reasoning_content" in each for each in replies_in(body)):
+            return Raw(422, {"object": "error", "message": {"detail": [detail]}})
+        return add_then_answer(body, reasoning_content="Hm.")
+
+    server.reply = reply
+    assert run(agent()).answer == "3"
+
+
+@pytest.mark.parametrize("ending", ["model_length", "insufficient_system_resource"])
+def test_a_reply_that_ended_early_is_no_answer(server, run, ending, monkeypatch):
+    def reply(body):
+        if len(server.bodies) > 1:
+            return said(body, "3")
+        if body.get("stream"):
+            return stream({"content": "It is"}, finish_reason=ending)
+        return completion("It is", ending)
+
+    monkeypatch.setattr("stratagem.runtime.lm.retries.FIRST_WAIT", 0)
+    server.reply = reply
+    assert run(agent()).answer == "3"
+
+
+@pytest.mark.parametrize(
+    ("pieces", "results"),
+    [
+        ([{"a": 1, "b": 2}], ["3"]),
+        (['{"a":1,"b":2}', '{"a":3,"b":4}'], ["3", "7"]),
+        (['{"a":1,', '"b":2}', ""], ["3"]),
+        (['{"a":1,"b":2'], []),
+    ],
+)
+def test_streamed_calls_are_neither_lost_nor_guessed(server, lm, pieces, results):
+    calls = [{"function": {"name": "add", "arguments": each}} for each in pieces]
+    server.reply = [stream(*({"tool_calls": [call]} for call in calls)), "Done"]
+    with dspy.context(lm=lm):
+        list(sg.stream(agent(), question="Sum?"))
+    assert [m["content"] for m in server.bodies[1]["messages"] if m["role"] == "tool"] == results
+
+
+def test_an_error_after_a_200_may_be_the_whole_object(server, run):
+    error = {"object": "error", "message": "The maximum context length is 8.", "code": 400}
+    streamed = Raw(200, f"data: {json.dumps(error)}\n\n", stream().headers)
+    server.reply = lambda body: streamed if body.get("stream") else Raw(200, error)
+    with pytest.raises(dspy.ContextWindowExceededError):
+        run(PROGRAM)
+
+
+def test_secrets_in_the_url_are_blanked(server):
+    server.reply = [failure(401, "No /v1?key=sesame-1 for Basic bWU6cEBzc3dvcmQ= (p@ssword)")]
+    url = server.url.replace("//", "//me:p%40ssword@") + "?key=sesame-1"
+    with pytest.raises(dspy.LMAuthError, match=r"key=\*\*\* for Basic \*\*\* \(\*\*\*\)"):
+        sg.connect("m", base_url=url)("Hi")
