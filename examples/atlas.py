@@ -24,7 +24,8 @@ def main(lm, file=Path("out/atlas.json")):
     with dspy.context(lm=lm):
         sg.save(search.compile(agent, trainset=examples), file)
         steps = sg.watch(sg.load(file, tools=tools), question=new.question)
-    print(search.report, f"Wrote {file}.\n", new.question, sep="\n")
+    sg.write_report(search, file.with_suffix(".html"))
+    print(search.report, f"Wrote {file}, and its report beside it.\n", new.question, sep="\n")
     for step in steps:
         if isinstance(step, sg.ToolStep):
             print(f"  {step.role}({step.args}) -> {step.observation}")

@@ -185,7 +185,8 @@ def test_a_killed_driver_resumes_from_its_store(client, server, tmp_path):
     assert first.wait(120) == -signal.SIGKILL
     second = subprocess.run(command, capture_output=True, timeout=120, check=True, **options)
     assert json.loads((tmp_path / "a.json").read_text())["report"]["after"]["mean"] == 1
-    assert sum(count - 1 for count in Counter(map(json.dumps, server.bodies)).values()) <= 4
+    repeated = sum(count - 1 for count in Counter(map(json.dumps, server.bodies)).values())
+    assert repeated <= 4 + 3  # Those in flight, and those that check for a changed model.
     store = Path(os.environ["STRATAGEM_CACHE"], "searches", "store.db")
     assert KEY.encode() not in second.stdout + second.stderr + store.read_bytes()
 
