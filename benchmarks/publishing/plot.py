@@ -1,6 +1,5 @@
 """The README's plot. `tables.py` draws it."""
 
-
 import matplotlib
 from matplotlib.figure import Figure
 from publishing.searches import OURS, optimizers

@@ -15,7 +15,7 @@ from stratagem.data.splitting import Labelling
 from stratagem.optimizers.outcome import Outcome
 from stratagem.runtime.core.media import holds_media
 from stratagem.runtime.core.task import label_set
-from stratagem.runtime.core.text import jsonable, text_of
+from stratagem.runtime.core.text import text_of
 from stratagem.runtime.retrieval.index import Index
 from stratagem.runtime.run.nearest_demos import single_labels, text_in
 from stratagem.runtime.run.role import Role
@@ -191,13 +191,9 @@ def kinds_for(role: dspy.Predict, demos: Sequence[Demo]) -> list[str]:
     ):
         return []
     fields = role.signature.output_fields
-    if names := single_labels(role.signature):
-        declared = [label_set(fields[name]) for name in names]
-        shown = [[jsonable(each.get(name)) for each in examples] for name in names]
-        # A shortlist could never hold a label that has no demo.
-        are_shown = all(x in own for all_, own in zip(declared, shown, strict=True) for x in all_)
-        if are_shown and max(map(len, declared)) >= _MIN_SHORTLISTED_LABELS:
-            return ["shortlisting", "nearest"]
+    counts = (len(label_set(fields[name])) for name in single_labels(role.signature))
+    if max(counts, default=0) >= _MIN_SHORTLISTED_LABELS:
+        return ["shortlisting", "nearest"]
     size = max(_count_fields({name: each.get(name) for name in fields}) for each in examples)
     return ["covering", "nearest"] if size >= _MANY_FIELDS else ["nearest"]
 

@@ -2,8 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import dspy
 
@@ -59,15 +59,31 @@ class DemoIndex:
         return DemoIndex, ()
 
 
-def labels_among(signature: type[dspy.Signature], demos: Sequence[Any]) -> dict[str, Any]:
-    """For each output whose type lists its labels, return a type with only those of the demos."""
-    types = {}
+class Shortlist(NamedTuple):
+    """An output's type with fewer labels, and whether the demos in the prompt show all of them."""
+
+    name: str
+    type: Any
+    is_shown: bool
+
+
+def shortlists(
+    signature: type[dspy.Signature], nearest: Sequence[Any], pool: Sequence[Any]
+) -> tuple[Shortlist, ...]:
+    """Narrow each output's labels to those of the nearest demos, and those that no demo has."""
+    found = []
     for name in single_labels(signature):
-        shown = [jsonable(demo[name]) for demo in demos if name in demo]
-        labels = [each for each in label_set(signature.output_fields[name]) if each in shown]
+        shown, known = (_values(demos, name) for demos in (nearest, pool))
+        declared = label_set(signature.output_fields[name])
+        labels = tuple(each for each in declared if each in shown or each not in known)
         if labels:
-            types[name] = Literal[tuple(labels)]
-    return types
+            found.append(Shortlist(name, Literal[labels], all(each in shown for each in labels)))
+    return tuple(found)
+
+
+def _values(demos: Sequence[Any], name: str) -> list[Any]:
+    values = (demo[name] for demo in demos if name in demo)
+    return [jsonable(each) for each in {v for v in values if isinstance(v, Hashable)}]
 
 
 def single_labels(signature: type[dspy.Signature]) -> list[str]:

@@ -25,7 +25,7 @@ from stratagem.runtime.lm.adapter.plain_text import is_plain_text, reasoning_fie
 from stratagem.runtime.lm.adapter.prompt import task_in_words
 from stratagem.runtime.lm.adapter.reply import UNLISTED, form_of
 from stratagem.runtime.retrieval.vectors import Embedder
-from stratagem.runtime.run.nearest_demos import DemoIndex, labels_among, text_in
+from stratagem.runtime.run.nearest_demos import DemoIndex, Shortlist, shortlists, text_in
 from stratagem.signatures.turns import Turn
 
 _FLAGS = ("covering", "shortlist")  # Saved only if set.
@@ -62,7 +62,7 @@ class Role(dspy.Predict):
     Attributes:
         nearest: If set, each call shows only so many of `demos`: those most like its input.
         covering: Whether those are chosen to cover the input's words together, by BM25.
-        shortlist: Whether a label must then be one of those demos'. The prompt lists no labels.
+        shortlist: Whether a label must then be one of those demos', or one that no demo has.
         embedder: What similarity is measured with. By default, BM25.
         renamed: The prompt's name for each of the role's fields. It holds those that differ.
     """
@@ -206,7 +206,7 @@ class Role(dspy.Predict):
         names = self._task_inputs  # Not the role's own, so that a loop keeps its demos.
         # A label's name often has the word that the few demos of that label lack.
         fields = names if self.embedder and not self.covering else [*names, *self._task_labels]
-        demos = self._index.select(
+        nearest = self._index.select(
             demos,
             fields,
             text_in(inputs, names),
@@ -215,9 +215,9 @@ class Role(dspy.Predict):
             covering=self.covering,
         )
         signature = inputs.get("signature") or self.signature
-        if self.shortlist and (types := labels_among(signature, demos)):
-            inputs = inputs | {"signature": _shortlisted(signature, tuple(types.items()))}
-        return inputs | {"demos": demos}
+        if self.shortlist and (narrowed := shortlists(signature, nearest, demos)):
+            inputs = inputs | {"signature": _shortlisted(signature, narrowed)}
+        return inputs | {"demos": nearest}
 
 
 def complete_inputs(predictor: dspy.Predict, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -245,9 +245,9 @@ def _narrowed(signature: Any, types: tuple[tuple[str, Any], ...]) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _shortlisted(signature: Any, types: tuple[tuple[str, Any], ...]) -> Any:
+def _shortlisted(signature: Any, narrowed: tuple[Shortlist, ...]) -> Any:
     """A small model follows its demos better if no list of labels competes with them."""
-    for name, labels in types:
-        are_texts = all(isinstance(label, str) for label in get_args(labels))
-        signature = signature.with_updated_fields(name, type_=labels, **{UNLISTED: are_texts})
+    for name, labels, is_shown in narrowed:
+        unlisted = is_shown and all(isinstance(label, str) for label in get_args(labels))
+        signature = signature.with_updated_fields(name, type_=labels, **{UNLISTED: unlisted})
     return signature

@@ -89,7 +89,10 @@ def test_training_rows_validate_too():
 def test_a_label_without_rows_is_never_left_off_a_shortlist():
     trainset = [row for row in rows() if row.label != "otter"]
     search = compiled(sg.FewShot(TASK), ScriptedModel(copies_the_nearest), trainset=trainset)
-    assert not search.best.predict.shortlist
+    assert search.best.predict.shortlist
+    with dspy.context(lm=(lm := ScriptedModel([{"label": "otter"}]))):
+        assert search.best(text="herons by the sea").label == "otter"
+    assert '"otter"' in lm.calls[0].messages[0][1]  # No demo shows it, so the prompt must.
 
 
 def test_a_row_that_the_model_fails_gets_its_reasoning_written_from_the_answer():
