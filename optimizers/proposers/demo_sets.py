@@ -80,7 +80,8 @@ class DemoSet:
             which = "covering" if self.kind == "covering" else "nearest"
             labels = ", and only their labels" if self.kind == "shortlisting" else ""
             return f"the {self.nearest} {which} of {len(self.demos)} demos{labels}"
-        return f"{len(self.demos)} fixed demos" if self.demos else "no demos"
+        count = len(self.demos)
+        return f"{count} fixed demo{'s' * (count > 1)}" if count else "no demos"
 
     @property
     def size(self) -> float:

@@ -60,11 +60,11 @@ class DemoIndex:
 
 
 class Shortlist(NamedTuple):
-    """An output's type with fewer labels, and whether the demos in the prompt show all of them."""
+    """An output's type with fewer labels, and those of them that no demo shows."""
 
     name: str
     type: Any
-    is_shown: bool
+    unshown: tuple[Any, ...]
 
 
 def shortlists(
@@ -77,7 +77,8 @@ def shortlists(
         declared = label_set(signature.output_fields[name])
         labels = tuple(each for each in declared if each in shown or each not in known)
         if labels:
-            found.append(Shortlist(name, Literal[labels], all(each in shown for each in labels)))
+            unshown = tuple(each for each in labels if each not in shown)
+            found.append(Shortlist(name, Literal[labels], unshown))
     return tuple(found)
 
 

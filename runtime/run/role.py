@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -13,6 +14,7 @@ from stratagem.runtime.core.errors import InputError
 from stratagem.runtime.core.loops import off_loop
 from stratagem.runtime.core.task import (
     MARKS,
+    description,
     is_optional,
     label_set,
     own_instructions,
@@ -247,7 +249,11 @@ def _narrowed(signature: Any, types: tuple[tuple[str, Any], ...]) -> Any:
 @functools.lru_cache(maxsize=256)
 def _shortlisted(signature: Any, narrowed: tuple[Shortlist, ...]) -> Any:
     """A small model follows its demos better if no list of labels competes with them."""
-    for name, labels, is_shown in narrowed:
-        unlisted = is_shown and all(isinstance(label, str) for label in get_args(labels))
-        signature = signature.with_updated_fields(name, type_=labels, **{UNLISTED: unlisted})
+    for name, labels, unshown in narrowed:
+        extra: dict[str, Any] = {UNLISTED: all(isinstance(x, str) for x in get_args(labels))}
+        if unshown and extra[UNLISTED]:
+            others = " or ".join(json.dumps(label, ensure_ascii=False) for label in unshown)
+            own = description(signature.output_fields[name])
+            extra["desc"] = f"{own} It may also be {others}.".lstrip()
+        signature = signature.with_updated_fields(name, type_=labels, **extra)
     return signature
