@@ -41,7 +41,7 @@ def test_compile_save_and_load_in_a_new_process(pattern, tmp_path):
     assert 0 < report["usage"]["calls"] <= 60
     if pattern == "few-shot":
         assert report["candidates"] > 1
-        assert report["notes"] == []
+        assert report["notes"] == ["After the estimate, all 204 rows became demos."]
     assert cli("run", file, "text=Where is my parcel?")["outputs"]["label"] in LABELS
 
 
