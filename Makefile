@@ -12,6 +12,9 @@ SOURCES := $(shell find app data modules optimizers runtime signatures \
 	-type f -not -path '*/__pycache__/*' | sort | cksum | cut -d ' ' -f 1)
 INSTALLED := $(VENV)/.installed-$(SOURCES)
 
+# Many tests start a process, and without cached bytecode each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-model test-installed test-lowest docs reference schema lint pins clean
 
 install: $(INSTALLED)
