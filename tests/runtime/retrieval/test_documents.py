@@ -100,7 +100,8 @@ def pdf_file(*pages):
     def names(**entries):
         return DictionaryObject({NameObject(f"/{key}"): value for key, value in entries.items()})
 
-    writer, font = pypdf.PdfWriter(), names(BaseFont=NameObject("/Helvetica"))
+    writer = pypdf.PdfWriter()
+    font = names(Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
     for text in pages:
         page, stream = writer.add_blank_page(200, 200), StreamObject()
         stream.set_data(f"BT /F 9 Tf 9 99 Td ({text}) Tj ET".encode())
