@@ -96,7 +96,7 @@ def load(
                 "Load it into the program that it was saved from, or compile again."
             )
         roles = saved_parts(artifact, roles_of(program))
-        own_models = _models_by_role(program, roles, models or {})
+        own_models = _models_by_role(program, roles, models) if models else {}
         patterns = saved_parts(artifact, patterns_of(program))
         if not allow_changes:
             code = code_in_program(program) if into is not None and artifact.left_out else []
