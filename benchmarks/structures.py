@@ -28,7 +28,8 @@ def on_training_rows(name, args):
 
 
 def measure(name, kind, args):
-    task, train, test = bbh_task(args.data, name)
+    task, train, others = bbh_task(args.data, name)
+    test = others[::-1][:TEST]  # The rows of the recorded results, with which new ones are paired.
     program, found = sg.ChainOfThought(task), {}
     if kind != "ChainOfThought":
         program, teacher = sg.SelfDiscover(task), sg.local(args.teacher, max_tokens=400)
@@ -40,7 +41,7 @@ def measure(name, kind, args):
         program, found = compiled(search, program, trainset=train)
     print(getattr(program, "structure", ""))
     with recorded():
-        return scored(program, train[: args.dev] or test[:TEST], METRIC, show=args.show) | found
+        return scored(program, train[: args.dev] or test, METRIC, show=args.show) | found
 
 
 def main():
